@@ -1,0 +1,93 @@
+// The paged KV layout, and the ops that rotate queries and keys and fill it.
+#pragma once
+
+#include "op.h"
+
+namespace ISA {
+
+constexpr int kMaxHeadDim = 512;
+
+// One layer, as [block][kv head] pages. A page is keys [head_dim][block_size], tokens across the
+// lanes, then values [block_size][head_dim]. Vector loads may run past a row, and the surplus lanes
+// are dropped; the allocation has kCacheSlack spare elements at its end for that.
+struct KVCache {
+  void* data;
+  DType dtype;
+  int blocks, kv_heads, block_size, head_dim;
+
+  int64_t half_page() const { return int64_t(block_size) * head_dim; }
+  template <class T>
+  T* keys(int block, int head) const { return static_cast<T*>(data) + (int64_t(block) * kv_heads + head) * 2 * half_page(); }
+  template <class T>
+  T* values(int block, int head) const { return keys<T>(block, head) + half_page(); }
+};
+constexpr int kCacheSlack = 2 * kLanes;
+
+// Each token's cosines, then its sines. Computed once a step, for all layers.
+struct Rotary : RowOp {
+  Rows out;
+  const float* frequencies;
+  float scale;
+  Rotary(Rows out, const float* frequencies, float scale) : out(out), frequencies(frequencies), scale(scale) {}
+
+  int count() const override { return step->num_tokens; }
+  void run_row(int row) override {
+    for (int i = 0, half = out.width / 2; i < half; i++) {
+      const float angle = step->positions[row] * frequencies[i];
+      out[row][i] = std::cos(angle) * scale;
+      out[row][half + i] = std::sin(angle) * scale;
+    }
+  }
+};
+
+// Normalises (optionally) and rotates each query and key in place, and writes keys and values to the cache.
+struct RotateAndStore : RowOp {
+  Rows qkv, rotary;
+  KVCache cache;
+  const float *query_norm, *key_norm;
+  float eps;
+
+  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, const float* query_norm, const float* key_norm, float eps)
+      : qkv(qkv), rotary(rotary), cache(cache), query_norm(query_norm), key_norm(key_norm), eps(eps) {}
+
+  int count() const override { return step->num_tokens; }
+
+  void run_row(int row) override {
+    const int dim = cache.head_dim, heads = qkv.width / dim - 2 * cache.kv_heads;
+    for (int head = 0; head < heads + cache.kv_heads; head++) {
+      rotate(qkv[row] + head * dim, rotary[row], head < heads ? query_norm : key_norm);
+    }
+    if (cache.dtype == DType::float32) write<float>(qkv[row] + heads * dim, step->slots[row]);
+    else write<Half>(qkv[row] + heads * dim, step->slots[row]);
+  }
+
+  INLINE void rotate(float* x, const float* angles, const float* norm) const {
+    const int half = cache.head_dim / 2;
+    const float scale = norm ? inverse_rms(x, cache.head_dim, eps) : 1;
+    for (int i = 0; i < half; i += kLanes) {
+      const auto part = [&](const float* from) { return load_first(from + i, half - i); };
+      Vec low = part(x), high = part(x + half);
+      if (norm) low = low * scale * part(norm), high = high * scale * part(norm + half);
+      const Vec cos = part(angles), sin = part(angles + half);
+      store_first(x + i, low * cos - high * sin, half - i);
+      store_first(x + half + i, high * cos + low * sin, half - i);
+    }
+  }
+
+  template <class T>
+  void write(const float* key, int slot) const {
+    const int dim = cache.head_dim, size = cache.block_size, block = slot / size, offset = slot % size;
+    const float* value = key + cache.kv_heads * dim;
+    for (int head = 0; head < cache.kv_heads; head++, key += dim, value += dim) {
+      T *keys = cache.keys<T>(block, head) + offset, *values = cache.values<T>(block, head) + offset * dim;
+      T rounded[kMaxHeadDim];
+      for (int i = 0; i < dim; i += kLanes) {
+        store(rounded + i, load_first(key + i, dim - i));
+        store_first(values + i, load_first(value + i, dim - i), dim - i);
+      }
+      for (int i = 0; i < dim; i++) keys[i * size] = rounded[i];
+    }
+  }
+};
+
+}  // namespace ISA

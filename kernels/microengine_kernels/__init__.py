@@ -1,0 +1,17 @@
+"""The ops behind microengine: torch references, and C++ kernels for the CPU."""
+
+import torch
+
+from .backend import Backend, Batch, Norm, PagedAttention
+from .cpu import CpuBackend
+from .native import CpuKernels, available_instruction_sets
+from .reference import ReferenceBackend
+
+__all__ = ["Backend", "Batch", "CpuKernels", "Norm", "PagedAttention", "available_instruction_sets", "select_backend"]
+
+
+def select_backend(device: torch.device, cpu_kernels: CpuKernels | None) -> Backend:
+    """The fastest implementation for weights on `device`."""
+    if device.type == "cpu" and cpu_kernels is not None:
+        return CpuBackend(cpu_kernels)
+    return ReferenceBackend(device)
