@@ -28,7 +28,9 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Te
     logits = _as_float_rows(logits)
     tokens = torch.empty(logits.shape[0], dtype=torch.int32)
     settings = address(rows.floats, torch.float32), address(rows.ints, torch.int32), address(rows.seen, torch.int32)
-    kernels.module.sample(kernels.pool, logits.data_ptr(), *logits.shape, logits.stride(0), *settings, tokens.data_ptr())
+    kernels.module.sample(
+        kernels.pool, logits.data_ptr(), *logits.shape, logits.stride(0), *settings, tokens.data_ptr()
+    )
     return tokens
 
 

@@ -1,0 +1,37 @@
+"""A small LLM inference engine. The names listed here are its public interface; the submodules are private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .config import EngineConfig
+from .errors import ContextLengthError, InvalidInputError, ModelLoadError
+from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob
+from .sampling.params import SamplingParams
+
+if TYPE_CHECKING:
+    from .async_engine import AsyncEngine
+    from .engine import Engine
+
+__all__ = [
+    "AsyncEngine",
+    "CompletionOutput",
+    "ContextLengthError",
+    "Engine",
+    "EngineConfig",
+    "EngineStats",
+    "InvalidInputError",
+    "ModelLoadError",
+    "RequestOutput",
+    "SamplingParams",
+    "TokenLogprob",
+]
+
+# These import torch, which takes seconds that `--help` should not wait for.
+_DEFERRED = {"AsyncEngine": ".async_engine", "Engine": ".engine"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _DEFERRED:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_DEFERRED[name], __name__), name)

@@ -1,0 +1,37 @@
+"""The engine's options. Each is an `Engine` keyword, a `--flag` and a TOML key."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from .options import Options
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+class EngineConfig(Options, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = DEFAULT_MODEL
+    revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None
+    device: Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"],
+        Meta(description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"),
+    ] = "auto"
+    max_model_len: Annotated[
+        _Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
+    ] = None
+    max_num_seqs: Annotated[_Count, Meta(description="the most requests that run at once")] = 256
+    max_num_batched_tokens: Annotated[_Count, Meta(description="the token budget of one step")] = 512
+    block_size: Annotated[int, Meta(ge=1, le=4096, description="tokens in a KV block")] = 16
+    num_kv_blocks: Annotated[
+        _Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
+    ] = None
+    num_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads (default: the usable cores)")
+    ] = None
+    cpu_kernels: Annotated[
+        Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"],
+        Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
+    ] = "auto"

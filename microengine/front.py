@@ -1,0 +1,78 @@
+"""What `Engine` and `AsyncEngine` share: construction, and turning a call's arguments into requests."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .config import DEFAULT_MODEL, EngineConfig
+from .core import EngineCore
+from .errors import InvalidInputError
+from .inputs import Conversation, Prompt
+from .outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
+from .request import Request
+from .sampling.params import SamplingParams
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Job(NamedTuple):
+    """A request whose whole reply is wanted."""
+
+    prompt: str | None
+    request: Request
+    deltas: list[CompletionOutput]
+
+    def result(self) -> RequestOutput:
+        prompt_token_ids = self.request.token_ids[: self.request.prompt_length]
+        return RequestOutput(prompt=self.prompt, prompt_token_ids=prompt_token_ids, outputs=[join_deltas(self.deltas)])
+
+
+class Front:
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        """Loads `model`, a hub name or a folder. The options are the fields of `EngineConfig`."""
+        if isinstance(model, os.PathLike):
+            model = os.fspath(model)
+        self.config = EngineConfig(model=model, **options)
+        self._core = EngineCore(self.config)
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens of prompt and reply in one request, after any cut to what the KV pool holds."""
+        return self._core.inputs.max_model_len
+
+    @property
+    def vocab_size(self) -> int:
+        """A prompt's ids must be below this."""
+        return self._core.inputs.vocab_size
+
+    @property
+    def default_params(self) -> SamplingParams:
+        """What the model's generation_config.json asks for."""
+        return self._core.inputs.default_params
+
+    def stats(self) -> EngineStats:
+        return self._core.stats()
+
+    def _prompt_jobs(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Job]:
+        return self._jobs(self._core.inputs.encode_all(prompts), params)
+
+    def _chat_jobs(self, messages: Conversation | Sequence[Conversation], params: Params) -> list[Job]:
+        listed: Sequence[Any] = messages if _is_list_of(messages, list, tuple) else [messages]
+        return self._jobs([(None, self._core.inputs.encode_chat(conversation)) for conversation in listed], params)
+
+    def _jobs(self, prompts: Sequence[tuple[str | None, list[int]]], params: Params) -> list[Job]:
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidInputError(f"params has {len(each)} entries for {len(prompts)} prompts", "params")
+        pairs = zip(prompts, each, strict=True)
+        return [Job(text, self._core.inputs.request(ids, prompt_params), []) for (text, ids), prompt_params in pairs]
+
+    def _stream_request(self, prompt: Any, params: SamplingParams | None) -> Request:
+        inputs = self._core.inputs
+        return inputs.request(
+            inputs.encode_chat(prompt) if _is_list_of(prompt, Mapping) else inputs.encode(prompt), params
+        )
+
+
+def _is_list_of(value: object, *kinds: type) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], kinds)

@@ -1,0 +1,54 @@
+"""What the engine returns."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class TokenLogprob(msgspec.Struct, frozen=True):
+    """A generated token's log-probability under the raw logits. `top_logprobs` maps the best ids, best first."""
+
+    token_id: int
+    logprob: float
+    top_logprobs: dict[int, float]
+
+
+class CompletionOutput(msgspec.Struct, frozen=True, kw_only=True):
+    """A whole reply, or in a stream the part that is new. Only a stream's last delta has a `finish_reason`."""
+
+    index: int = 0
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the entry of `stop` or `stop_token_ids` that ended it
+    error: str | None = None  # the cause, when `finish_reason` is "error"
+
+
+class RequestOutput(msgspec.Struct, frozen=True, kw_only=True):
+    prompt: str | None  # None when it was given as ids or as messages
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+
+
+class EngineStats(TypedDict):
+    steps: dict[str, int]  # by attention state
+    preemptions: int
+    cached_tokens: int
+    draft_tokens: int
+    accepted_tokens: int
+    free_blocks: int
+    total_blocks: int
+
+
+def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
+    last = deltas[-1]
+    return msgspec.structs.replace(
+        last,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
+    )

@@ -1,0 +1,60 @@
+"""The one place where a plan's host numbers become device tensors."""
+
+from array import array
+from dataclasses import dataclass
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from ..scheduler.plan import Plan
+from ..scheduler.sequence import Sequence
+from .attention import AttentionMetadata, AttentionState, check_devices
+
+
+@dataclass(frozen=True)
+class Batch:
+    token_ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    output_rows: Tensor  # [spans that sample], each one's last token
+    attention: AttentionMetadata
+
+    def __post_init__(self) -> None:
+        check_devices(self, self.attention.device)
+
+
+def build_batch(plan: Plan[Sequence], block_size: int, device: torch.device) -> Batch:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    output_rows: list[int] = []
+    tables: list[int] = []
+    starts = [0]
+    width = max(len(span.sequence.blocks) for span in plan)
+    for span in plan:
+        blocks, span_positions = span.sequence.blocks, range(span.start, span.end)
+        token_ids += span.sequence.token_ids[span.start : span.end]
+        positions += span_positions
+        slots += [blocks[position // block_size] * block_size + position % block_size for position in span_positions]
+        tables += blocks + [0] * (width - len(blocks))
+        starts.append(len(positions))
+        if span.samples:
+            output_rows.append(len(positions) - 1)
+
+    parts = [starts, [span.end for span in plan], tables, slots, token_ids, positions, output_rows]
+    sizes = [len(part) for part in parts]
+    packed = torch.frombuffer(array("i", chain.from_iterable(parts)), dtype=torch.int32)
+    on_host = packed.split_with_sizes(sizes)
+    on_device = on_host if device.type == "cpu" else packed.to(device).split_with_sizes(sizes)
+    query_start_loc, seq_lens, block_tables, slot_mapping, *inputs = on_device
+    attention = AttentionMetadata(
+        device=device,
+        state=AttentionState.of(plan),
+        query_start_loc=query_start_loc,
+        seq_lens=seq_lens,
+        block_tables=block_tables.view(len(plan), width),
+        slot_mapping=slot_mapping,
+        query_start_loc_cpu=on_host[0],
+        seq_lens_cpu=on_host[1],
+    )
+    return Batch(inputs[0], inputs[1], inputs[2], attention)

@@ -1,0 +1,24 @@
+"""What one step computes, in plain integers."""
+
+from collections import abc
+from typing import Generic, NamedTuple, TypeVar
+
+from .sequence import Sequence
+
+S_co = TypeVar("S_co", bound=Sequence, covariant=True)
+
+
+class Span(NamedTuple, Generic[S_co]):
+    """Positions `[start, end)` of a sequence that had `length` tokens when it was planned. Drafts lie past those."""
+
+    sequence: S_co
+    start: int
+    end: int
+    length: int
+
+    @property
+    def samples(self) -> bool:
+        return self.end >= self.length
+
+
+Plan = abc.Sequence[Span[S_co]]
