@@ -24,7 +24,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[_Count, Meta(description="the most requests that run at once")] = 256
     max_num_batched_tokens: Annotated[_Count, Meta(description="the token budget of one step")] = 512
-    block_size: Annotated[int, Meta(ge=1, le=4096, description="tokens in a KV block")] = 16
+    block_size: Annotated[
+        int, Meta(ge=2, le=4096, multiple_of=2, description="tokens in a KV block, an even number")
+    ] = 16
     num_kv_blocks: Annotated[
         _Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
     ] = None

@@ -15,18 +15,18 @@ struct QueryTile {
   int seq, kv_head, first, count;
 };
 
-// acc[row] += weights[row][i] * (left[i], right[i]) for `count` steps, in order.
+// acc[row] += weights[row][i] * (left[i], right[i]) for `count` steps, in order. A step is one lane's terms.
 template <int Height, int Stride, class T>
 INLINE void accumulate(Vec (&acc)[Height][2], const float* weights, const T* left, const T* right, int step, int count,
                        int64_t ahead_left, int64_t ahead_right) {
   _Pragma("GCC unroll 1") for (int i = 0; i < count; i++, left += step, right += step) {
     __builtin_prefetch(left + ahead_left, 0, 2);
     __builtin_prefetch(right + ahead_right, 0, 2);
-    const Vec a = load(left), b = load(right);
+    const Vec a = load_terms(left), b = load_terms(right);
     UNROLL for (int row = 0; row < Height; row++) {
       const Vec weight = splat(weights[row * Stride + i]);
-      acc[row][0] = mul_add(a, weight, acc[row][0]);
-      acc[row][1] = mul_add(b, weight, acc[row][1]);
+      acc[row][0] = add_products<T>(a, weight, acc[row][0]);
+      acc[row][1] = add_products<T>(b, weight, acc[row][1]);
     }
   }
 }
@@ -37,6 +37,11 @@ struct Attend : Op {
   struct Task {
     QueryTile tile;
     int first_piece, end_piece;
+  };
+
+  struct Queries {
+    alignas(kCacheLine) float scaled[kTileRows * kQueryStride];  // each row holds Factor<T>
+    int first_key[kTileRows], end_key[kTileRows];
   };
 
   Rows out, qkv;
@@ -82,19 +87,24 @@ struct Attend : Op {
   }
 
   void run(int index, int) override {
+    cache.with_type([&](auto element) { run_as<decltype(element)>(index); });
+  }
+
+  template <class T>
+  void run_as(int index) {
     const Task& task = split.empty() ? whole[index] : split[index];
     const QueryTile& tile = task.tile;
-    alignas(kCacheLine) float queries[kTileRows * kQueryStride], partials[kTileRows * kQueryStride];
+    Queries queries;
+    alignas(kCacheLine) float partials[kTileRows * kQueryStride];
     const float scale = 1 / std::sqrt(float(cache.head_dim));
     for (int row = 0; row < tile.count; row++) {
       const float* query = qkv[token(tile, row)] + column(tile, row);
-      for (int i = 0; i < cache.head_dim; i++) queries[row * kQueryStride + i] = query[i] * scale;
+      auto* scaled = reinterpret_cast<Factor<T>*>(queries.scaled + row * kQueryStride);
+      for (int i = 0; i < cache.head_dim; i += kLanes) store(scaled + i, load_first(query + i, cache.head_dim - i) * scale);
+      queries.first_key[row] = first_key(tile, row), queries.end_key[row] = end_key(tile, row);
     }
     const auto attend = [&](int piece, float* to) {
-      with_rows(tile.count, [&](auto rows) {
-        if (cache.dtype == DType::float32) attend_piece<float, rows()>(tile, piece, queries, to);
-        else attend_piece<Half, rows()>(tile, piece, queries, to);
-      });
+      with_rows(tile.count, [&](auto rows) { attend_piece<T, rows()>(tile, piece, queries, to); });
       return to;
     };
     if (split.empty()) merge(task, [&](int piece) { return attend(piece, partials); });
@@ -131,9 +141,10 @@ struct Attend : Op {
   }
 
   template <class T, int Height>
-  __attribute__((noinline)) void attend_piece(const QueryTile& tile, int piece, const float* queries, float* partials) const {
-    const int origin = piece * kPiece;
-    const int begin = std::max(origin, first_key(tile, 0)), end = std::min(origin + kPiece, end_key(tile, Height - 1));
+  __attribute__((noinline)) void attend_piece(const QueryTile& tile, int piece, const Queries& queries, float* partials) const {
+    constexpr int terms = kTermsPerLane<T>;
+    const int origin = piece * kPiece, begin = std::max(origin, queries.first_key[0] / terms * terms);
+    const int end = std::min(origin + kPiece, queries.end_key[Height - 1]);
     const int size = cache.block_size, dim = cache.head_dim;
     const int32_t* table = step->block_tables + int64_t(tile.seq) * step->table_width;
     alignas(kCacheLine) float scores[Height * kScoreStride];
@@ -142,7 +153,7 @@ struct Attend : Op {
     struct Run { const T* keys; int at; } runs[kPiece + 4];
     int count = 0;
     for (int key = begin, block = begin / size, offset = begin % size; key < end;) {
-      runs[count++] = {cache.keys<T>(table[block], tile.kv_head) + offset, key - origin};
+      runs[count++] = {cache.keys<T>(table[block], tile.kv_head) + offset * terms, key - origin};
       const int length = std::min(kLanes, size - offset);
       key += length, offset += length;
       if (offset == size) block++, offset = 0;
@@ -150,26 +161,33 @@ struct Attend : Op {
     std::fill_n(runs + count, 3, runs[count - 1]);
     for (const Run* run = runs; run < runs + count; run += 2) {
       Vec acc[Height][2] = {};
-      accumulate<Height, kQueryStride>(acc, queries, run[0].keys, run[1].keys, size, dim, run[2].keys - run[0].keys,
-                                       run[3].keys - run[1].keys);
+      accumulate<Height, kQueryStride>(acc, queries.scaled, run[0].keys, run[1].keys, size * terms, dim / terms,
+                                       run[2].keys - run[0].keys, run[3].keys - run[1].keys);
       UNROLL for (int row = 0; row < Height; row++) {
         store(scores + row * kScoreStride + run[0].at, acc[row][0]);
         store(scores + row * kScoreStride + run[1].at, acc[row][1]);
       }
     }
 
+    // Outside a row's own keys its weights are exactly 0. A key always lands in the same lane, and
+    // adding 0 changes nothing, so the row's total does not depend on the rest of the tile.
+    const int from = (begin - origin) / kLanes * kLanes, to = round_up(end - origin, kLanes);
     for (int row = 0; row < Height; row++) {
-      softmax(scores + row * kScoreStride, begin - origin, end - origin, first_key(tile, row) - origin,
-              end_key(tile, row) - origin, partials + row * partial_stride() + padded_dim);
+      float* own = scores + row * kScoreStride;
+      std::fill(own + from, own + std::clamp(queries.first_key[row] - origin, from, to), -kInfinity);
+      std::fill(own + std::clamp(queries.end_key[row] - origin, from, to), own + to, -kInfinity);
     }
+    softmax<Factor<T>, Height>(scores, from, to, partials + padded_dim);
 
     for (int i = 0; i < dim; i += 2 * kLanes) {
       Vec acc[Height][2] = {};
       for (int key = begin, block = begin / size, offset = begin % size; key < end; block++, offset = 0) {
         const int length = std::min(size - offset, end - key);
-        const T* values = cache.values<T>(table[block], tile.kv_head) + offset * dim + i;
-        const int64_t ahead = key + length < end ? cache.values<T>(table[block + 1], tile.kv_head) + i - values : 0;
-        accumulate<Height, kScoreStride>(acc, scores + key - origin, values, values + kLanes, dim, length, ahead, ahead + kLanes);
+        const T* page = cache.values<T>(table[block], tile.kv_head);
+        const T* values = page + offset * dim + i * terms;
+        const int64_t ahead = key + length < end ? cache.values<T>(table[block + 1], tile.kv_head) - page : 0;
+        accumulate<Height, kScoreStride>(acc, scores + (key - origin) / terms, values, values + kLanes * terms,
+                                         dim * terms, ceil_div(length, terms), ahead, ahead);
         key += length;
       }
       UNROLL for (int row = 0; row < Height; row++) {
@@ -179,21 +197,25 @@ struct Attend : Op {
     }
   }
 
-  // Turns the tile's scores [begin, end) into weights, exactly 0 outside the row's own [first, last).
-  // A key always lands in the same lane, and adding 0 changes nothing, so the total ignores the tile.
-  static INLINE void softmax(float* scores, int begin, int end, int first, int last, float* max_and_total) {
-    const int from = begin / kLanes * kLanes, to = round_up(end, kLanes);
-    std::fill(scores + from, scores + std::clamp(first, from, to), -kInfinity);
-    std::fill(scores + std::clamp(last, from, to), scores + to, -kInfinity);
-    Vec maxima = splat(std::numeric_limits<float>::lowest()), totals{};
-    for (int i = from; i < to; i += kLanes) maxima = larger(load(scores + i), maxima);
-    const float max = max_lanes(maxima);
+  // Turns scores into weights of type F in place, and notes each row's maximum and total.
+  template <class F, int Height>
+  INLINE void softmax(float* scores, int from, int to, float* notes) const {
+    Vec maxima[Height];
+    UNROLL for (Vec& max : maxima) max = splat(std::numeric_limits<float>::lowest());
     for (int i = from; i < to; i += kLanes) {
-      const Vec weights = exp_negative(load(scores + i) - max);
-      store(scores + i, weights);
-      totals += weights;
+      UNROLL for (int row = 0; row < Height; row++) maxima[row] = larger(load(scores + row * kScoreStride + i), maxima[row]);
     }
-    max_and_total[0] = max, max_and_total[1] = sum_lanes(totals);
+    UNROLL for (int row = 0; row < Height; row++) notes[row * partial_stride()] = max_lanes(maxima[row]);
+    for (int row = 0; row < Height; row++, scores += kScoreStride, notes += partial_stride()) {
+      const Vec max = splat(notes[0]);
+      Vec totals{};
+      for (int i = from; i < to; i += kLanes) {
+        const Vec weights = exp_negative(load(scores + i) - max);
+        store(reinterpret_cast<F*>(scores) + i, weights);
+        totals += weights;
+      }
+      notes[1] = sum_lanes(totals);
+    }
   }
 };
 

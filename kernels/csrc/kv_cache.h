@@ -10,6 +10,8 @@ constexpr int kMaxHeadDim = 512;
 // One layer, as [block][kv head] pages. A page is keys [head_dim][block_size], tokens across the
 // lanes, then values [block_size][head_dim]. Vector loads may run past a row, and the surplus lanes
 // are dropped; the allocation has kCacheSlack spare elements at its end for that.
+// In bfloat16, pairs along each sum share a lane: keys are [head_dim / 2][block_size][2], and values
+// [block_size / 2][head_dim][2].
 struct KVCache {
   void* data;
   DType dtype;
@@ -20,8 +22,16 @@ struct KVCache {
   T* keys(int block, int head) const { return static_cast<T*>(data) + (int64_t(block) * kv_heads + head) * 2 * half_page(); }
   template <class T>
   T* values(int block, int head) const { return keys<T>(block, head) + half_page(); }
+
+  // Calls body with a value of the element type.
+  template <class Body>
+  INLINE void with_type(Body body) const {
+    if (dtype == DType::float32) body(float{});
+    else if (dtype == DType::float16) body(Half{});
+    else if constexpr (kHasBFloatDot) body(BFloat{});
+  }
 };
-constexpr int kCacheSlack = 2 * kLanes;
+constexpr int kCacheSlack = 4 * kLanes;
 
 // Each token's cosines, then its sines. Computed once a step, for all layers.
 struct Rotary : RowOp {
@@ -57,8 +67,7 @@ struct RotateAndStore : RowOp {
     for (int head = 0; head < heads + cache.kv_heads; head++) {
       rotate(qkv[row] + head * dim, rotary[row], head < heads ? query_norm : key_norm);
     }
-    if (cache.dtype == DType::float32) write<float>(qkv[row] + heads * dim, step->slots[row]);
-    else write<Half>(qkv[row] + heads * dim, step->slots[row]);
+    cache.with_type([&](auto element) { write<decltype(element)>(qkv[row] + heads * dim, row); });
   }
 
   INLINE void rotate(float* x, const float* angles, const float* norm) const {
@@ -75,17 +84,23 @@ struct RotateAndStore : RowOp {
   }
 
   template <class T>
-  void write(const float* key, int slot) const {
-    const int dim = cache.head_dim, size = cache.block_size, block = slot / size, offset = slot % size;
+  void write(const float* key, int row) const {
+    constexpr int terms = kTermsPerLane<T>;
+    const int slot = step->slots[row], dim = cache.head_dim, size = cache.block_size, offset = slot % size;
+    // The stale half of a pair gets weight 0, which would not cancel a NaN.
+    const bool clear_partner = terms == 2 && offset % 2 == 0 && (row + 1 == count() || step->slots[row + 1] != slot + 1);
     const float* value = key + cache.kv_heads * dim;
     for (int head = 0; head < cache.kv_heads; head++, key += dim, value += dim) {
-      T *keys = cache.keys<T>(block, head) + offset, *values = cache.values<T>(block, head) + offset * dim;
-      T rounded[kMaxHeadDim];
+      T rounded_key[kMaxHeadDim], rounded_value[kMaxHeadDim];
       for (int i = 0; i < dim; i += kLanes) {
-        store(rounded + i, load_first(key + i, dim - i));
-        store_first(values + i, load_first(value + i, dim - i), dim - i);
+        store(rounded_key + i, load_first(key + i, dim - i));
+        store(rounded_value + i, load_first(value + i, dim - i));
       }
-      for (int i = 0; i < dim; i++) keys[i * size] = rounded[i];
+      T* keys = cache.keys<T>(slot / size, head) + offset * terms;
+      T* values = cache.values<T>(slot / size, head) + offset / terms * terms * dim + offset % terms;
+      for (int i = 0; i < dim; i += terms) std::memcpy(keys + i * size, rounded_key + i, terms * sizeof(T));
+      for (int i = 0; i < dim; i++) values[i * terms] = rounded_value[i];
+      for (int i = 0; clear_partner && i < dim; i++) values[i * terms + 1] = T{};
     }
   }
 };

@@ -6,13 +6,6 @@
 
 namespace ISA {
 
-// With bfloat16 dot products, the activations of a bfloat16 matrix are rounded to bfloat16 too.
-#if defined(__AVX512BF16__)
-constexpr bool kHasBFloatDot = true;
-#else
-constexpr bool kHasBFloatDot = false;
-#endif
-
 // Activations as [tile][line][row][16 words], which a tile reads as one stream at fixed offsets.
 // Tiles are of nearly equal height, because a short one cannot hide the latency of its sums.
 struct TiledInput {
@@ -53,22 +46,21 @@ struct TileRows : RowOp {
 
   void run_row(int row) override {
     const float* x = in[row];
-    const int width = in.width, index = row / layout.height, line_stride = layout.rows_in(index) * kLineFloats;
+    const int width = in.width, index = row / layout.height;
     const float scale = norm ? inverse_rms(x, width, eps) : 1;
     const auto value = [&](int i) {
       const Vec raw = load_first(x + i, width - i);
       return norm ? raw * scale * load_first(norm + i, width - i) : raw;
     };
-    float* to = tile(index) + row % layout.height * kLineFloats;
-    for (int line = 0; line < layout.lines; line++, to += line_stride) {
-#if defined(__AVX512BF16__)
-      if (layout.paired) {
-        store(to, (Vec)_mm512_cvtne2ps_pbh(value(32 * line + 16), value(32 * line)));
-        continue;
+    const auto write = [&](auto* to) {
+      constexpr int per_line = kCacheLine / sizeof(*to);
+      for (int line = 0; line < layout.lines; line++, to += layout.rows_in(index) * per_line) {
+        for (int i = 0; i < per_line; i += kLanes) store(to + i, value(line * per_line + i));
       }
-#endif
-      for (int i = 0; i < kLineFloats; i += kLanes) store(to + i, value(line * kLineFloats + i));
-    }
+    };
+    float* first_line = tile(index) + row % layout.height * kLineFloats;
+    if (layout.paired) write(reinterpret_cast<Factor<BFloat>*>(first_line));
+    else write(first_line);
   }
 };
 
@@ -78,30 +70,25 @@ template <class W, int Height>
 __attribute__((noinline)) void multiply_tile(const float* x, const W* w, int lines, const char* ahead, int pace,
                                              Vec (*sums)[2]) {
   constexpr bool bfloat = std::is_same_v<W, BFloat>;
-  constexpr int words = bfloat && kHasBFloatDot ? 1 : 2;  // of one row, for each pair of inputs
+  constexpr int words = 2 / kTermsPerLane<W>;  // of one row, for each pair of inputs
   Vec acc[Height][2] = {};
   const auto accumulate = [&](const float* column, Vec left, Vec right) __attribute__((always_inline)) {
     UNROLL for (int row = 0; row < Height; row++) {
       const Vec value = splat(column[row * kLineFloats]);
-#if defined(__AVX512BF16__)
-      if constexpr (bfloat) {
-        acc[row][0] = _mm512_dpbf16_ps(acc[row][0], (__m512bh)left, (__m512bh)value);
-        acc[row][1] = _mm512_dpbf16_ps(acc[row][1], (__m512bh)right, (__m512bh)value);
-        continue;
-      }
-#endif
-      acc[row][0] = mul_add(left, value, acc[row][0]);
-      acc[row][1] = mul_add(right, value, acc[row][1]);
+      acc[row][0] = add_products<W>(left, value, acc[row][0]);
+      acc[row][1] = add_products<W>(right, value, acc[row][1]);
     }
   };
   for (int line = 0; line < lines; line++, x += (Height - 1) * kLineFloats) {
     _Pragma("GCC unroll 1") for (int word = 0; word < kLineFloats; word += words) {
-      UNROLL for (int i = 0; i < int(2 * kPanel * sizeof(W)); i += kCacheLine) __builtin_prefetch(ahead + i, 0, 2);
+      // One or two rows leave the hardware's prefetcher little to add to, and asking for every line slows it.
+      constexpr int spacing = Height > 2 ? kCacheLine : 2 * kCacheLine;
+      UNROLL for (int i = 0; i < int(2 * kPanel * sizeof(W)); i += spacing) __builtin_prefetch(ahead + i, 0, 2);
       if constexpr (!bfloat) {
         accumulate(x, load(w), load(w + kLanes));
         accumulate(x + 1, load(w + kPanel), load(w + kPanel + kLanes));
       } else if constexpr (kHasBFloatDot) {
-        accumulate(x, read<Vec>(w), read<Vec>(w + kPanel));
+        accumulate(x, load_terms(w), load_terms(w + kPanel));
       } else {
         accumulate(x, (Vec)(read<Bits>(w) << 16), (Vec)(read<Bits>(w + kPanel) << 16));
         accumulate(x + 1, (Vec)(read<Bits>(w) & 0xffff0000), (Vec)(read<Bits>(w + kPanel) & 0xffff0000));

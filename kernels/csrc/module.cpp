@@ -37,6 +37,7 @@ std::vector<std::string> supported() {
 void bind_layouts(nb::module_& m) {
   m.attr("ROW_PADDING") = kRowPadding;
   m.attr("CACHE_SLACK") = kCacheSlack;
+  m.attr("HAS_BFLOAT_DOT") = kHasBFloatDot;
   m.attr("PANEL") = kPanel;
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::float32)

@@ -22,6 +22,9 @@ class Program {
   void attention(Rows out, Rows qkv, Rows rotary, KVCache cache, const float* query_norm, const float* key_norm,
                  float eps, int window) {
     if (cache.head_dim > kMaxHeadDim) throw std::invalid_argument("head_dim is beyond the CPU kernels' limit");
+    if (cache.dtype == DType::bfloat16 && (!kHasBFloatDot || cache.block_size % 2)) {
+      throw std::invalid_argument("a bfloat16 cache needs bfloat16 dot products and an even block size");
+    }
     blocks_ = cache.blocks, block_size_ = cache.block_size;
     add<RotateAndStore>(qkv, rotary, cache, query_norm, key_norm, eps);
     add<MergePieces>(add<Attend>(out, qkv, cache, window, scratch_));

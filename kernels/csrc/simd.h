@@ -52,9 +52,20 @@ INLINE T read(const void* from) {
   return value;
 }
 
-INLINE Vec splat(float x) { return x - Vec{}; }
-INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }   // b if either is NaN
-INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }  // b if either is NaN
+// Copies the bits untouched, since they may be a pair of bfloat16.
+INLINE Vec splat(float x) { return (Vec)(read<uint32_t>(&x) + Bits{}); }
+
+// Both give b if either is NaN. Compilers make a compare and a blend of the plain form.
+#if defined(__AVX512F__)
+INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
+INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 INLINE Ints lane_ids() {
   static constexpr int32_t ids[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -86,7 +97,11 @@ INLINE uint32_t lanes_at_least(Vec a, Vec b) {
 }
 
 INLINE Vec load(const float* from) { return read<Vec>(from); }
-INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+// Not memcpy, which the compiler must assume overwrites every pointer and size that a loop has loaded.
+INLINE void store(float* to, Vec x) {
+  typedef float Unaligned __attribute__((vector_size(sizeof(Vec)), aligned(4)));
+  *reinterpret_cast<Unaligned*>(to) = x;
+}
 
 INLINE Vec load(const BFloat* from) { return (Vec)(__builtin_convertvector(read<Shorts>(from), Bits) << 16); }
 
@@ -127,13 +142,47 @@ INLINE void store(Half* to, Vec x) {
   std::memcpy(to, &half, sizeof half);
 }
 
-// Loads the first `count` lanes, which may be none or more than all. The rest become `fill`.
+// With bfloat16 dot products, a lane holds two neighbouring terms of a sum, and whatever multiplies
+// a bfloat16 value is rounded to bfloat16 too.
+#if defined(__AVX512BF16__)
+constexpr bool kHasBFloatDot = true;
+INLINE void store(BFloat* to, Vec x) {
+  const auto rounded = _mm512_cvtneps_pbh(x);
+  std::memcpy(to, &rounded, sizeof rounded);
+}
+#else
+constexpr bool kHasBFloatDot = false;
+#endif
+
 template <class T>
-INLINE Vec load_first(const T* from, int count, float fill = 0) {
-  if (count >= kLanes) return load(from);
+constexpr int kTermsPerLane = kHasBFloatDot && std::is_same_v<T, BFloat> ? 2 : 1;
+
+// The type of the values that multiply a T.
+template <class T>
+using Factor = std::conditional_t<kTermsPerLane<T> == 2, BFloat, float>;
+
+template <class T>
+INLINE Vec load_terms(const T* from) { return kTermsPerLane<T> == 2 ? read<Vec>(from) : load(from); }
+
+template <class T>
+INLINE Vec add_products(Vec terms, Vec factors, Vec sum) {
+#if defined(__AVX512BF16__)
+  if constexpr (kTermsPerLane<T> == 2) return _mm512_dpbf16_ps(sum, (__m512bh)terms, (__m512bh)factors);
+#endif
+  return mul_add(terms, factors, sum);
+}
+
+template <class T>
+__attribute__((noinline)) Vec load_partial(const T* from, int count, float fill) {
   T staged[kLanes] = {};
   for (int i = 0; i < count; i++) staged[i] = from[i];
   return lane_ids() < count ? load(staged) : splat(fill);
+}
+
+// Loads the first `count` lanes, which may be none or more than all. The rest become `fill`.
+template <class T>
+INLINE Vec load_first(const T* from, int count, float fill = 0) {
+  return __builtin_expect(count >= kLanes, true) ? load(from) : load_partial(from, count, fill);
 }
 
 template <class T>
@@ -151,10 +200,11 @@ INLINE float fold(V x, Combine combine) {
   typedef float Eight __attribute__((vector_size(32)));
   if constexpr (sizeof(V) == sizeof(Four)) {
     return combine(combine(x[0], x[2]), combine(x[1], x[3]));
+  } else if constexpr (sizeof(V) == sizeof(Eight)) {
+    return fold(combine(Four{x[0], x[1], x[2], x[3]}, Four{x[4], x[5], x[6], x[7]}), combine);
   } else {
-    using Part = std::conditional_t<sizeof(V) == sizeof(Eight), Four, Eight>;
-    const char* bytes = reinterpret_cast<const char*>(&x);
-    return fold(combine(read<Part>(bytes), read<Part>(bytes + sizeof(Part))), combine);
+    const Eight low{x[0], x[1], x[2], x[3], x[4], x[5], x[6], x[7]};
+    return fold(combine(low, Eight{x[8], x[9], x[10], x[11], x[12], x[13], x[14], x[15]}), combine);
   }
 }
 

@@ -86,8 +86,11 @@ class Backend(Protocol):
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Joins `[outputs, inputs]` host tensors into one matrix. A gated pair computes `silu(first) * second`."""
 
+    def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The 16-bit type of the KV cache that goes with such weights."""
+
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> LayerCache:
-        """One layer's keys and values, in float32 or saturating float16."""
+        """One layer's keys and values, in float32 or the 16-bit type. float16 saturates."""
 
     def compile(self, forward: Callable[[Ops], Activation]) -> Callable[[Batch], Tensor]:
         """Makes `forward` callable on batches. The float32 result is valid until the next call.

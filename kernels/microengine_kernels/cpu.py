@@ -163,6 +163,10 @@ class CpuBackend:
         by_column[[layout.column(channel) for channel in range(channels)]] = bias.float()
         return _Matrix(layout, memory, by_column)
 
+    def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        # float16 is 8 times finer, but bfloat16 dot products double the speed of attention.
+        return torch.bfloat16 if weights == torch.bfloat16 and self._kernels.module.HAS_BFLOAT_DOT else torch.float16
+
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> _LayerCache:
         module = self._kernels.module
         elements = blocks * block_size * 2 * kv_heads * head_dim + module.CACHE_SLACK

@@ -98,6 +98,9 @@ class ReferenceBackend:
         bias = None if bias is None else bias.float().to(self.device)
         return _Matrix(torch.cat(list(weights)).to(self.device), bias, gated)
 
+    def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float16
+
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(blocks, block_size, 2, kv_heads, head_dim, dtype=dtype, device=self.device)
 

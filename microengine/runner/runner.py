@@ -39,7 +39,7 @@ class Runner:
         check_weights_fit(weights.size, self.device)
         decoder = Decoder(spec, weights, backend)
 
-        cache_dtype = torch.float32 if config.dtype == "float32" else torch.float16
+        cache_dtype = torch.float32 if config.dtype == "float32" else backend.half_cache_dtype(weights.dtype)
         self._block_size = config.block_size
         block_shape = config.block_size, spec.num_kv_heads, spec.head_dim
         block_bytes = spec.num_layers * 2 * torch.Size(block_shape).numel() * cache_dtype.itemsize
