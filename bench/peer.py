@@ -27,6 +27,7 @@ class LlamaCpp:
     def __init__(self, source: Path, cache: Path, threads: int, weights: str) -> None:
         import llama_cpp
         import torch
+
         from to_gguf import write_gguf
 
         self._api, self._threads = llama_cpp, threads

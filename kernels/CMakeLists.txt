@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 # One module for each instruction set, all from one source. In a single module the linker could
 # hand the portable code a copy of some inline function that was compiled for AVX-512.
 function(add_kernels isa)
-  nanobind_add_module(_${isa} NOMINSIZE NOSTRIP csrc/module.cpp)
+  nanobind_add_module(_${isa} NOMINSIZE csrc/module.cpp)
   target_compile_definitions(_${isa} PRIVATE ISA=${isa} MODULE=_${isa})
   # Contraction would let the compiler round one tile shape differently from another.
   target_compile_options(_${isa} PRIVATE -O3 -ffp-contract=off -fno-math-errno -Wall ${ARGN})

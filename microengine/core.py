@@ -73,8 +73,8 @@ class EngineCore:
             except BaseException:
                 self.scheduler.rewind(plan)
                 raise
-            self.scheduler.commit(plan, samples)
             self._steps[batch.attention.state] += 1
+            self.scheduler.commit(plan, samples)
             self._read_inbox()
             return True
 

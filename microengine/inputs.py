@@ -27,7 +27,7 @@ class Inputs:
     """Safe to use from any thread."""
 
     def __init__(self, checkpoint: Checkpoint, max_model_len: int, pool_tokens: int) -> None:
-        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
         self.max_model_len = max_model_len
         self.vocab_size = checkpoint.spec.vocab_size
         try:

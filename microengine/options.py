@@ -20,16 +20,21 @@ def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
             raise InvalidInputError(f"unknown option {reprlib.repr(name)}; {hint}", name)
 
 
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's scalars and arrays as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type, or an error that names the field, the value and the limit."""
-    if getattr(value, "ndim", None) == 0:  # a NumPy or torch scalar
-        value = value.item()
+    value = [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidInputError(f"{name} must be a finite number, got {value}", name)
     try:
         return msgspec.convert(value, annotation)
     except (msgspec.ValidationError, UnicodeError) as error:
-        choices = getattr(msgspec.inspect.type_info(annotation), "values", None)
+        kind = msgspec.inspect.type_info(annotation)
+        choices = getattr(kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind, "values", None)
         reason = f"expected one of {', '.join(choices)}" if choices else str(error).replace("Expected", "expected")
         raise InvalidInputError(f"{name}={reprlib.repr(value)} is invalid: {reason}", name) from None
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from ..errors import ModelLoadError
 from .files import ModelFiles, read_json
 from .spec import DecoderSpec, read_spec
@@ -14,6 +16,7 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
+    config: PreTrainedConfig
     spec: DecoderSpec
     weight_files: list[Path]
     eos_token_ids: frozenset[int]
@@ -22,16 +25,16 @@ class Checkpoint:
 
 def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     files = ModelFiles(model, revision)
-    config = read_json(files.folder / "config.json")
-    spec = read_spec(model, config)
+    raw_config = read_json(files.folder / "config.json")
+    config, spec = read_spec(model, raw_config)
     files.require_tokenizer()
     generation_file = files.folder / "generation_config.json"
     generation = read_json(generation_file) if generation_file.is_file() else {}
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    eos_token_ids = _eos_token_ids(model, config) | _eos_token_ids(model, generation)
-    return Checkpoint(files.folder, spec, files.fetch_weights(), eos_token_ids, defaults)
+    eos_token_ids = _eos_token_ids(model, raw_config) | _eos_token_ids(model, generation)
+    return Checkpoint(files.folder, config, spec, files.fetch_weights(), eos_token_ids, defaults)
 
 
 def _eos_token_ids(model: str, config: dict[str, Any]) -> frozenset[int]:

@@ -127,7 +127,7 @@ class ModelFiles:
         present = [path.name for path in self.folder.glob("*")]
         if self._on_hub:
             try:
-                present = huggingface_hub.list_repo_files(self._model, revision=self._revision)
+                present = huggingface_hub.HfApi().list_repo_files(self._model, revision=self._revision)
             except Exception as error:  # as in _download
                 return ModelLoadError(
                     f"{self._model} has no {name} here, and the hub failed: {one_line(error)}", "model"

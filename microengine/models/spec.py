@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..errors import ModelLoadError, one_line
@@ -15,6 +15,7 @@ _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the longest sequence, so a batch would change the answer.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _MAX_HEAD_DIM = 512
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings")
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class DecoderSpec:
         return len(self.windows)
 
 
-def read_spec(model: str, raw: dict[str, Any]) -> DecoderSpec:
+def read_spec(model: str, raw: dict[str, Any]) -> tuple[PreTrainedConfig, DecoderSpec]:
     """`raw` is the content of config.json."""
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
@@ -49,7 +50,7 @@ def read_spec(model: str, raw: dict[str, Any]) -> DecoderSpec:
         config = AutoConfig.for_model(**raw)
         for architecture in config.architectures or ():
             _require(model, "architecture", architecture, (type(config).__name__.replace("Config", "ForCausalLM"),))
-        return _from_config(model, config)
+        return config, _from_config(model, config)
     except ModelLoadError:
         raise
     except Exception as error:  # transformers' validation raises many unrelated types
@@ -63,6 +64,9 @@ def _require(model: str, name: str, value: object, supported: tuple[object, ...]
 
 
 def _from_config(model: str, config: Any) -> DecoderSpec:
+    for name in _SIZES:
+        if getattr(config, name) < 1:
+            raise ValueError(f"{name} is {getattr(config, name)}, but must be at least 1")
     rope = config.rope_parameters
     _require(model, "hidden_act", config.hidden_act, ("silu", "swish"))
     _require(model, "rope_type", rope["rope_type"], _ROPE_TYPES)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..errors import InvalidInputError, ModelLoadError, one_line
@@ -30,9 +30,11 @@ def _decoder_types(decoder: dict[str, Any]) -> set[str]:
 class Tokenizer:
     """Safe to share between threads: unlike transformers' wrapper, it never reconfigures its backend."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: PreTrainedConfig | None = None) -> None:
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+            self.pretrained: Any = AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False, local_files_only=True
+            )
             self.backend = self.pretrained.backend_tokenizer
         except Exception as error:  # the Rust tokenizer raises plain Exception
             raise ModelLoadError(f"cannot load the tokenizer in {folder}: {one_line(error)}", "model") from error

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+# `make run MODEL=... ARGS="--port 9000"`
+MODEL ?=
+ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: run test lint install compare
+
+run: $(INSTALLED)
+	$(BIN)/microengine serve $(MODEL) $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+compare: $(INSTALLED) .peers/installed
+	$(BIN)/python bench/compare.py $(ARGS)
+
+$(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# The torchvision that optimum brings does not import beside a CPU build of torch.
+.peers/installed: bench/peers.txt
+	$(PYTHON) -m venv .peers
+	.peers/bin/pip install --requirement bench/peers.txt
+	.peers/bin/pip uninstall --yes torchvision
+	touch $@

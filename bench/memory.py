@@ -1,0 +1,34 @@
+"""Measures the peak memory of loading a model and running the `single` workload, on Linux."""
+
+import argparse
+import re
+from pathlib import Path
+
+from microengine import Engine
+from microengine.cli.bench import tokens_per_second
+from microengine.cli.workloads import WORKLOADS
+from microengine.config import DEFAULT_MODEL
+from microengine.models.files import ModelFiles
+
+
+def megabytes(field: str) -> float:
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) * 1024 / 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    model = parser.parse_args().model
+
+    libraries = megabytes("VmRSS")
+    checkpoint = sum(path.stat().st_size for path in ModelFiles(model, None).fetch_weights()) / 1e6
+    tokens_per_second(Engine(model), WORKLOADS["single"], repeat=0)
+    peak = megabytes("VmHWM")
+    print(f"libraries {libraries:.0f} MB, checkpoint {checkpoint:.0f} MB, peak {peak:.0f} MB")
+    print(f"the peak is the libraries plus {(peak - libraries) / checkpoint:.2f}x the checkpoint")
+
+
+if __name__ == "__main__":
+    main()
