@@ -46,6 +46,12 @@ def test_generate_reads_standard_input(run, tiny, expected, encoding):
     assert run("generate", "--model", tiny(), *GREEDY, stdin="héllo\r\n".encode(encoding))[:2] == (0, expected)
 
 
+def test_generate_escapes_what_the_locale_cannot_show(run, tiny, expected, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
+    assert not expected.isascii() and run("generate", tiny(), "--prompt", "héllo", *GREEDY)[0] == 0
+    assert written.getvalue() == expected.encode("ascii", "backslashreplace")
+
+
 def test_generate_chat_with_logprobs(run, tiny):
     output = Engine(tiny()).chat([{"role": "user", "content": "Hi"}], greedy(8, logprobs=0))[0].outputs[0]
     _, out, _ = run("generate", tiny(), "--chat", "--prompt", "Hi", "--logprobs", 0, *GREEDY)

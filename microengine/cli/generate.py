@@ -1,5 +1,6 @@
 """`microengine generate`."""
 
+import io
 import sys
 from typing import Annotated, Any
 
@@ -26,6 +27,9 @@ def generate(values: dict[str, Any]) -> int:
         prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
     if not prompt:
         raise InvalidInputError("the prompt is empty: give --prompt TEXT, or pipe text in", "prompt")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write characters that the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     from ..engine import Engine
 
