@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from .config import EngineConfig
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob
-from .sampling.params import SamplingParams
+from .sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from .async_engine import AsyncEngine
     from .engine import Engine
+    from .sampling.standalone import apply_penalties, sample
 
 __all__ = [
     "AsyncEngine",
@@ -23,11 +24,19 @@ __all__ = [
     "ModelLoadError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "TokenLogprob",
+    "apply_penalties",
+    "sample",
 ]
 
 # These import torch, which takes seconds that `--help` should not wait for.
-_DEFERRED = {"AsyncEngine": ".async_engine", "Engine": ".engine"}
+_DEFERRED = {
+    "AsyncEngine": ".async_engine",
+    "Engine": ".engine",
+    "apply_penalties": ".sampling.standalone",
+    "sample": ".sampling.standalone",
+}
 
 if not TYPE_CHECKING:
 

@@ -37,3 +37,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"],
         Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
     ] = "auto"
+    sampler_device: Annotated[
+        Literal["auto", "model", "cpu"],
+        Meta(description="where penalties and sampling run; auto is the model's device if it has a fast kernel"),
+    ] = "auto"

@@ -11,7 +11,7 @@ from .inputs import Inputs
 from .interrupts import deferred_interrupt
 from .models.checkpoint import open_checkpoint
 from .outputs import EngineStats
-from .request import Listener, Request
+from .request import Listener, Request, logit_rows
 from .runner.attention import AttentionState
 from .runner.runner import Runner
 from .sampling.sampler import Sampler
@@ -31,8 +31,10 @@ class EngineCore:
         self.runner = Runner(config, checkpoint)
         pool = BlockPool(self.runner.num_blocks, config.block_size)
         self.inputs = Inputs(checkpoint, self.runner.max_model_len, pool.num_blocks * pool.block_size)
-        self.sampler = Sampler(self.inputs.tokenizer.num_tokens, self.runner.cpu_kernels)
-        self.scheduler = Scheduler(pool, config.max_num_seqs, config.max_num_batched_tokens, Request.accept)
+        self.sampler = Sampler(self.inputs.num_tokens, self.runner.cpu_kernels, self.runner.device, self.runner.offload)
+        self.scheduler = Scheduler(
+            pool, config.max_num_seqs, config.max_num_batched_tokens, Request.accept, self._release
+        )
         self.closed = False
         self._steps = dict.fromkeys(AttentionState, 0)
         self._lock = threading.Lock()
@@ -63,15 +65,17 @@ class EngineCore:
             if self.closed or not (plan := self.scheduler.plan()):
                 return False
             try:
-                batch = self.runner.build_batch(plan)
+                work = self.sampler.prepare(*logit_rows(plan))
+                batch = self.runner.build_batch(plan, work.uploads)
                 logits = self.runner.forward(batch)
-                samples = self.sampler(logits, [span.sequence.sampling for span in plan if span.samples])
+                samples = self.sampler(logits, work, batch.extras).wait()
             except Exception as error:
                 _log.exception("a step failed, and its requests with it")
                 self._fail([span.sequence for span in plan], f"{type(error).__name__}: {one_line(error)}")
                 return True
             except BaseException:
                 self.scheduler.rewind(plan)
+                self.sampler.packer.forget()
                 raise
             self._steps[batch.attention.state] += 1
             self.scheduler.commit(plan, samples)
@@ -103,6 +107,10 @@ class EngineCore:
         while self._inbox:
             action, request = self._inbox.popleft()
             action(request)
+
+    def _release(self, request: Request) -> None:
+        if not self.closed:
+            self.sampler.packer.release(request.sampling)
 
     def _fail(self, requests: list[Request], error: str) -> None:
         for request in requests:

@@ -23,8 +23,13 @@ class Job(NamedTuple):
     deltas: list[CompletionOutput]
 
     def result(self) -> RequestOutput:
-        prompt_token_ids = self.request.token_ids[: self.request.prompt_length]
-        return RequestOutput(prompt=self.prompt, prompt_token_ids=prompt_token_ids, outputs=[join_deltas(self.deltas)])
+        output = join_deltas(self.deltas)
+        return RequestOutput(
+            prompt=self.prompt,
+            prompt_token_ids=self.request.token_ids[: self.request.prompt_length],
+            prompt_logprobs=output.prompt_logprobs,
+            outputs=[output],
+        )
 
 
 class Front:

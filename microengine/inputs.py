@@ -1,26 +1,22 @@
 """Checks what a caller sends, and makes requests of it. Nothing invalid gets past here."""
 
-import operator
 import reprlib
 from collections.abc import Sequence
 from typing import Any
 
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .models.checkpoint import Checkpoint
+from .options import as_list, token_ids
 from .request import Request
-from .sampling.params import SamplingParams
+from .sampling.grammar import GrammarCompiler
+from .sampling.masks import Masks
+from .sampling.params import SamplingParams, check_ids
+from .sampling.state import SamplingState
 from .text.chat import ChatEncoder, Message
-from .text.tokenizer import Tokenizer
+from .text.tokenizer import Tokenizer, require_unicode
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
-
-
-def _as_list(value: Any) -> Any:
-    """Arrays, tensors and other sequences as lists; anything else as it is."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else value
 
 
 class Inputs:
@@ -30,6 +26,7 @@ class Inputs:
         self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
         self.max_model_len = max_model_len
         self.vocab_size = checkpoint.spec.vocab_size
+        self.num_tokens = min(self.tokenizer.num_tokens, self.vocab_size)  # the ids that may be drawn
         try:
             self.default_params = SamplingParams(**checkpoint.sampling_defaults)
         except InvalidInputError as error:
@@ -38,9 +35,10 @@ class Inputs:
         self._chat = ChatEncoder(self.tokenizer)
         own_eos = self.tokenizer.eos_token_id
         self._eos_token_ids = checkpoint.eos_token_ids.union(() if own_eos is None else (own_eos,))
+        self._grammars = GrammarCompiler(self.tokenizer, self.num_tokens, self._eos_token_ids)
 
     def encode(self, prompt: Prompt, field: str = "prompt") -> list[int]:
-        given = _as_list(prompt)
+        given = as_list(prompt)
         if not isinstance(given, str | list):
             raise InvalidInputError(f"{field} must be text or a list of token ids, got {reprlib.repr(given)}", "prompt")
         ids = self.tokenizer.encode(given) if given and isinstance(given, str) else given
@@ -48,8 +46,8 @@ class Inputs:
 
     def encode_all(self, prompts: Prompt | Sequence[Prompt]) -> list[tuple[str | None, list[int]]]:
         """The text, if any, and the ids of one prompt or of a list of them. A list of numbers is one prompt."""
-        listed = _as_list(prompts)
-        if not isinstance(listed, list) or (listed and not isinstance(_as_list(listed[0]), str | list)):
+        listed = as_list(prompts)
+        if not isinstance(listed, list) or (listed and not isinstance(as_list(listed[0]), str | list)):
             listed = [listed]
         fields = [f"prompt {index}" for index in range(len(listed))] if len(listed) != 1 else ["prompt"]
         return [
@@ -65,9 +63,22 @@ class Inputs:
             params = self.default_params
         if not isinstance(params, SamplingParams):
             raise InvalidInputError(f"params must be a SamplingParams, got {reprlib.repr(params)}", "params")
-        for token in params.stop_token_ids or ():
-            self._token_id(token, "stop_token_ids", "stop_token_ids")
-        return Request(prompt_token_ids, params, self.max_model_len, self.tokenizer, self._eos_token_ids)
+        check_ids(params, self.vocab_size)
+        stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_token_ids)
+        grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
+        banned = [*self._bad_words(params), *([token] for token in self.tokenizer.missing_ids)]
+        masks = Masks.of(params, self.num_tokens, stop_ids, banned, grammar)
+        if masks is not None and (fault := masks.fault([])):
+            raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
+        return Request(SamplingState(params, prompt_token_ids, masks), self.max_model_len, self.tokenizer, stop_ids)
+
+    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
+        """A word has other tokens after a space than at the start of a line."""
+        spellings: list[str] = []
+        for word in params.bad_words or ():
+            require_unicode(word, "bad_words")
+            spellings += {word, word.lstrip(" "), " " + word.lstrip(" ")} if word.strip(" ") else [word]
+        return [ids for text in spellings if (ids := self.tokenizer.encode(text, add_special_tokens=False))]
 
     def _checked(self, ids: Sequence[Any], field: str, param: str) -> list[int]:
         if not ids:
@@ -78,15 +89,4 @@ class Inputs:
                 f"max_model_len={self.max_model_len}{self._limit_note}",
                 param,
             )
-        return [self._token_id(token, field, param) for token in ids]
-
-    def _token_id(self, token: Any, field: str, param: str) -> int:
-        try:
-            index = operator.index(token)
-        except TypeError:
-            index = -1
-        if isinstance(token, bool) or not 0 <= index < self.vocab_size:
-            raise InvalidInputError(
-                f"{field} holds {reprlib.repr(token)}, but the vocabulary's ids are 0 to {self.vocab_size - 1}", param
-            )
-        return index
+        return token_ids(ids, self.vocab_size, field, param)

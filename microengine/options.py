@@ -3,8 +3,9 @@
 import difflib
 import functools
 import math
+import operator
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Self
 
 import msgspec
@@ -27,16 +28,40 @@ def _plain(value: Any) -> Any:
 
 def checked(name: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type, or an error that names the field, the value and the limit."""
-    value = [_plain(item) for item in value] if isinstance(value, list | tuple) else _plain(value)
+    value = [_plain(item) for item in value] if isinstance(value, list | tuple | range) else _plain(value)
+    if isinstance(value, dict):  # JSON and TOML have only strings for keys
+        value = {str(_plain(key)): _plain(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):
         raise InvalidInputError(f"{name} must be a finite number, got {value}", name)
     try:
-        return msgspec.convert(value, annotation)
+        return msgspec.convert(value, annotation, str_keys=True)
     except (msgspec.ValidationError, UnicodeError) as error:
         kind = msgspec.inspect.type_info(annotation)
         choices = getattr(kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind, "values", None)
         reason = f"expected one of {', '.join(choices)}" if choices else str(error).replace("Expected", "expected")
         raise InvalidInputError(f"{name}={reprlib.repr(value)} is invalid: {reason}", name) from None
+
+
+def as_list(value: Any) -> Any:
+    """Arrays, tensors and other sequences as lists; anything else as it is."""
+    value = _plain(value)
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray) else value
+
+
+def token_ids(tokens: Iterable[Any], vocab_size: int, field: str, param: str | None = None) -> list[int]:
+    ids = []
+    for token in tokens:
+        try:
+            index = operator.index(token)
+        except TypeError:
+            index = -1
+        if isinstance(token, bool) or not 0 <= index < vocab_size:
+            raise InvalidInputError(
+                f"{field} holds {reprlib.repr(token)}, but the vocabulary's ids are 0 to {vocab_size - 1}",
+                param or field,
+            )
+        ids.append(index)
+    return ids
 
 
 @functools.cache

@@ -9,7 +9,7 @@ FinishReason = Literal["stop", "length", "error"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True):
-    """A generated token's log-probability under the raw logits. `top_logprobs` maps the best ids, best first."""
+    """A token's log-probability under the raw logits. `top_logprobs` maps the best ids, best first."""
 
     token_id: int
     logprob: float
@@ -23,6 +23,7 @@ class CompletionOutput(msgspec.Struct, frozen=True, kw_only=True):
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None = None
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # in a stream, only in the first delta
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the entry of `stop` or `stop_token_ids` that ended it
     error: str | None = None  # the cause, when `finish_reason` is "error"
@@ -31,6 +32,7 @@ class CompletionOutput(msgspec.Struct, frozen=True, kw_only=True):
 class RequestOutput(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str | None  # None when it was given as ids or as messages
     prompt_token_ids: list[int]
+    prompt_logprobs: list[TokenLogprob | None] | None = None
     outputs: list[CompletionOutput]
 
 
@@ -51,4 +53,5 @@ def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],
         logprobs=None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
+        prompt_logprobs=deltas[0].prompt_logprobs,
     )

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from microengine_kernels.rows import NO_TOKEN
+
 from .outputs import CompletionOutput, FinishReason, TokenLogprob
-from .sampling.params import SamplingParams
-from .sampling.sampler import Sample
+from .sampling.rows import Draw
+from .sampling.sampler import Sample, Score
 from .sampling.state import SamplingState
+from .scheduler.plan import Plan
 from .scheduler.sequence import Sequence
 from .text.detokenizer import Detokenizer
 from .text.tokenizer import Tokenizer
@@ -19,41 +22,40 @@ class Request(Sequence):
     listener: Listener
 
     def __init__(
-        self,
-        prompt_token_ids: list[int],
-        params: SamplingParams,
-        max_model_len: int,
-        tokenizer: Tokenizer,
-        eos_token_ids: frozenset[int],
+        self, sampling: SamplingState, max_model_len: int, tokenizer: Tokenizer, stop_ids: frozenset[int]
     ) -> None:
-        max_length = min(max_model_len, len(prompt_token_ids) + (params.max_tokens or max_model_len))
-        super().__init__(prompt_token_ids, max_length)
-        self.sampling = SamplingState(params, prompt_token_ids)
-        self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(params.stop or ())
-        self._eos_token_ids = frozenset() if params.ignore_eos else eos_token_ids
-        self._stop_token_ids = frozenset(params.stop_token_ids or ())
+        params, prompt = sampling.params, sampling.prompt_token_ids
+        super().__init__(prompt, min(max_model_len, len(prompt) + (params.max_tokens or max_model_len)))
+        if params.prompt_logprobs is not None:
+            self.num_unscored = len(prompt) - 1
+        self.sampling = sampling
+        self._tokenizer, self._stop_ids = tokenizer, stop_ids
+        self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
     def accept(self, sample: Sample) -> bool:
         """Returns whether the request is over. Stop ids count first, then stop strings, then length."""
-        token = sample.token
-        if token is None:
-            self.fail("the model produced logits that are not finite")
+        token, sampling, params = sample.token, self.sampling, self.sampling.params
+        if token == NO_TOKEN:
+            self.fail(sampling.why_no_token())
             return True
         self.token_ids.append(token)
-        self.sampling.record(token)
+        sampling.record(token)
 
-        stopped = token in self._eos_token_ids or token in self._stop_token_ids
-        full = len(self.token_ids) >= self.max_length
-        silent = stopped or token in self._tokenizer.special_tokens
-        text = self._detokenizer.push(b"" if silent else self._tokenizer.token_bytes(token), last=stopped or full)
-        stop_reason = token if token in self._stop_token_ids else self._detokenizer.matched_stop
+        stopped, full = token in self._stop_ids, len(self.token_ids) >= self.max_length
+        silent = (stopped and not params.include_stop_str_in_output) or (
+            params.skip_special_tokens and token in self._tokenizer.special_tokens
+        )
+        data = b"" if silent else self._tokenizer.token_bytes(token)
+        text = self._detokenizer.push(data, last=stopped or full, may_stop=len(sampling.output) > params.min_tokens)
+        stop_reason = token if stopped and token in (params.stop_token_ids or ()) else self._detokenizer.matched_stop
         finish_reason: FinishReason | None = "stop" if stopped or stop_reason else "length" if full else None
+        scored = params.prompt_logprobs is not None and len(sampling.output) == 1
         self.listener(
             CompletionOutput(
                 text=text,
                 token_ids=[token],
                 logprobs=None if sample.logprob is None else [sample.logprob],
+                prompt_logprobs=sampling.prompt_logprobs if scored else None,
                 finish_reason=finish_reason,
                 stop_reason=stop_reason,
             )
@@ -64,3 +66,10 @@ class Request(Sequence):
         text = self._detokenizer.push(b"", last=True)
         logprobs: list[TokenLogprob] | None = None if self.sampling.params.logprobs is None else []
         self.listener(CompletionOutput(text=text, token_ids=[], logprobs=logprobs, finish_reason="error", error=error))
+
+
+def logit_rows(plan: Plan[Request]) -> tuple[list[Draw], list[Score]]:
+    """What the sampler does with each row of a plan's logits, in the order of `Batch.output_rows`."""
+    draws: list[Draw] = [(span.sequence.sampling, ()) for span in plan if span.samples]
+    scores = [(span.sequence.sampling, span.sequence.token_ids[at + 1]) for span in plan for at in span.scored]
+    return draws, scores

@@ -1,4 +1,5 @@
 import functools
+import os
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 import tiny_checkpoints
 from helpers import REAL_MODEL
 from microengine import Engine
+from microengine_kernels import gpu
 
 transformers.logging.disable_progress_bar()
 
@@ -36,9 +38,27 @@ def real_engine():
         yield engine
 
 
-@pytest.fixture(scope="session", autouse=True)
-def auto_device_is_the_cpu():
-    """The tests hold the CPU's promises, on a machine with a GPU too."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        yield
+@pytest.fixture
+def interpreted_triton(monkeypatch):
+    """CPU tensors take the Triton kernels, in Triton's interpreter."""
+    pytest.importorskip("triton")
+    monkeypatch.setattr(gpu, "runs_triton", lambda device: True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA card, and only those")
+
+
+def pytest_configure(config):
+    """The other tests hold the CPU's promises, and Triton cannot both interpret and compile in one process."""
+    if not config.getoption("--gpu"):
+        os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def pytest_collection_modifyitems(config, items):
+    on_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if config.getoption("--gpu"):
+        items[:] = on_gpu
+    if not torch.cuda.is_available():
+        for item in on_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card and --gpu"))

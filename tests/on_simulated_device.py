@@ -15,15 +15,33 @@ PARAMS = [
     greedy(14),
     greedy(14, repetition_penalty=1.5, frequency_penalty=1, logprobs=2),
     SamplingParams(max_tokens=14, seed=1, top_k=20, top_p=0.9),
-    greedy(14),
+    greedy(14, logit_bias={5: 2}, bad_words=["ab"], min_tokens=3, stop_token_ids=[5], prompt_logprobs=1),
 ]
+OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 8, "block_size": 4, "num_kv_blocks": 14}
+PLACES = {"cpu": ("cpu", "auto"), "offloaded": ("sim", "cpu"), "sim": ("sim", "model")}
+
+
+def step_traffic(engine, lengths):
+    """What crosses the bus in one step, once every request is decoding."""
+    core, params = engine._core, greedy(9, repetition_penalty=1.2, frequency_penalty=1, logprobs=2)
+    requests = [core.inputs.request(prompt, params) for prompt in random_prompts(lengths)]
+    for request in requests:
+        core.submit(request, lambda delta: None)
+    while not all(len(request.sampling.output) > 1 for request in requests):
+        core.step()
+    simulated_device.traffic.clear()
+    core.step()
+    traffic = dict(simulated_device.traffic)
+    core.abort(requests)
+    return traffic
+
 
 for model in sys.argv[1:]:
     report = {}
-    for device in ("cpu", "sim"):
-        engine = Engine(model, device=device, dtype="float32", max_num_batched_tokens=8, block_size=4, num_kv_blocks=14)
+    for name, (device, sampler_device) in PLACES.items():
+        engine = Engine(model, device=device, sampler_device=sampler_device, **OPTIONS)
         simulated_device.traffic.clear()
-        report[device] = [output.token_ids for output in replies(engine, PROMPTS, PARAMS)]
+        report[name] = [output.token_ids for output in replies(engine, PROMPTS, PARAMS)]
     report |= {"stats": engine.stats(), "hidden_syncs": simulated_device.traffic["sync"]}
 
     sequence = Sequence([1, 2], 4)
@@ -35,6 +53,10 @@ for model in sys.argv[1:]:
     except ValueError as error:
         report["refusal"] = str(error)
 
-    # With the default dtype and pool, on a device that cannot report its memory.
-    assert len(replies(Engine(model, device="sim"), PROMPTS[:1], greedy(2))[0].token_ids) == 2
+    # With 16-bit weights and the default pool, on a device that cannot report its memory.
+    for sampler_device in ("auto", "model"):
+        engine = Engine(model, device="sim", dtype="bfloat16", sampler_device=sampler_device, block_size=128)
+        report[f"traffic {sampler_device}"] = [step_traffic(engine, each) for each in ([4], [100], [4] * 6)]
+        report[f"table {sampler_device}"] = str(engine._core.sampler.packer._table.device)
+    report["vocab_size"] = engine.vocab_size
     print(json.dumps(report))

@@ -73,9 +73,17 @@ def test_the_whole_engine_on_a_second_device(tiny):
     reports = [json.loads(line) for line in run.stdout.splitlines()]
     assert len(reports) == len(models)
     for report in reports:
-        assert report["sim"] == report["cpu"]
+        assert report["sim"] == report["offloaded"] == report["cpu"]
         assert report["stats"]["preemptions"] > 0
         assert [name for name, count in report["stats"]["steps"].items() if not count] == ["SPEC_DECODE"]
         assert report["hidden_syncs"] == 0
         assert report["derived_on"] == ["sim:0", "sim:0"]
         assert report["refusal"] == "AttentionMetadata.seq_lens is on cpu, but must be on sim:0"
+
+        assert (report["table auto"], report["table model"]) == ("cpu", "sim:0")
+        for place in ("auto", "model"):
+            short, long, many = report[f"traffic {place}"]
+            assert short == long  # no history is sent
+            assert [(step["to_device"], step["to_host"], step["sync"]) for step in (short, many)] == [(1, 1, 0)] * 2
+        assert report["traffic auto"][2]["to_host_bytes"] == 6 * report["vocab_size"] * 2
+        assert report["traffic model"][2]["to_host_bytes"] == 6 * (1 + 3 + 2) * 4  # the token, its logprobs and ids

@@ -21,7 +21,7 @@ def test_a_parameter_that_is_not_finite(name, value):
     ("kind", "options", "cause"),
     [
         (SamplingParams, {"temprature": 1}, "did you mean 'temperature'"),
-        (SamplingParams, {"zzz": 1}, "the options are frequency_penalty, "),
+        (SamplingParams, {"zzz": 1}, "the options are allowed_token_ids, "),
         (SamplingParams, {"temperature": -1}, "temperature=-1 .* >= 0"),
         (SamplingParams, {"temperature": 10**400}, "temperature=1000"),
         (SamplingParams, {"top_p": 0}, "top_p=0 .* > 0"),

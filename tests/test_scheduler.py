@@ -33,7 +33,7 @@ class FakeModel:
 
     def run(self, plan):
         samples = []
-        for sequence, start, end, length in plan:
+        for sequence, start, end, length, *_ in plan:
             slots = [(sequence.blocks[at // self.block_size], at % self.block_size) for at in range(end)]
             for at in range(start, end):
                 seen = at < len(sequence.token_ids)

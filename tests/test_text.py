@@ -9,6 +9,7 @@ from microengine import InvalidInputError, SamplingParams
 from microengine.outputs import join_deltas
 from microengine.request import Request
 from microengine.sampling.sampler import Sample
+from microengine.sampling.state import SamplingState
 from microengine.text.chat import ChatEncoder
 from microengine.text.tokenizer import Tokenizer
 
@@ -32,7 +33,9 @@ def sentencepiece(tmp_path_factory):
 
 def deltas(tokenizer, ids, **params):
     """What a request streams when the model produces `ids`."""
-    request = Request([1], SamplingParams(**{"max_tokens": len(ids)} | params), 8192, tokenizer, frozenset([2]))
+    params = SamplingParams(**{"max_tokens": len(ids)} | params)
+    stop_ids = frozenset(params.stop_token_ids) | (set() if params.ignore_eos else {2})
+    request = Request(SamplingState(params, [1]), 8192, tokenizer, stop_ids)
     received = []
     request.listener = received.append
     assert any(request.accept(Sample(token, None)) for token in ids)

@@ -83,24 +83,23 @@ void bind_program(nb::module_& m) {
       }, WithoutGil());
 }
 
-void sample(ThreadPool& pool, Address logits, int rows, int size, int64_t stride, Address floats, Address ints,
-            Address seen, Address tokens) {
-  for_each_row(pool, rows, [&](int row, LogitsRow& copy) {
-    const RowFloats& row_floats = at<RowFloats>(floats)[row];
-    const RowInts& row_ints = at<RowInts>(ints)[row];
-    at<int32_t>(tokens)[row] = kNoToken;
-    if (!copy.read_from(at(logits) + row * stride, size)) return;
-    copy.penalize(row_floats, at<SeenToken>(seen) + row_ints.seen_start, row_ints.seen_count);
-    at<int32_t>(tokens)[row] = copy.draw(row_floats, row_ints);
+void sample(ThreadPool& pool, Logits logits, Address settings, Address entries, Address recent, Address masks,
+            Address tokens) {
+  for_each_row(pool, logits.rows, [&](int index, LogitsRow& copy) {
+    const RowSettings& row = at<RowSettings>(settings)[index];
+    const uint32_t* mask = row.mask < 0 ? nullptr : at<uint32_t>(masks) + int64_t(row.mask) * ceil_div(logits.size, 32);
+    at<int32_t>(tokens)[index] = kNoToken;
+    if (!logits.copy_row(index, copy, mask)) return;
+    copy.penalize(row, at<Entry>(entries) + row.entries_start, at<int32_t>(recent) + row.recent_start);
+    at<int32_t>(tokens)[index] = copy.draw(row);
   });
 }
 
 // Leaves the outputs of a row with no token, or with broken logits, as they are.
-void logprobs(ThreadPool& pool, Address logits, int rows, int size, int64_t stride, Address tokens, int count,
-              Address values, Address best_ids) {
-  for_each_row(pool, rows, [&](int row, LogitsRow& copy) {
+void logprobs(ThreadPool& pool, Logits logits, Address tokens, int count, Address values, Address best_ids) {
+  for_each_row(pool, logits.rows, [&](int row, LogitsRow& copy) {
     const int32_t token = at<int32_t>(tokens)[row];
-    if (token < 0 || token >= size || !copy.read_from(at(logits) + row * stride, size)) return;
+    if (token < 0 || token >= logits.size || !logits.copy_row(row, copy)) return;
     copy.logprobs(token, count, at(values) + row * (count + 1), at<int32_t>(best_ids) + row * count);
   });
 }
@@ -114,6 +113,9 @@ DEFINE_MODULE(MODULE) {
   nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
   bind_layouts(m);
   bind_program(m);
+  nb::class_<Logits>(m, "Logits").def("__init__", [](Logits* self, Address data, DType dtype, int rows, int size, int64_t stride) {
+    new (self) Logits{at(data), dtype, rows, size, stride};
+  });
   m.def("sample", &sample, WithoutGil());
   m.def("logprobs", &logprobs, WithoutGil());
 }

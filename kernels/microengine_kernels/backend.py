@@ -93,7 +93,7 @@ class Backend(Protocol):
         """One layer's keys and values, in float32 or the 16-bit type. float16 saturates."""
 
     def compile(self, forward: Callable[[Ops], Activation]) -> Callable[[Batch], Tensor]:
-        """Makes `forward` callable on batches. The float32 result is valid until the next call.
+        """Makes `forward` callable on batches. The result is valid until the next call.
 
         `forward` may be run only once and replayed, so it must issue the same ops every time.
         """

@@ -142,15 +142,12 @@ class CpuBackend:
         self._kernels = kernels
         self._arena = Arena()
 
-    def _dtype(self, dtype: torch.dtype) -> Any:
-        return self._kernels.module.DType[str(dtype).removeprefix("torch.")]
-
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> _Matrix:
         module, dtype, inputs = self._kernels.module, weights[0].dtype, weights[0].shape[1]
         if any(weight.shape[1] != inputs for weight in weights):
             raise ValueError("the parts of a matrix must have the same number of inputs")
         channels = sum(len(weight) for weight in weights)
-        layout = module.Matrix(self._dtype(dtype), channels // 2 if gated else channels, inputs, gated)
+        layout = module.Matrix(self._kernels.dtypes[dtype], channels // 2 if gated else channels, inputs, gated)
         memory = self._arena.take(layout.bytes())
         layout.place(memory.data_ptr())
         first = 0
@@ -171,7 +168,7 @@ class CpuBackend:
         module = self._kernels.module
         elements = blocks * block_size * 2 * kv_heads * head_dim + module.CACHE_SLACK
         memory = reserve(elements * dtype.itemsize).view(dtype)
-        layout = module.KVCache(memory.data_ptr(), self._dtype(dtype), blocks, kv_heads, block_size, head_dim)
+        layout = module.KVCache(memory.data_ptr(), self._kernels.dtypes[dtype], blocks, kv_heads, block_size, head_dim)
         return _LayerCache(layout, memory, kv_heads * head_dim)
 
     def compile(self, forward: Callable[[Ops], _Activation]) -> Callable[[Batch], Tensor]:

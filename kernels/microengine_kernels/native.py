@@ -25,6 +25,7 @@ class CpuKernels:
         self.instruction_set = instruction_set
         self.module: Any = import_module(f"._{instruction_set}", __package__)
         self.pool = self.module.ThreadPool(num_threads)
+        self.dtypes = {getattr(torch, dtype.name): dtype for dtype in self.module.DType}
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype) -> int:

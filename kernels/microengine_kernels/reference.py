@@ -18,6 +18,7 @@ class _Matrix(NamedTuple):
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    x = x.float()
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
 
 
@@ -28,7 +29,7 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 
 class _ReferenceOps:
-    """Activations are float32 tensors; only the matmuls run in the weights' dtype."""
+    """Only the matmuls run in the weights' dtype. A bare product, such as the logits, stays in it."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
@@ -43,11 +44,11 @@ class _ReferenceOps:
     def linear(self, x: Tensor, matrix: _Matrix, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if norm is not None:
             x = _normalize(x, norm)
-        y = functional.linear(x.to(matrix.weight.dtype), matrix.weight).float()
+        y = functional.linear(x.to(matrix.weight.dtype), matrix.weight)
         if matrix.bias is not None:
             y = y + matrix.bias
         if matrix.gated:
-            gate, up = y.chunk(2, dim=-1)
+            gate, up = y.float().chunk(2, dim=-1)
             y = functional.silu(gate) * up
         return y if add_to is None else add_to + y
 
@@ -63,7 +64,7 @@ class _ReferenceOps:
         paging = self._batch.attention
         _, block_size, _, kv_heads, head_dim = cache.shape
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
+        q, k, v = qkv.float().unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
         if qk_norm is not None:
             q, k = _normalize(q, qk_norm[0]), _normalize(k, qk_norm[1])
         q, k = _rotate(q, rotary), _rotate(k, rotary)

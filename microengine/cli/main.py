@@ -12,7 +12,7 @@ from ..config import EngineConfig
 from ..errors import InvalidInputError
 from ..options import Options, reject_unknown
 from ..sampling.params import SamplingParams
-from .bench import BenchOptions, throughput
+from .bench import BenchOptions, SamplerBenchOptions, sampler, throughput
 from .flags import add_flags, pick, read_config
 from .generate import GenerateOptions, generate
 from .serve import ServeOptions, serve
@@ -28,10 +28,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_command(commands: Any, name: str, run: Callable[[dict[str, Any]], int], **groups: type[Options]) -> None:
-    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, usage="%(prog)s [MODEL] [options]")
-    parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
+    usage = "%(prog)s [MODEL] [options]" if "engine" in groups else "%(prog)s [options]"
+    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, usage=usage)
+    if "engine" in groups:
+        parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of these options; flags override it")
-    groups["engine"] = EngineConfig
     for title, options in groups.items():
         add_flags(parser, f"{title} options", options)
     parser.set_defaults(run=run, structs=list(groups.values()))
@@ -40,10 +41,12 @@ def _add_command(commands: Any, name: str, run: Callable[[dict[str, Any]], int],
 def _parser() -> _Parser:
     parser = _Parser(prog="microengine", description="A small LLM inference engine.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_command(commands, "serve", serve, server=ServeOptions)
-    _add_command(commands, "generate", generate, input=GenerateOptions, sampling=SamplingParams)
+    _add_command(commands, "serve", serve, server=ServeOptions, engine=EngineConfig)
+    _add_command(commands, "generate", generate, input=GenerateOptions, sampling=SamplingParams, engine=EngineConfig)
     bench = commands.add_parser("bench", help="Measure the engine's speed.")
-    _add_command(bench.add_subparsers(required=True, metavar="KIND"), "throughput", throughput, benchmark=BenchOptions)
+    kinds = bench.add_subparsers(required=True, metavar="KIND")
+    _add_command(kinds, "throughput", throughput, benchmark=BenchOptions, engine=EngineConfig)
+    _add_command(kinds, "sampler", sampler, benchmark=SamplerBenchOptions)
     return parser
 
 
@@ -55,7 +58,7 @@ def _run(argv: Sequence[str] | None) -> int:
     if extras:
         raise InvalidInputError(f"unexpected argument {extras[0]!r}")
     values = read_config(arguments.config, arguments.structs) if arguments.config else {}
-    if arguments.named_model is not None:
+    if getattr(arguments, "named_model", None) is not None:
         if "model" in arguments:
             raise InvalidInputError("give the model once, as MODEL or as --model")
         arguments.model = arguments.named_model

@@ -10,7 +10,7 @@ from ..errors import ModelLoadError
 from .files import ModelFiles, read_json
 from .spec import DecoderSpec, read_spec
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "repetition_penalty")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import logging
 import torch
 
 from microengine_kernels import CpuKernels, available_instruction_sets
+from microengine_kernels.sampling import has_kernel
 
+from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
 
 _log = logging.getLogger(__name__)
@@ -23,12 +25,19 @@ def resolve_device(name: str) -> torch.device:
     return probe.device
 
 
-def load_cpu_kernels(name: str, device: torch.device, num_threads: int) -> CpuKernels | None:
+def offloads_sampler(config: EngineConfig, device: torch.device) -> bool:
+    if device.type == "cpu" or config.sampler_device == "model":
+        return False
+    return config.sampler_device == "cpu" or not has_kernel(device, None)
+
+
+def load_cpu_kernels(config: EngineConfig, device: torch.device, num_threads: int) -> CpuKernels | None:
     """None stands for the torch references."""
-    if name == "reference" or (name == "auto" and device.type != "cpu"):
+    name, used = config.cpu_kernels, device.type == "cpu" or offloads_sampler(config, device)
+    if name == "reference" or (name == "auto" and not used):
         return None
-    if device.type != "cpu":
-        raise InvalidInputError(f"cpu_kernels={name!r} has no effect on device {device}", "cpu_kernels")
+    if not used:
+        raise InvalidInputError(f"cpu_kernels={name!r} has no effect: model and sampler run on {device}", "cpu_kernels")
     available = available_instruction_sets()
     if name == "auto" and not available:
         _log.warning(

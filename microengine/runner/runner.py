@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import abc
 
 import torch
 from torch import Tensor
@@ -15,8 +16,9 @@ from ..models.decoder import Decoder
 from ..models.weights import Weights
 from ..scheduler.plan import Plan
 from ..scheduler.sequence import Sequence
+from ..transfer import Words
 from .batch import Batch, build_batch
-from .devices import load_cpu_kernels, resolve_device
+from .devices import load_cpu_kernels, offloads_sampler, resolve_device
 from .host import usable_cores
 from .memory import check_weights_fit, count_kv_blocks, format_bytes
 
@@ -33,7 +35,8 @@ class Runner:
             )
         self.device = resolve_device(config.device)
         self.num_threads = config.num_threads or usable_cores()
-        self.cpu_kernels = load_cpu_kernels(config.cpu_kernels, self.device, self.num_threads)
+        self.cpu_kernels = load_cpu_kernels(config, self.device, self.num_threads)
+        self.offload = offloads_sampler(config, self.device)
         backend = select_backend(self.device, self.cpu_kernels)
         weights = Weights(checkpoint.weight_files, config.dtype)
         check_weights_fit(weights.size, self.device)
@@ -53,19 +56,19 @@ class Runner:
             _log.warning("max_model_len is cut from %d to the %d tokens that the KV pool holds", context, pool_tokens)
         self.summary = (
             f"{config.model}: {_name(weights.dtype)} on {self.device}, {backend.name} kernels, "
-            f"{self.num_threads} thread{'s' * (self.num_threads > 1)}\n"
+            f"{self.num_threads} thread{'s' * (self.num_threads > 1)}{', sampling on the CPU' * self.offload}\n"
             f"KV cache: {pool_tokens:,} tokens in {_name(cache_dtype)}, up to "
             f"{format_bytes(self.num_blocks * block_bytes)}\n"
             f"limits: max_model_len={self.max_model_len}, max_num_seqs={config.max_num_seqs}, "
             f"max_num_batched_tokens={config.max_num_batched_tokens}"
         )
 
-    def build_batch(self, plan: Plan[Sequence]) -> Batch:
-        return build_batch(plan, self._block_size, self.device)
+    def build_batch(self, plan: Plan[Sequence], extras: abc.Sequence[Words] = ()) -> Batch:
+        return build_batch(plan, self._block_size, self.device, extras)
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits `[output rows, vocabulary]`, valid until the next call."""
-        if self.cpu_kernels is not None:
+        if self.cpu_kernels is not None or self.device.type != "cpu":
             return self._model(batch)
         # torch's thread count belongs to the whole process, so ours holds only for the step.
         theirs = torch.get_num_threads()

@@ -15,6 +15,7 @@ class Span(NamedTuple, Generic[S_co]):
     start: int
     end: int
     length: int
+    scored: range = range(0)  # the positions whose logits score the next token of the prompt
 
     @property
     def samples(self) -> bool:

@@ -11,6 +11,8 @@ from .sequence import Sequence
 S = TypeVar("S", bound=Sequence)
 T = TypeVar("T")
 
+MAX_SCORED_ROWS = 256  # of logits in one step, however long the prompts
+
 
 class Scheduler(Generic[S, T]):
     """`accept(sequence, sample)` appends a sampled token to its sequence and returns whether that ends it.
@@ -19,13 +21,18 @@ class Scheduler(Generic[S, T]):
     """
 
     def __init__(
-        self, pool: BlockPool, max_num_seqs: int, max_num_batched_tokens: int, accept: Callable[[S, T], bool]
+        self,
+        pool: BlockPool,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        accept: Callable[[S, T], bool],
+        on_finish: Callable[[S], None] = lambda _: None,
     ) -> None:
         self.pool = pool
         self.num_preemptions = 0
         self._max_num_seqs = max_num_seqs
         self._budget = max_num_batched_tokens
-        self._accept = accept
+        self._accept, self._on_finish = accept, on_finish
         # Both are oldest first, and everything running is older than everything waiting.
         self._running: list[S] = []
         self._waiting: OrderedDict[S, None] = OrderedDict()
@@ -40,8 +47,8 @@ class Scheduler(Generic[S, T]):
     def plan(self) -> Plan[S]:
         """A prompt is admitted only with budget left over, so its chunks never crowd out a decode."""
         plan: list[Span[S]] = []
-        budget, index = self._budget, 0
-        while budget and (index < len(self._running) or self._admit()):
+        budget, scores, index = self._budget, MAX_SCORED_ROWS, 0
+        while budget and scores and (index < len(self._running) or self._admit()):
             sequence = self._running[index]
             if sequence.length >= sequence.max_length:  # its last token is sampled and awaits commit
                 index += 1
@@ -50,7 +57,12 @@ class Scheduler(Generic[S, T]):
                 self.num_preemptions += 1
             else:
                 start, length = sequence.num_computed, sequence.length
-                span = Span(sequence, start, min(length, start + budget), length)
+                end, first = min(length, start + budget), length - 1 - sequence.num_unscored
+                if sequence.num_unscored > scores:
+                    end = min(end, first + scores)
+                span = Span(sequence, start, end, length, range(first, min(end, length - 1)))
+                sequence.num_unscored -= len(span.scored)
+                scores -= len(span.scored)
                 sequence.num_computed = span.end
                 sequence.num_unseen += span.samples
                 plan.append(span)
@@ -70,6 +82,7 @@ class Scheduler(Generic[S, T]):
         for span in plan:
             span.sequence.num_computed = span.start
             span.sequence.num_unseen -= span.samples
+            span.sequence.num_unscored += len(span.scored)
 
     def finish(self, sequence: S) -> None:
         """Ends a sequence in any state. Safe to repeat."""
@@ -78,6 +91,7 @@ class Scheduler(Generic[S, T]):
             self.pool.release(sequence)
         self._waiting.pop(sequence, None)
         sequence.finished = True
+        self._on_finish(sequence)
 
     def _admit(self) -> bool:
         if not self._waiting or len(self._running) >= self._max_num_seqs:

@@ -10,6 +10,7 @@ class Sequence:
         self.max_length = max_length
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
         self.num_unseen = 0  # tokens that a planned step samples, and that are not committed yet
+        self.num_unscored = 0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
         self.blocks: list[int] = []
         self.finished = False
 

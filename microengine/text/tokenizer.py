@@ -43,7 +43,9 @@ class Tokenizer:
         self._added = self.backend.get_added_tokens_decoder()
         self.special_tokens = {index: token for index, token in self._added.items() if token.special}
         self.eos_token_id: int | None = self.pretrained.eos_token_id
-        self.num_tokens: int = 1 + max(self.backend.get_vocab().values())
+        ids = set(self.backend.get_vocab().values())
+        self.num_tokens: int = 1 + max(ids)
+        self.missing_ids = [token for token in range(self.num_tokens) if token not in ids]
         decoder = self.backend.decoder
         self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
         self._bytes: dict[int, bytes] = {}
