@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
 
-    engine = Engine(arguments.model)
+    engine = Engine(arguments.model, speculation="off")
     peers = {f"{name}, {variant}": Peer(arguments.peers, arguments.model, name, variant) for name, variant in PEERS}
     runs: dict[str, dict[str, list[float]]] = {}
     for name in arguments.workloads:

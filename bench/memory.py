@@ -24,7 +24,7 @@ def main() -> None:
 
     libraries = megabytes("VmRSS")
     checkpoint = sum(path.stat().st_size for path in ModelFiles(model, None).fetch_weights()) / 1e6
-    tokens_per_second(Engine(model), WORKLOADS["single"], repeat=0)
+    tokens_per_second(Engine(model, speculation="off"), WORKLOADS["single"], repeat=0)
     peak = megabytes("VmHWM")
     print(f"libraries {libraries:.0f} MB, checkpoint {checkpoint:.0f} MB, peak {peak:.0f} MB")
     print(f"the peak is the libraries plus {(peak - libraries) / checkpoint:.2f}x the checkpoint")

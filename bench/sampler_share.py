@@ -37,7 +37,7 @@ def share_of_batch(engine: Engine, repeat: int) -> float:
 
 
 def main() -> None:
-    engine = Engine()
+    engine = Engine(speculation="off")
     shares = [share_of_batch(engine, repeat) for repeat in range(4)][1:]
     print(f"sampling takes {statistics.median(shares):.1%} of the batch workload")
 

@@ -30,8 +30,8 @@ class AsyncEngine(Front):
     async def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
-        request = await asyncio.to_thread(self._stream_request, prompt, params)
-        async with contextlib.aclosing(self._driver.deltas([request])) as deltas:
+        requests = await asyncio.to_thread(self._stream_requests, prompt, params)
+        async with contextlib.aclosing(self._driver.deltas(requests)) as deltas:
             async for _, delta in deltas:
                 yield delta
 
@@ -45,7 +45,8 @@ class AsyncEngine(Front):
         await asyncio.to_thread(self.close)
 
     async def _run(self, jobs: list[Job]) -> list[RequestOutput]:
-        async with contextlib.aclosing(self._driver.deltas([job.request for job in jobs])) as deltas:
+        owners, requests = [job for job in jobs for _ in job.requests], [each for job in jobs for each in job.requests]
+        async with contextlib.aclosing(self._driver.deltas(requests)) as deltas:
             async for index, delta in deltas:
-                jobs[index].deltas.append(delta)
+                owners[index].deltas.append(delta)
         return [job.result() for job in jobs]

@@ -4,11 +4,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from .errors import InvalidInputError
 from .options import Options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+_Name = Annotated[str, Meta(min_length=1)]
 
 
 class EngineConfig(Options, frozen=True, kw_only=True):
@@ -24,11 +26,24 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[_Count, Meta(description="the most requests that run at once")] = 256
     max_num_batched_tokens: Annotated[_Count, Meta(description="the token budget of one step")] = 512
+    max_step_ms: Annotated[
+        Annotated[float, Meta(ge=0)] | None,
+        Meta(description="the pace that running streams keep while prompts are read; 0 is off (serve: 250 by default)"),
+    ] = None
     block_size: Annotated[
         int, Meta(ge=2, le=4096, multiple_of=2, description="tokens in a KV block, an even number")
     ] = 16
     num_kv_blocks: Annotated[
         _Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
+    ] = None
+    enable_prefix_caching: Annotated[bool, Meta(description="reuse the KV blocks of text seen before")] = True
+    speculation: Annotated[
+        Literal["auto", "off", "ngram", "draft"],
+        Meta(description="where drafts come from; auto is ngram if the output is exact to the bit, else off"),
+    ] = "auto"
+    draft_model: Annotated[_Name | None, Meta(description="a smaller model with the same tokenizer")] = None
+    num_speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None, Meta(description="drafts in a step (default: as many as pay)")
     ] = None
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads (default: the usable cores)")
@@ -41,3 +56,13 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         Literal["auto", "model", "cpu"],
         Meta(description="where penalties and sampling run; auto is the model's device if it has a fast kernel"),
     ] = "auto"
+    trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.speculation == "draft" and self.draft_model is None:
+            raise InvalidInputError("speculation='draft' needs a draft_model", "draft_model")
+        if self.draft_model and self.speculation in ("off", "ngram"):
+            raise InvalidInputError(f"draft_model has no effect with speculation={self.speculation!r}", "draft_model")
+        if self.num_speculative_tokens and self.speculation == "off":
+            raise InvalidInputError("num_speculative_tokens has no effect with speculation='off'", "speculation")

@@ -35,7 +35,7 @@ class Engine(Front):
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
         """Yields the reply to a text, a list of ids or a list of messages in deltas. Closing it aborts the request."""
-        return self._deltas(self._stream_request(prompt, params))
+        return self._deltas(self._stream_requests(prompt, params))
 
     def close(self) -> None:
         self._core.close()
@@ -55,28 +55,30 @@ class Engine(Front):
             tokens += len(delta.token_ids)
             finished += delta.finish_reason is not None
 
+        requests = [(job, request) for job in jobs for request in job.requests]
         try:
-            for job in jobs:
-                self._core.submit(job.request, functools.partial(listen, job))
-            with tqdm(total=len(jobs), unit="prompt", miniters=0, disable=None if progress else True) as bar:
-                while finished < len(jobs):
+            for job, request in requests:
+                self._core.submit(request, functools.partial(listen, job))
+            with tqdm(total=len(requests), unit="reply", miniters=0, disable=None if progress else True) as bar:
+                while finished < len(requests):
                     self._core.step()
                     if not bar.disable:
                         bar.set_postfix_str(f"{tokens / (time.perf_counter() - started):.0f} tokens/s", refresh=False)
                         bar.update(finished - bar.n)
         finally:
-            self._core.abort(job.request for job in jobs)
+            self._core.abort(request for _, request in requests)
         return [job.result() for job in jobs]
 
-    def _deltas(self, request: Request) -> Generator[CompletionOutput, None, None]:
+    def _deltas(self, requests: list[Request]) -> Generator[CompletionOutput, None, None]:
         ready: deque[CompletionOutput] = deque()
         try:
-            self._core.submit(request, ready.append)
-            while True:
+            for request in requests:
+                self._core.submit(request, ready.append)
+            unfinished = len(requests)
+            while unfinished:
                 while not ready:
                     self._core.step()
                 yield (delta := ready.popleft())
-                if delta.finish_reason:
-                    return
+                unfinished -= delta.finish_reason is not None
         finally:
-            self._core.abort([request])
+            self._core.abort(requests)

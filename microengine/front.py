@@ -16,28 +16,31 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class Job(NamedTuple):
-    """A request whose whole reply is wanted."""
+    """A prompt whose whole replies are wanted."""
 
     prompt: str | None
-    request: Request
+    requests: list[Request]
     deltas: list[CompletionOutput]
 
     def result(self) -> RequestOutput:
-        output = join_deltas(self.deltas)
+        choices: list[list[CompletionOutput]] = [[] for _ in self.requests]
+        for delta in self.deltas:
+            choices[delta.index].append(delta)
+        first, outputs = self.requests[0], [join_deltas(deltas) for deltas in choices]
         return RequestOutput(
             prompt=self.prompt,
-            prompt_token_ids=self.request.token_ids[: self.request.prompt_length],
-            prompt_logprobs=output.prompt_logprobs,
-            outputs=[output],
+            prompt_token_ids=first.token_ids[: first.prompt_length],
+            prompt_logprobs=outputs[0].prompt_logprobs,
+            outputs=outputs,
         )
 
 
 class Front:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads `model`, a hub name or a folder. The options are the fields of `EngineConfig`."""
-        if isinstance(model, os.PathLike):
-            model = os.fspath(model)
-        self.config = EngineConfig(model=model, **options)
+        given = (options | {"model": model}).items()
+        plain: dict[str, Any] = {name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given}
+        self.config = EngineConfig(**plain)
         self._core = EngineCore(self.config)
 
     @property
@@ -70,11 +73,11 @@ class Front:
         if len(each) != len(prompts):
             raise InvalidInputError(f"params has {len(each)} entries for {len(prompts)} prompts", "params")
         pairs = zip(prompts, each, strict=True)
-        return [Job(text, self._core.inputs.request(ids, prompt_params), []) for (text, ids), prompt_params in pairs]
+        return [Job(text, self._core.inputs.requests(ids, prompt_params), []) for (text, ids), prompt_params in pairs]
 
-    def _stream_request(self, prompt: Any, params: SamplingParams | None) -> Request:
+    def _stream_requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
         inputs = self._core.inputs
-        return inputs.request(
+        return inputs.requests(
             inputs.encode_chat(prompt) if _is_list_of(prompt, Mapping) else inputs.encode(prompt), params
         )
 

@@ -22,8 +22,8 @@ Conversation = Sequence[Message]
 class Inputs:
     """Safe to use from any thread."""
 
-    def __init__(self, checkpoint: Checkpoint, max_model_len: int, pool_tokens: int) -> None:
-        self.tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, pool_tokens: int) -> None:
+        self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self.vocab_size = checkpoint.spec.vocab_size
         self.num_tokens = min(self.tokenizer.num_tokens, self.vocab_size)  # the ids that may be drawn
@@ -58,7 +58,8 @@ class Inputs:
     def encode_chat(self, messages: Conversation) -> list[int]:
         return self._checked(self._chat.encode(messages), "the conversation", "messages")
 
-    def request(self, prompt_token_ids: list[int], params: SamplingParams | None) -> Request:
+    def requests(self, prompt_token_ids: list[int], params: SamplingParams | None) -> list[Request]:
+        """One for each of the `n` choices."""
         if params is None:
             params = self.default_params
         if not isinstance(params, SamplingParams):
@@ -67,10 +68,14 @@ class Inputs:
         stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_token_ids)
         grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
         banned = [*self._bad_words(params), *([token] for token in self.tokenizer.missing_ids)]
-        masks = Masks.of(params, self.num_tokens, stop_ids, banned, grammar)
-        if masks is not None and (fault := masks.fault([])):
-            raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
-        return Request(SamplingState(params, prompt_token_ids, masks), self.max_model_len, self.tokenizer, stop_ids)
+        requests = []
+        for choice in range(params.n):
+            masks = Masks.of(params, self.num_tokens, stop_ids, banned, grammar and grammar.copy())
+            if choice == 0 and masks is not None and (fault := masks.fault([])):
+                raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
+            sampling = SamplingState(params, prompt_token_ids, masks, choice)
+            requests.append(Request(sampling, self.max_model_len, self.tokenizer, stop_ids))
+        return requests
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
         """A word has other tokens after a space than at the start of a line."""

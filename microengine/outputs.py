@@ -33,7 +33,7 @@ class RequestOutput(msgspec.Struct, frozen=True, kw_only=True):
     prompt: str | None  # None when it was given as ids or as messages
     prompt_token_ids: list[int]
     prompt_logprobs: list[TokenLogprob | None] | None = None
-    outputs: list[CompletionOutput]
+    outputs: list[CompletionOutput]  # one for each of the `n` choices
 
 
 class EngineStats(TypedDict):

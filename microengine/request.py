@@ -25,8 +25,10 @@ class Request(Sequence):
         self, sampling: SamplingState, max_model_len: int, tokenizer: Tokenizer, stop_ids: frozenset[int]
     ) -> None:
         params, prompt = sampling.params, sampling.prompt_token_ids
-        super().__init__(prompt, min(max_model_len, len(prompt) + (params.max_tokens or max_model_len)))
-        if params.prompt_logprobs is not None:
+        max_length = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
+        super().__init__(prompt, max_length, params.priority, params.cache_salt)
+        self._scores_prompt = params.prompt_logprobs is not None and sampling.choice == 0
+        if self._scores_prompt:
             self.num_unscored = len(prompt) - 1
         self.sampling = sampling
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
@@ -49,9 +51,10 @@ class Request(Sequence):
         text = self._detokenizer.push(data, last=stopped or full, may_stop=len(sampling.output) > params.min_tokens)
         stop_reason = token if stopped and token in (params.stop_token_ids or ()) else self._detokenizer.matched_stop
         finish_reason: FinishReason | None = "stop" if stopped or stop_reason else "length" if full else None
-        scored = params.prompt_logprobs is not None and len(sampling.output) == 1
+        scored = self._scores_prompt and len(sampling.output) == 1
         self.listener(
             CompletionOutput(
+                index=sampling.choice,
                 text=text,
                 token_ids=[token],
                 logprobs=None if sample.logprob is None else [sample.logprob],
@@ -65,11 +68,22 @@ class Request(Sequence):
     def fail(self, error: str) -> None:
         text = self._detokenizer.push(b"", last=True)
         logprobs: list[TokenLogprob] | None = None if self.sampling.params.logprobs is None else []
-        self.listener(CompletionOutput(text=text, token_ids=[], logprobs=logprobs, finish_reason="error", error=error))
+        self.listener(
+            CompletionOutput(
+                index=self.sampling.choice,
+                text=text,
+                token_ids=[],
+                logprobs=logprobs,
+                finish_reason="error",
+                error=error,
+            )
+        )
 
 
 def logit_rows(plan: Plan[Request]) -> tuple[list[Draw], list[Score]]:
     """What the sampler does with each row of a plan's logits, in the order of `Batch.output_rows`."""
-    draws: list[Draw] = [(span.sequence.sampling, ()) for span in plan if span.samples]
+    draws: list[Draw] = [
+        (span.sequence.sampling, span.drafts[: at + 1 - span.length]) for span in plan for at in span.drawn
+    ]
     scores = [(span.sequence.sampling, span.sequence.token_ids[at + 1]) for span in plan for at in span.scored]
     return draws, scores

@@ -7,6 +7,7 @@ from microengine_kernels import available_instruction_sets
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INSTRUCTION_SETS = available_instruction_sets()
 ALL_KERNELS = [*INSTRUCTION_SETS, "reference"]
+PLAIN = {"speculation": "off", "enable_prefix_caching": False}  # every token is computed, one a step
 
 
 def greedy(max_tokens, **extra):

@@ -24,7 +24,7 @@ PLACES = {"cpu": ("cpu", "auto"), "offloaded": ("sim", "cpu"), "sim": ("sim", "m
 def step_traffic(engine, lengths):
     """What crosses the bus in one step, once every request is decoding."""
     core, params = engine._core, greedy(9, repetition_penalty=1.2, frequency_penalty=1, logprobs=2)
-    requests = [core.inputs.request(prompt, params) for prompt in random_prompts(lengths)]
+    requests = [core.inputs.requests(prompt, params)[0] for prompt in random_prompts(lengths)]
     for request in requests:
         core.submit(request, lambda delta: None)
     while not all(len(request.sampling.output) > 1 for request in requests):

@@ -113,7 +113,7 @@ def test_default_dtype_kl_on_real_text(kernels):
     ids, expected = real_text_oracle()
     with Engine(REAL_MODEL, cpu_kernels=kernels) as engine:
         runner, sequence = engine._core.runner, Sequence(ids, 2001)
-        assert engine._core.scheduler.pool.reserve(sequence)
+        assert engine._core.scheduler.pool.reserve(sequence, 2000)
         batch = runner.build_batch([Span(sequence, 0, 2000, 2000)])
         ours = runner.forward(dataclasses.replace(batch, output_rows=batch.positions)).log_softmax(-1)
     divergence = (expected.exp() * (expected - ours)).sum(-1).mean().item()

@@ -70,7 +70,7 @@ def test_calls_from_several_threads(engine):
 
 
 def test_stats(tiny):
-    with Engine(tiny(), max_num_batched_tokens=4, num_kv_blocks=9) as engine:
+    with Engine(tiny(), max_num_batched_tokens=4, num_kv_blocks=9, speculation="off") as engine:
         engine.generate([1] * 10, greedy(3))
         steps = {
             "SPEC_DECODE": 0,
@@ -226,7 +226,10 @@ def test_close_frees_everything(tiny):
     engine = Engine(tiny(), num_threads=3)
     stream = engine.stream("abc", greedy(99))
     next(stream)
-    cache, kernels = weakref.ref(engine._core.runner.kv_cache[0].memory), weakref.ref(engine._core.runner.cpu_kernels)
+    cache, kernels = (
+        weakref.ref(engine._core.runner.kv_cache[0].memory),
+        weakref.ref(engine._core.runner.placement.cpu_kernels),
+    )
     engine.close()
     engine.close()
     assert cache() is None and kernels() is None

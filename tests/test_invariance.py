@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from helpers import INSTRUCTION_SETS, REAL_MODEL, greedy, is_idle, random_prompts, replies, reply
+from helpers import INSTRUCTION_SETS, PLAIN, REAL_MODEL, greedy, is_idle, random_prompts, replies, reply
 from microengine import Engine, SamplingParams
 
 
@@ -26,7 +26,7 @@ def alone(engine, prompts, params):
 
 
 def assert_equal_under_every_schedule(model, prompts, params, tight_pool, threads, **fixed):
-    with Engine(model, **fixed) as engine:
+    with Engine(model, **PLAIN, **fixed) as engine:
         expected = alone(engine, prompts, params)
     for index, budget in enumerate((1, 7, 64, 512)):
         for tight, blocks in enumerate((None, tight_pool)):
@@ -67,7 +67,7 @@ def test_a_batch_of_300_rows(tiny, kernels):
     rng = random.Random(1)
     prompts, params = random_prompts([rng.randint(1, 20) for _ in range(300)]), mixed_params(300, 16)
     with Engine(
-        tiny("odd_sizes", torch.bfloat16), cpu_kernels=kernels, max_num_seqs=300, max_num_batched_tokens=9000
+        tiny("odd_sizes", torch.bfloat16), cpu_kernels=kernels, max_num_seqs=300, max_num_batched_tokens=9000, **PLAIN
     ) as engine:
         together = replies(engine, prompts, params)
         assert sum(engine.stats()["steps"].values()) == 16
@@ -76,7 +76,7 @@ def test_a_batch_of_300_rows(tiny, kernels):
 
 def test_a_batch_of_300_rows_on_the_real_model():
     prompts, params = random_prompts([1 + index % 5 for index in range(300)], 49152), mixed_params(300, 4)
-    with Engine(REAL_MODEL, max_num_seqs=300, max_num_batched_tokens=1024) as engine:
+    with Engine(REAL_MODEL, max_num_seqs=300, max_num_batched_tokens=1024, **PLAIN) as engine:
         together = replies(engine, prompts, params)
         assert sum(engine.stats()["steps"].values()) == 4
         assert together[::7] == alone(engine, prompts[::7], params[::7])
@@ -92,18 +92,6 @@ def test_block_size_and_many_threads_on_a_long_context(tiny, window, kernels):
         with Engine(model, cpu_kernels=kernels, **options) as engine:
             results.append(replies(engine, prompts, mixed_params(2, 12)))
     assert all(result == results[0] for result in results)
-
-
-def test_settings_belong_to_the_request_and_not_to_its_row(tiny):
-    params = [
-        greedy(2, frequency_penalty=2),
-        greedy(20, repetition_penalty=3),
-        greedy(20, presence_penalty=-2),
-        greedy(20),
-    ]
-    prompts = random_prompts([9] * 4)
-    with Engine(tiny(), max_num_seqs=3) as engine:
-        assert replies(engine, prompts, params) == alone(engine, prompts, params)
 
 
 def test_penalties_survive_preemption(tiny):

@@ -103,7 +103,7 @@ def test_chat_whole_and_streamed(server, local):
     assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (len(chunks) - 1)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert (last.choices, last.usage.completion_tokens) == ([], len(expected.token_ids))
-    assert last.usage.prompt_tokens_details.cached_tokens == 0
+    assert last.usage.prompt_tokens_details.cached_tokens == 16
 
 
 def test_chat_logprobs_carry_each_tokens_bytes(server):
@@ -147,7 +147,7 @@ def test_nulls_and_harmless_extras_pass(server):
         ("completions", {"prompt": "a", "top_p": 2}, 400, "top_p", None),
         ("completions", {"prompt": "a", "self": 2}, 400, "self", None),
         ("completions", {"prompt": "a", "echo": True}, 400, "echo", None),
-        ("completions", {"prompt": "a", "n": 2, "stream": True}, 400, "n", None),
+        ("completions", {"prompt": "a", "n": 0, "stream": True}, 400, "n", None),
         ("completions", {"prompt": "a", "stream_options": {}}, 400, "stream_options", None),
         ("completions", {"prompt": "a", "model": "other"}, 404, "model", "model_not_found"),
         ("completions", {"prompt": [1] * 128, "stream": True}, 400, "prompt", "context_length_exceeded"),

@@ -52,6 +52,8 @@ def throughput(values: dict[str, Any]) -> int:
 
     options = BenchOptions(**pick(values, BenchOptions))
     results = {}
+    if not values.keys() & {"draft_model", "num_speculative_tokens"}:
+        values = {"speculation": "off"} | values  # replies to random prompts loop, which would flatter it
     with Engine(**pick(values, EngineConfig)) as engine:
         for name in WORKLOADS if options.workload == "all" else [options.workload]:
             workload = WORKLOADS[name]

@@ -36,7 +36,7 @@ def generate(values: dict[str, Any]) -> int:
     with Engine(**pick(values, EngineConfig)) as engine:
         params = engine.default_params.replace(**pick(values, SamplingParams))
         for delta in engine.stream([{"role": "user", "content": prompt}] if options.chat else prompt, params):
-            if params.logprobs is None and params.prompt_logprobs is None:
+            if params.n == 1 and params.logprobs is None and params.prompt_logprobs is None:
                 print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
             else:  # plain text has no place for them
                 print(msgspec.json.encode(delta).decode(), flush=True)

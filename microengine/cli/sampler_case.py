@@ -12,7 +12,6 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..config import EngineConfig
 from ..runner.devices import load_cpu_kernels
 from ..sampling.params import SamplingParams
 from ..sampling.sampler import Sampler
@@ -40,7 +39,7 @@ class SamplerCase:
         random_history = torch.randint(size, (rows, _HISTORY), generator=generator)
         self._history = random_history if history is None else torch.tensor(history).expand(rows, -1)
         self._draws = [(SamplingState(_PARAMS, ids), ()) for ids in self._history.tolist()]
-        self._sampler = Sampler(size, load_cpu_kernels(EngineConfig(), HOST, torch.get_num_threads()), HOST, False)
+        self._sampler = Sampler(size, load_cpu_kernels("auto", torch.get_num_threads()), HOST, False)
         self._processors = LogitsProcessorList(
             [
                 RepetitionPenaltyLogitsProcessor(_PARAMS.repetition_penalty),

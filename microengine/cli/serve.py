@@ -14,6 +14,8 @@ from .flags import pick
 
 _log = logging.getLogger(__name__)
 
+_DEFAULT_STEP_MS = 250
+
 
 class ServeOptions(Options, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
@@ -33,6 +35,7 @@ def _listen(options: ServeOptions) -> socket.socket:
 
 def serve(values: dict[str, Any]) -> int:
     """Serve a model over the OpenAI HTTP API."""
+    values = {"max_step_ms": _DEFAULT_STEP_MS} | values
     options, config = ServeOptions(**pick(values, ServeOptions)), EngineConfig(**pick(values, EngineConfig))
     with _listen(options) as listener:  # first, so that a busy port does not wait for the model
         import uvicorn

@@ -19,7 +19,7 @@ class AttentionState(enum.Enum):
 
     @classmethod
     def of(cls, plan: Plan[Sequence]) -> "AttentionState":
-        if any(span.end > span.length for span in plan) and all(span.start == span.length - 1 for span in plan):
+        if any(span.end > span.length for span in plan) and all(span.decoding for span in plan):
             return cls.SPEC_DECODE
         if all(span.start == 0 for span in plan):
             return cls.PREFILL_NO_CACHE

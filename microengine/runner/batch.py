@@ -37,13 +37,13 @@ def build_batch(plan: Plan[Sequence], block_size: int, device: torch.device, ext
     for span in plan:
         blocks, span_positions = span.sequence.blocks, range(span.start, span.end)
         token_ids += span.sequence.token_ids[span.start : span.end]
+        token_ids += span.drafts[max(span.start - span.length, 0) :]
         positions += span_positions
         slots += [blocks[position // block_size] * block_size + position % block_size for position in span_positions]
         tables += blocks + [0] * (width - len(blocks))
         scored_rows += [starts[-1] + position - span.start for position in span.scored]
+        output_rows += range(len(positions) - len(span.drawn), len(positions))
         starts.append(len(positions))
-        if span.samples:
-            output_rows.append(len(positions) - 1)
 
     parts = [starts, [span.end for span in plan], tables, slots, token_ids, positions, output_rows + scored_rows]
     packed, sizes = pack([*(array("i", part) for part in parts), *extras])

@@ -1,6 +1,7 @@
 """Chooses the device and the CPU kernels."""
 
 import logging
+from typing import NamedTuple
 
 import torch
 
@@ -9,11 +10,32 @@ from microengine_kernels.sampling import has_kernel
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
+from .host import usable_cores
 
 _log = logging.getLogger(__name__)
 
 
-def resolve_device(name: str) -> torch.device:
+class Placement(NamedTuple):
+    device: torch.device
+    offload: bool  # whether the sampler runs on the host, apart from the model
+    num_threads: int
+    cpu_kernels: CpuKernels | None  # None stands for the torch references
+
+
+def place(config: EngineConfig) -> Placement:
+    device, num_threads = _resolve_device(config.device), config.num_threads or usable_cores()
+    on_host = config.sampler_device == "cpu" or (config.sampler_device == "auto" and not has_kernel(device, None))
+    offload = on_host and device.type != "cpu"
+    if device.type == "cpu" or offload:
+        return Placement(device, offload, num_threads, load_cpu_kernels(config.cpu_kernels, num_threads))
+    if config.cpu_kernels != "auto":
+        raise InvalidInputError(
+            f"cpu_kernels={config.cpu_kernels!r} has no effect: model and sampler run on {device}", "cpu_kernels"
+        )
+    return Placement(device, False, num_threads, None)
+
+
+def _resolve_device(name: str) -> torch.device:
     """The device as its tensors report it, index included."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,19 +47,9 @@ def resolve_device(name: str) -> torch.device:
     return probe.device
 
 
-def offloads_sampler(config: EngineConfig, device: torch.device) -> bool:
-    if device.type == "cpu" or config.sampler_device == "model":
-        return False
-    return config.sampler_device == "cpu" or not has_kernel(device, None)
-
-
-def load_cpu_kernels(config: EngineConfig, device: torch.device, num_threads: int) -> CpuKernels | None:
-    """None stands for the torch references."""
-    name, used = config.cpu_kernels, device.type == "cpu" or offloads_sampler(config, device)
-    if name == "reference" or (name == "auto" and not used):
+def load_cpu_kernels(name: str, num_threads: int) -> CpuKernels | None:
+    if name == "reference":
         return None
-    if not used:
-        raise InvalidInputError(f"cpu_kernels={name!r} has no effect: model and sampler run on {device}", "cpu_kernels")
     available = available_instruction_sets()
     if name == "auto" and not available:
         _log.warning(

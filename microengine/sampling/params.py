@@ -37,6 +37,7 @@ class StructuredOutputsParams(Options, frozen=True, kw_only=True):
 class SamplingParams(Options, frozen=True, kw_only=True):
     """The defaults are neutral: temperature 1, and no filter or penalty."""
 
+    n: Annotated[int, Meta(ge=1, le=1024, description="how many replies to draw")] = 1
     max_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Meta(description="the most tokens to generate; the context also ends a reply"),
@@ -73,6 +74,8 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     ignore_eos: Annotated[bool, Meta(description="keep going past the model's end-of-sequence tokens")] = False
     include_stop_str_in_output: Annotated[bool, Meta(description="keep what stopped the reply in its text")] = False
     skip_special_tokens: Annotated[bool, Meta(description="leave special tokens out of the text")] = True
+    priority: Annotated[int, Meta(description="lower goes first")] = 0
+    cache_salt: Annotated[_Text | None, Meta(description="only requests with the same salt share cached text")] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.structured_outputs, dict):

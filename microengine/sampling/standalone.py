@@ -91,6 +91,8 @@ def _draw(params: SamplingParams, prompt: list[int], output: list[int], size: in
     for name in ("bad_words", "structured_outputs"):
         if getattr(params, name):
             raise InvalidInputError(f"{name} needs a tokenizer, so only an engine can apply it", name)
+    if params.n != 1:
+        raise InvalidInputError(f"n={params.n} needs an engine: sample draws one id for each row", "n")
     check_ids(params, size)
     state = SamplingState(params, prompt, Masks.of(params, size, frozenset(params.stop_token_ids or ())))
     for token in output:

@@ -23,7 +23,7 @@ class SamplingState:
     def __init__(
         self, params: SamplingParams, prompt_token_ids: Sequence[int], masks: Masks | None = None, choice: int = 0
     ) -> None:
-        self.params, self.prompt_token_ids, self.masks = params, prompt_token_ids, masks
+        self.params, self.prompt_token_ids, self.masks, self.choice = params, prompt_token_ids, masks, choice
         self.output: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]  # nothing predicts the first token
         self.error: str | None = None

@@ -15,11 +15,22 @@ class Span(NamedTuple, Generic[S_co]):
     start: int
     end: int
     length: int
+    admission: int = 0  # the sequence's `num_admissions` then
     scored: range = range(0)  # the positions whose logits score the next token of the prompt
+    drafts: tuple[int, ...] = ()
 
     @property
     def samples(self) -> bool:
         return self.end >= self.length
+
+    @property
+    def decoding(self) -> bool:
+        return self.start == self.length - 1
+
+    @property
+    def drawn(self) -> range:
+        """The positions whose logits a token is drawn from."""
+        return range(max(self.start, self.length - 1), self.end)
 
 
 Plan = abc.Sequence[Span[S_co]]

@@ -49,14 +49,15 @@ class _Routes:
     def _complete(self, content: bytes) -> Reply:
         body = parse_body(content, CompletionBody)
         self._check(body)
-        requests = [self._request(body, ids, _COMPLETION_MAX_TOKENS) for _, ids in self._inputs.encode_all(body.prompt)]
+        prompts = self._inputs.encode_all(body.prompt)
+        requests = [request for _, ids in prompts for request in self._requests(body, ids, _COMPLETION_MAX_TOKENS)]
         return Reply(self._driver, self._model, body, requests, CompletionWriter)
 
     def _chat(self, content: bytes) -> Reply:
         body = parse_body(content, ChatBody)
         self._check(body)
-        request = self._request(body, self._inputs.encode_chat(body.messages), None)
-        return Reply(self._driver, self._model, body, [request], ChatWriter)
+        requests = self._requests(body, self._inputs.encode_chat(body.messages), None)
+        return Reply(self._driver, self._model, body, requests, ChatWriter)
 
     def _require_running(self) -> None:
         if self._driver.core.closed:
@@ -69,7 +70,7 @@ class _Routes:
                 f"model {reprlib.repr(body.model)} is not served here; use {self._model!r}", "model"
             )
 
-    def _request(self, body: Body, ids: list[int], default_max_tokens: int | None) -> Request:
+    def _requests(self, body: Body, ids: list[int], default_max_tokens: int | None) -> list[Request]:
         params = self._inputs.default_params.replace(**{"max_tokens": default_max_tokens} | body.sampling)
         limit = self._inputs.max_model_len
         if "max_tokens" in body.sampling and len(ids) + (params.max_tokens or 0) > limit:
@@ -78,7 +79,7 @@ class _Routes:
                 f"but together they must fit in max_model_len={limit}",
                 "max_tokens",
             )
-        return self._inputs.request(ids, params)
+        return self._inputs.requests(ids, params)
 
 
 async def _error_response(_: HttpRequest, error: Exception) -> Response:

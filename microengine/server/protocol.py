@@ -22,7 +22,6 @@ _HARMLESS = {
 
 # Options of OpenAI's and vLLM's that are not supported, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
     "echo": (False,),
     "suffix": ("",),

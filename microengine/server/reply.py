@@ -87,13 +87,14 @@ class Reply(Response):
         yield b"data: [DONE]\n\n"
 
     def _usage(self) -> Json:
-        prompt = sum(request.prompt_length for request in self._requests)
-        total = sum(len(request.token_ids) for request in self._requests)
+        firsts = [request for request in self._requests if request.sampling.choice == 0]
+        prompt = sum(request.prompt_length for request in firsts)
+        completion = sum(len(request.sampling.output) for request in self._requests)
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": total - prompt,
-            "total_tokens": total,
-            "prompt_tokens_details": {"cached_tokens": 0},
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(request.num_cached for request in firsts)},
         }
 
 

@@ -1,0 +1,95 @@
+"""Loads the models, sizes their KV cache, and says what was chosen."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+
+from .config import EngineConfig
+from .errors import InvalidInputError, ModelLoadError
+from .inputs import Inputs
+from .models.checkpoint import Checkpoint, open_checkpoint
+from .runner.devices import Placement, place
+from .runner.memory import count_kv_blocks, format_bytes
+from .runner.runner import Runner
+from .sampling.sampler import Sampler
+from .text.tokenizer import Tokenizer
+
+_log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    inputs: Inputs
+    runner: Runner
+    sampler: Sampler
+    num_blocks: int
+    speculation: str
+    draft_runner: Runner | None
+
+
+def load(config: EngineConfig) -> Loaded:
+    checkpoint = open_checkpoint(config.model, config.revision)
+    context = config.max_model_len or checkpoint.spec.max_positions
+    if context > checkpoint.spec.max_positions:
+        raise InvalidInputError(
+            f"max_model_len={context} is beyond the model's context of {checkpoint.spec.max_positions}", "max_model_len"
+        )
+    placement = place(config)
+    tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
+    num_tokens = min(tokenizer.num_tokens, checkpoint.spec.vocab_size)
+    drafts = [_open_draft(config.draft_model, tokenizer, num_tokens)] if config.draft_model else []
+    runners = [Runner(config, each, placement) for each in (checkpoint, *drafts)]
+    sampler = Sampler(num_tokens, placement.cpu_kernels, placement.device, placement.offload)
+
+    block_bytes = sum(runner.block_bytes for runner in runners)
+    num_blocks = count_kv_blocks(config, placement.device, block_bytes, context)
+    for runner in runners:
+        runner.allocate(num_blocks)
+    pool_tokens = num_blocks * config.block_size
+    if pool_tokens < context:
+        _log.warning("max_model_len is cut from %d to the %d tokens that the KV pool holds", context, pool_tokens)
+    inputs = Inputs(checkpoint, tokenizer, min(context, pool_tokens), pool_tokens)
+
+    loaded = Loaded(inputs, runners[0], sampler, num_blocks, _speculation(config, placement), [None, *runners[1:]][-1])
+    _log.info("%s", _summary(config, placement, loaded, block_bytes))
+    return loaded
+
+
+def _open_draft(name: str, tokenizer: Tokenizer, num_tokens: int) -> Checkpoint:
+    draft = open_checkpoint(name, None)
+    if Tokenizer(draft.folder, draft.config).backend.get_vocab() != tokenizer.backend.get_vocab():
+        raise ModelLoadError(f"draft_model={name!r} has another tokenizer than the model", "draft_model")
+    if draft.spec.vocab_size < num_tokens:
+        raise ModelLoadError(
+            f"draft_model={name!r} scores {draft.spec.vocab_size} of the tokenizer's {num_tokens} ids", "draft_model"
+        )
+    return draft
+
+
+def _speculation(config: EngineConfig, placement: Placement) -> str:
+    if config.speculation != "auto":
+        return config.speculation
+    # Where rounding depends on the batch, drafts that follow the clock would let it change a lone request's output.
+    exact = placement.device.type == "cpu" and placement.cpu_kernels is not None
+    return "draft" if config.draft_model else "ngram" if exact or config.num_speculative_tokens else "off"
+
+
+def _summary(config: EngineConfig, placement: Placement, loaded: Loaded, block_bytes: int) -> str:
+    def name(dtype: torch.dtype) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    runner, threads = loaded.runner, placement.num_threads
+    limits = {
+        "max_model_len": loaded.inputs.max_model_len,
+        "max_num_seqs": config.max_num_seqs,
+        "max_num_batched_tokens": config.max_num_batched_tokens,
+        "max_step_ms": config.max_step_ms and f"{config.max_step_ms:g}",
+        "speculation": loaded.speculation,
+    }
+    return (
+        f"{config.model}: {name(runner.dtype)} on {placement.device}, {runner.backend.name} kernels, "
+        f"{threads} thread{'s' * (threads > 1)}{', sampling on the CPU' * placement.offload}\n"
+        f"KV cache: {loaded.num_blocks * config.block_size:,} tokens in {name(runner.cache_dtype)}, "
+        f"up to {format_bytes(loaded.num_blocks * block_bytes)}\n"
+        f"limits: {', '.join(f'{key}={value}' for key, value in limits.items() if value)}"
+    )
