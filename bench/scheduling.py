@@ -32,14 +32,26 @@ def excerpt(engine: Engine, length: int, rng: random.Random) -> list[int]:
     return engine._core.inputs.tokenizer.encode(PROSE[start : start + 10 * length])[:length]
 
 
-def chat_speed(engine: Engine, texts: list[str], params: SamplingParams) -> float:
-    started = time.perf_counter()
-    results = engine.chat([[{"role": "user", "content": text}] for text in texts], params, progress=False)
-    return sum(len(result.outputs[0].token_ids) for result in results) / (time.perf_counter() - started)
+def seconds_in_turns(engines: list[Engine], texts: list[str], params: SamplingParams) -> list[float]:
+    """The time that each engine takes. Whichever is behind runs next, so both meet the machine's same moods."""
+    deltas: list[list[object]] = [[] for _ in engines]
+    seconds, busy = [0.0 for _ in engines], list(range(len(engines)))
+    for engine, received in zip(engines, deltas, strict=True):
+        for text in texts:
+            ids = engine._core.inputs.encode_chat([{"role": "user", "content": text}])
+            engine._core.submit(engine._core.inputs.requests(ids, params)[0], received.append)
+    while busy:
+        index = min(busy, key=lambda index: len(deltas[index]))
+        started = time.perf_counter()
+        if not all(engines[index]._core.step() for _ in range(4)):
+            busy.remove(index)
+        seconds[index] += time.perf_counter() - started
+    assert len(set(map(len, deltas))) == 1
+    return seconds
 
 
 def against_off(name: str, jobs: list[tuple[list[str], SamplingParams]], model: str, **options: Any) -> None:
-    """Runs each job with and without speculation, the two taking turns to go first. The first job warms up."""
+    """Runs each job with and without speculation. The first job warms up."""
     with tempfile.TemporaryDirectory() as folder:
         trace, ratios = Path(folder, "on.json"), []
         common: dict[str, Any] = {"model": model, "enable_prefix_caching": False}
@@ -48,8 +60,9 @@ def against_off(name: str, jobs: list[tuple[list[str], SamplingParams]], model: 
             Engine(**common, **options, trace=trace) as on,
         ):
             for index, job in enumerate(jobs):
-                speed = {engine: chat_speed(engine, *job) for engine in [off, on][:: 1 if index % 2 else -1]}
-                ratios.append(speed[on] / speed[off])
+                order = 1 if index % 2 else -1
+                plain, drafted = seconds_in_turns([off, on][::order], *job)[::order]
+                ratios.append(plain / drafted)
             stats, cost = on.stats(), on._core.scheduler.cost
         events = [event for event in json.loads(trace.read_text()) if event["ph"] == "X"]
     steps = [event for event in events if event["args"]]
@@ -78,8 +91,7 @@ def editing(pairs: int) -> None:
     source = Path(textwrap.__file__).read_text()
     code = source[source.index("def indent(") : source.index('if __name__ == "__main__"')].strip()
     ask = f"Rename the variable `text` to `content` in this code, and repeat all of it:\n\n```python\n{code}\n```"
-    against_off("editing, ngram", [([ask], SamplingParams(temperature=0))] * (1 + pairs), LARGER_MODEL)
-    against_off("editing, ngram, 135M", [([ask], SamplingParams(temperature=0))] * (1 + pairs), DEFAULT_MODEL)
+    against_off("editing, ngram", [([ask], SamplingParams(temperature=0))] * (1 + pairs), DEFAULT_MODEL)
 
 
 def chat(pairs: int) -> None:

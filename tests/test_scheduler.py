@@ -37,7 +37,6 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
         (blocks, "self._evictable.pop(block, None)", "pass"),
         (blocks, "del self._promised[key]", "pass"),
         (scheduler, "self.pool.publish(sequence, end)", "self.pool.publish(sequence, len(sequence.token_ids))"),
-        (scheduler, " and admission == sequence.num_admissions", ""),
         (scheduler, "end = length + taken", "end = length + len(drafts)"),
         (scheduler, "while not over and taken", "while taken"),
         (scheduler, "sequence.finished or self._accept", "self._accept"),

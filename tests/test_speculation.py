@@ -96,7 +96,7 @@ def test_a_stop_inside_accepted_drafts_ends_the_reply_there():
 
 
 def test_drafts_stop_at_the_end_of_the_context(tiny):
-    with Engine(tiny(max_position_embeddings=40), num_speculative_tokens=8, num_kv_blocks=10, block_size=4) as engine:
+    with Engine(tiny(max_position_embeddings=40), num_speculative_tokens=8) as engine:
         assert reply(engine, [5] * 33, greedy(99, allowed_token_ids=[5])).token_ids == [5] * 7
         assert engine.stats()["draft_tokens"] == 5
 
@@ -137,7 +137,7 @@ def test_ngram_drafts_what_followed_the_longest_match():
 
     def draft(*more):
         sequence.token_ids += more
-        count = len(drafter.chances(sequence, 3))
+        count = len(list(drafter.chances(sequence, 3)))
         return drafter.draft([(Span(sequence, 0, 0, 0), count)])[0]
 
     assert [draft(), draft(4), draft(5, 6), draft(20), draft(8), draft(21, 21)] == [

@@ -9,6 +9,9 @@ from .plan import Plan
 from .sequence import Sequence
 
 _REFIT_EVERY = 32  # steps
+# For each term. Time that the samples cannot pin on one goes to the constant: were it blamed on the
+# number of rows, drafts would look dear, and the steps that would correct this would never run.
+_RIDGE = numpy.diag([1e-6, 1e-4, 1e-4, 3e-3, 3e-3, 1e-4, 1e-4])
 
 
 class Shape(NamedTuple):
@@ -75,7 +78,7 @@ class CostModel:
         terms = samples[:, :-1] / samples[:, -1:]  # relative errors, which also bounds the pull of a slow outlier
         scales = numpy.linalg.norm(terms, axis=0).clip(min=1e-30)
         terms /= scales
-        gram, target = terms.T @ terms + 1e-4 * numpy.eye(len(scales)), terms.sum(axis=0)
+        gram, target = terms.T @ terms + _RIDGE, terms.sum(axis=0)
         used = list(range(len(scales)))
         while (solution := numpy.linalg.solve(gram[numpy.ix_(used, used)], target[used])).min() < 0:
             del used[solution.argmin()]

@@ -52,8 +52,8 @@ class DraftModel:
             self._progress[request] = _Progress(Acceptance(self._overall, memory=24), readable)
         progress = self._progress[request]
         if not progress.drafts:
-            progress.record.fade(0.98)
-            self._overall.fade(0.999)
+            progress.record.fade(0.9)
+            self._overall.fade(0.99)
         for position, draft in enumerate(progress.drafts, progress.drafted_at):
             hit = position < len(request.token_ids) and request.token_ids[position] == draft
             progress.record.record(hit)

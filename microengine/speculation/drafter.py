@@ -1,16 +1,14 @@
 """What the speculator asks of a source of drafts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from ..request import Request
 from ..scheduler.plan import Span
 
-UNLIKELY = 0.05  # a draft with less chance than this is not worth weighing
-
 
 class Drafter(Protocol):
-    def chances(self, request: Request, limit: int) -> list[float]:
+    def chances(self, request: Request, limit: int) -> Iterable[float]:
         """For each of up to `limit` drafts that it could make, the chance that it and those before it are accepted."""
 
     def seconds(self, request: Request, depth: int, others: int) -> float:

@@ -1,6 +1,6 @@
 """Drafts by copying what followed an earlier occurrence of the text's ending."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..request import Request
 from ..scheduler.plan import Span
@@ -50,20 +50,15 @@ class NgramDrafter:
         self._priors = [Acceptance(prior, memory=200) for prior in _PRIORS]
         self._matchers: dict[Request, _Matcher] = {}
 
-    def chances(self, request: Request, limit: int) -> list[float]:
+    def chances(self, request: Request, limit: int) -> Iterator[float]:
         if request not in self._matchers:
             self._matchers[request] = _Matcher(request.token_ids, self._priors)
         matcher = self._matchers[request]
         matcher.catch_up()
-        if not matcher.length:
-            return []
-        chances: list[float] = []
         chance = 1.0
-        for length in range(matcher.length, matcher.length + limit):
-            if not chances or (length <= _LONG_MATCH and length.bit_count() == 1):
-                rate = matcher.records[length.bit_length() - 1].rate
-            chances.append(chance := chance * rate)
-        return chances
+        for length in range(matcher.length, matcher.length + limit) if matcher.length else ():
+            chance *= matcher.records[min(length, _LONG_MATCH).bit_length() - 1].rate
+            yield chance
 
     def seconds(self, request: Request, depth: int, others: int) -> float:
         return 0.0
