@@ -12,11 +12,21 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Name = Annotated[str, Meta(min_length=1)]
 
+DeviceOption = Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")]
+CpuKernelsOption = Annotated[
+    Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"],
+    Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
+]
+SamplerDeviceOption = Annotated[
+    Literal["auto", "model", "cpu"],
+    Meta(description="where penalties and sampling run; auto is the model's device if it has a fast kernel"),
+]
+
 
 class EngineConfig(Options, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = DEFAULT_MODEL
     revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None
-    device: Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")] = "auto"
+    device: DeviceOption = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"),
@@ -25,7 +35,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         _Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
     ] = None
     max_num_seqs: Annotated[_Count, Meta(description="the most requests that run at once")] = 256
-    max_num_batched_tokens: Annotated[_Count, Meta(description="the token budget of one step")] = 512
+    max_num_batched_tokens: Annotated[
+        _Count | None, Meta(description="the token budget of one step (default: 512, or 4096 on CUDA)")
+    ] = None
     max_step_ms: Annotated[
         Annotated[float, Meta(ge=0)] | None,
         Meta(description="the pace that running streams keep while prompts are read; 0 is off (serve: 250 by default)"),
@@ -35,6 +47,10 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = 16
     num_kv_blocks: Annotated[
         _Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)] | None,
+        Meta(description="the share of a device's memory that the engine may take (default: 0.9)"),
     ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="reuse the KV blocks of text seen before")] = True
     speculation: Annotated[
@@ -48,14 +64,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads (default: the usable cores)")
     ] = None
-    cpu_kernels: Annotated[
-        Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"],
-        Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
-    ] = "auto"
-    sampler_device: Annotated[
-        Literal["auto", "model", "cpu"],
-        Meta(description="where penalties and sampling run; auto is the model's device if it has a fast kernel"),
-    ] = "auto"
+    cpu_kernels: CpuKernelsOption = "auto"
+    sampler_device: SamplerDeviceOption = "auto"
+    enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False
     trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = None
 
     def __post_init__(self) -> None:
@@ -66,3 +77,5 @@ class EngineConfig(Options, frozen=True, kw_only=True):
             raise InvalidInputError(f"draft_model has no effect with speculation={self.speculation!r}", "draft_model")
         if self.num_speculative_tokens and self.speculation == "off":
             raise InvalidInputError("num_speculative_tokens has no effect with speculation='off'", "speculation")
+        if self.gpu_memory_utilization and self.num_kv_blocks:
+            raise InvalidInputError("give gpu_memory_utilization or num_kv_blocks, not both", "gpu_memory_utilization")

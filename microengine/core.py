@@ -5,6 +5,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
 
 from .config import EngineConfig
 from .errors import one_line
@@ -13,8 +16,11 @@ from .loading import Loaded, load
 from .outputs import EngineStats
 from .request import Listener, Request, logit_rows
 from .runner.attention import AttentionState
+from .runner.memory import release_unused_memory
+from .sampling.sampler import Samples
 from .scheduler.blocks import BlockPool
 from .scheduler.cost import Shape
+from .scheduler.plan import Plan, Span
 from .scheduler.scheduler import Scheduler
 from .speculation.draft_model import DraftModel
 from .speculation.drafter import Drafter
@@ -27,6 +33,13 @@ _log = logging.getLogger(__name__)
 CLOSED = "the engine is closed"
 
 
+class _Step(NamedTuple):
+    plan: Plan[Request]
+    state: AttentionState
+    samples: Samples
+    started: float
+
+
 class EngineCore:
     """Every method may be called from any thread; steps run one at a time."""
 
@@ -37,10 +50,15 @@ class EngineCore:
         self.inputs, self.runner, self.sampler = loaded.inputs, loaded.runner, loaded.sampler
         pool = BlockPool(loaded.num_blocks, config.block_size, config.enable_prefix_caching)
         self.scheduler = Scheduler(
-            pool, config.max_num_seqs, config.max_num_batched_tokens, Request.accept, self._release, config.max_step_ms
+            pool, config.max_num_seqs, loaded.token_budget, Request.accept, self._release, config.max_step_ms
         )
         drafter = self._drafter(loaded)
         self._speculator = drafter and Speculator(drafter, self.scheduler, config.num_speculative_tokens)
+        # Drafters and a sampler on the host need each step's tokens before the next.
+        self.overlaps = self.sampler.device.type != "cpu" and not self._speculator
+        self._in_flight: _Step | None = None
+        self._phases: list[tuple[str, float]] = []
+        self._committed_at = 0.0
         self.closed = False
         self._steps = dict.fromkeys(AttentionState, 0)
         self._lock = threading.Lock()
@@ -64,42 +82,23 @@ class EngineCore:
                     self._lock.release()
 
     def step(self) -> bool:
-        """Returns whether there was anything to do."""
+        """Launches a step, then commits the one before it if that is still in flight. False when there was no work."""
         with self._lock, deferred_interrupt():
             self._read_inbox()
-            phases = [("plan", self._clock())]
-            if self.closed or not (plan := self.scheduler.plan()):
+            if self.closed:
                 return False
-            if self._trace:
-                self._trace.plan(plan, self.scheduler.waiting, self._clock())
-            try:
-                if self._speculator:
-                    phases.append(("draft", self._clock()))
-                    self._speculator.extend(plan)
-                phases.append(("batch", started := self._clock()))
-                work = self.sampler.prepare(*logit_rows(plan))
-                batch = self.runner.build_batch(plan, work.uploads)
-                phases.append(("model", self._clock()))
-                logits = self.runner.forward(batch)
-                phases.append(("sample", self._clock()))
-                samples = self.sampler(logits, work, batch.extras).wait()
-            except Exception as error:
-                _log.exception("a step failed, and its requests with it")
-                self._fail([span.sequence for span in plan], f"{type(error).__name__}: {one_line(error)}")
-                return True
-            except BaseException:
-                self.scheduler.rewind(plan)
-                self.sampler.packer.forget()
-                raise
-            self._steps[batch.attention.state] += 1
-            phases.append(("commit", self._clock()))
-            self.scheduler.commit(plan, samples)
-            phases.append(("end", self._clock()))
-            self.scheduler.cost.observe(Shape.of(plan), phases[-1][1] - started)
-            if self._trace:
-                self._trace.step(plan, batch.attention.state.name, phases)
+            self._phases = [("plan", self._clock())]
+            plan, earlier = self.scheduler.plan(), self._in_flight
+            step = self._in_flight = self._launch(plan, earlier.samples.tokens if earlier else None) if plan else None
+            if earlier:
+                self._commit(earlier)
+            if step and (not self.overlaps or any(span.sequence.sampling.reads_tokens for span in plan)):
+                self._in_flight = None
+                self._commit(step)
+            if step and self._trace:
+                self._trace.step(plan, step.state.name, [*self._phases, ("end", self._clock())])
             self._read_inbox()
-            return True
+            return bool(plan or earlier)
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -121,7 +120,54 @@ class EngineCore:
                 self._fail(self.scheduler.unfinished, reason)
                 if self._trace:
                     self._trace.close()
-                del self.runner, self.sampler, self._speculator
+                device = self.runner.placement.device
+                del self.runner, self.sampler, self._speculator, self._in_flight
+                release_unused_memory(device)
+
+    def _launch(self, plan: list[Span[Request]], unseen: Tensor | None) -> _Step | None:
+        if self._trace:
+            self._trace.plan(plan, self.scheduler.waiting, self._clock())
+        try:
+            if self._speculator:
+                self._begin("draft")
+                self._speculator.extend(plan)
+            started = self._begin("batch")
+            work = self.sampler.prepare(*logit_rows(plan))
+            batch = self.runner.build_batch(plan, work.uploads, unseen)
+            self._begin("model")
+            logits = self.runner.forward(batch)
+            self._begin("sample")
+            samples = self.sampler(logits, work, batch.extras, unseen)
+        except Exception as error:
+            self._fail_step(plan, error)
+            return None
+        except BaseException:
+            self.scheduler.rewind(plan)
+            self.sampler.packer.forget()
+            raise
+        for row, span in enumerate(span for span in plan if span.samples):
+            span.sequence.unseen_row = row
+        self._steps[batch.attention.state] += 1
+        return _Step(plan, batch.attention.state, samples, started)
+
+    def _commit(self, step: _Step) -> None:
+        self._begin("wait")
+        try:
+            samples = step.samples.wait()
+        except Exception as error:
+            return self._fail_step(step.plan, error)
+        self._begin("commit")
+        self.scheduler.commit(step.plan, samples)
+        since, self._committed_at = max(step.started, self._committed_at), self._clock()
+        self.scheduler.cost.observe(Shape.of(step.plan), self._committed_at - since)
+
+    def _begin(self, phase: str) -> float:
+        self._phases.append((phase, now := self._clock()))
+        return now
+
+    def _fail_step(self, plan: Plan[Request], error: Exception) -> None:
+        _log.error("a step failed, and its requests with it", exc_info=error)
+        self._fail([span.sequence for span in plan], f"{type(error).__name__}: {one_line(error)}")
 
     def _drafter(self, loaded: Loaded) -> Drafter | None:
         if loaded.draft_runner is None:
@@ -149,5 +195,6 @@ class EngineCore:
 
     def _fail(self, requests: list[Request], error: str) -> None:
         for request in requests:
-            self.scheduler.finish(request)
-            request.fail(error)
+            if not request.finished:
+                self.scheduler.finish(request)
+                request.fail(error)

@@ -83,7 +83,9 @@ class Request(Sequence):
 def logit_rows(plan: Plan[Request]) -> tuple[list[Draw], list[Score]]:
     """What the sampler does with each row of a plan's logits, in the order of `Batch.output_rows`."""
     draws: list[Draw] = [
-        (span.sequence.sampling, span.drafts[: at + 1 - span.length]) for span in plan for at in span.drawn
+        (span.sequence.sampling, span.tokens_ahead[: at + 1 - len(span.sequence.token_ids)])
+        for span in plan
+        for at in span.drawn
     ]
     scores = [(span.sequence.sampling, span.sequence.token_ids[at + 1]) for span in plan for at in span.scored]
     return draws, scores

@@ -45,6 +45,13 @@ def send(parts: Sequence[Words], device: torch.device) -> Sequence[Tensor]:
     return upload(packed, device).split_with_sizes(sizes)
 
 
+def fill_unseen(token_ids: Tensor, unseen: Tensor | None) -> None:
+    """Replaces each `-1 - row` by the id that this row of the step before drew, without the host seeing it."""
+    if unseen is not None and token_ids.shape[0]:
+        drawn = unseen.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(min=0)  # a failed row drew -1
+        token_ids.copy_(torch.where(token_ids < 0, drawn, token_ids))
+
+
 class Download:
     """Starts copying tensors of 32-bit values to the host. Those that are not there already share one device."""
 

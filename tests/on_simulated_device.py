@@ -36,11 +36,28 @@ def step_traffic(engine, lengths):
     return traffic
 
 
+def traffic_by_state(model, **options):
+    """The distinct (uploads, read-backs, waits) of the steps in each attention state."""
+    core, seen = Engine(model, device="sim", sampler_device="model", **OPTIONS, **options)._core, {}
+    for prompt in PROMPTS:
+        params = greedy(9, allowed_token_ids=[1, 2], frequency_penalty=0.1, logprobs=1, prompt_logprobs=1)
+        core.submit(core.inputs.requests(prompt, params)[0], lambda delta: None)
+    while core.scheduler.unfinished or not seen:
+        before = core.stats()["steps"]
+        simulated_device.traffic.clear()
+        core.step()
+        for state in (state for state, count in core.stats()["steps"].items() if count > before[state]):
+            seen.setdefault(state, set()).add(
+                tuple(simulated_device.traffic[key] for key in ("to_device", "to_host", "sync"))
+            )
+    return {state: sorted(counts) for state, counts in seen.items()}
+
+
 for model in sys.argv[1:]:
     report = {}
     for name, (device, sampler_device) in PLACES.items():
-        engine = Engine(model, device=device, sampler_device=sampler_device, **OPTIONS)
         simulated_device.traffic.clear()
+        engine = Engine(model, device=device, sampler_device=sampler_device, **OPTIONS)
         report[name] = [output.token_ids for output in replies(engine, PROMPTS, PARAMS)]
     report |= {"stats": engine.stats(), "hidden_syncs": simulated_device.traffic["sync"]}
 
@@ -55,8 +72,20 @@ for model in sys.argv[1:]:
 
     # With 16-bit weights and the default pool, on a device that cannot report its memory.
     for sampler_device in ("auto", "model"):
-        engine = Engine(model, device="sim", dtype="bfloat16", sampler_device=sampler_device, block_size=128)
+        engine = Engine(
+            model,
+            device="sim",
+            dtype="bfloat16",
+            sampler_device=sampler_device,
+            block_size=128,
+            max_model_len=256,
+            max_num_seqs=8,
+        )
         report[f"traffic {sampler_device}"] = [step_traffic(engine, each) for each in ([4], [100], [4] * 6)]
         report[f"table {sampler_device}"] = str(engine._core.sampler.packer._table.device)
+    report["overlapped"], report["drafting"] = (
+        traffic_by_state(model),
+        traffic_by_state(model, num_speculative_tokens=2),
+    )
     report["vocab_size"] = engine.vocab_size
     print(json.dumps(report))

@@ -87,3 +87,6 @@ def test_the_whole_engine_on_a_second_device(tiny):
             assert [(step["to_device"], step["to_host"], step["sync"]) for step in (short, many)] == [(1, 1, 0)] * 2
         assert report["traffic auto"][2]["to_host_bytes"] == 6 * report["vocab_size"] * 2
         assert report["traffic model"][2]["to_host_bytes"] == 6 * (1 + 3 + 2) * 4  # the token, its logprobs and ids
+
+        assert report["overlapped"].keys() | report["drafting"].keys() == {state.name for state in AttentionState}
+        assert all(counts == [[1, 1, 0]] for run in ("overlapped", "drafting") for counts in report[run].values())

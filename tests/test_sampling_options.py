@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from helpers import greedy, is_idle, random_prompts, replies, reply
 from microengine import Engine, InvalidInputError, SamplingParams, StructuredOutputsParams
-from microengine.scheduler.scheduler import MAX_SCORED_ROWS
+from microengine.scheduler.scheduler import MAX_EXTRA_ROWS
 
 ONE = 582  # " one" in the real model's vocabulary
 
@@ -88,7 +88,7 @@ def test_prompt_logprobs_never_hold_a_long_prompts_logits(real_engine, monkeypat
     forward = runner.forward
     monkeypatch.setattr(runner, "forward", lambda batch: heights.append(len(batch.output_rows)) or forward(batch))
     (result,) = real_engine.generate(random_prompts([400]), greedy(1, prompt_logprobs=0))
-    assert len(result.prompt_logprobs) == 400 == sum(heights) and max(heights) == MAX_SCORED_ROWS
+    assert len(result.prompt_logprobs) == 400 == sum(heights) and max(heights) == MAX_EXTRA_ROWS
 
 
 def test_hooks(engine):

@@ -102,14 +102,15 @@ def test_drafts_stop_at_the_end_of_the_context(tiny):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "predictable", "drafts"),
+    ("seconds", "choices", "speedup"),
     [
-        (lambda tokens: 5 + 0.05 * tokens, True, range(150, 200)),
-        (lambda tokens: 5 * tokens, True, range(1)),
-        (lambda tokens: 5 + 2 * tokens, False, range(1)),
+        (lambda tokens: 5 + 0.05 * tokens, 1, 5),
+        (lambda tokens: 5 + 0.05 * tokens, 2, 1.4),
+        (lambda tokens: 5 * tokens, 2, 0.97),
+        (lambda tokens: 5 + 2 * tokens, 200, 0.97),
     ],
 )
-def test_draft_length_follows_acceptance_and_the_clock(tiny, seconds, predictable, drafts):
+def test_draft_length_follows_acceptance_and_a_simulated_clock(tiny, seconds, choices, speedup):
     now = [0.0]
     core = EngineCore(EngineConfig(model=str(tiny())), clock=lambda: now[0])
     forward = core.runner.forward
@@ -122,13 +123,12 @@ def test_draft_length_follows_acceptance_and_the_clock(tiny, seconds, predictabl
     for length in (3, 6, 12, 24):  # so that the cost model has seen steps of each size
         core.submit(core.inputs.requests(list(range(length, 2 * length)), greedy(1))[0], lambda delta: None)
         core.step()
-    params = (
-        greedy(200, allowed_token_ids=[5]) if predictable else SamplingParams(max_tokens=200, seed=0, temperature=9)
-    )
-    core.submit(core.inputs.requests([5], params.replace(ignore_eos=True))[0], lambda delta: None)
+    params = SamplingParams(max_tokens=200, seed=0, temperature=9, allowed_token_ids=range(choices))
+    core.submit(core.inputs.requests([5], params)[0], lambda delta: None)
+    started = now[0]
     while core.step():
         pass
-    assert core.stats()["draft_tokens"] in drafts
+    assert 200 * seconds(1) / 1000 / (now[0] - started) >= speedup
     assert core.scheduler.cost.seconds(Shape(1, 1, 99, 99)) == pytest.approx(seconds(1) / 1000, rel=0.2)
 
 

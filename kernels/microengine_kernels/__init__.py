@@ -1,7 +1,8 @@
-"""The ops behind microengine: torch references, and C++ kernels for the CPU."""
+"""The ops behind microengine: torch references, C++ kernels for the CPU and Triton kernels for CUDA."""
 
 import torch
 
+from . import gpu
 from .backend import Backend, Batch, Norm, PagedAttention
 from .cpu import CpuBackend
 from .native import CpuKernels, available_instruction_sets
@@ -12,6 +13,10 @@ __all__ = ["Backend", "Batch", "CpuKernels", "Norm", "PagedAttention", "availabl
 
 def select_backend(device: torch.device, cpu_kernels: CpuKernels | None) -> Backend:
     """The fastest implementation for weights on `device`."""
+    if gpu.runs_triton(device):
+        from .gpu.backend import TritonBackend
+
+        return TritonBackend(device)
     if device.type == "cpu" and cpu_kernels is not None:
         return CpuBackend(cpu_kernels)
     return ReferenceBackend(device)

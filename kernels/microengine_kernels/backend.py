@@ -13,13 +13,19 @@ class PagedAttention(Protocol):
     @property
     def query_start_loc(self) -> Tensor: ...  # [seqs + 1]
     @property
+    def seq_lens(self) -> Tensor: ...  # [seqs]
+    @property
     def block_tables(self) -> Tensor: ...  # [seqs, blocks]
     @property
     def slot_mapping(self) -> Tensor: ...  # [tokens]
     @property
     def query_start_loc_cpu(self) -> Tensor: ...
     @property
-    def seq_lens_cpu(self) -> Tensor: ...  # [seqs]
+    def seq_lens_cpu(self) -> Tensor: ...
+    @property
+    def one_token_each(self) -> bool: ...
+    @property
+    def short_queries(self) -> bool: ...  # one token each, or one and its drafts
 
 
 class Batch(Protocol):

@@ -1,17 +1,20 @@
 """Plain torch versions of the model's ops: right on any device, and the oracle for the kernels."""
 
-from collections.abc import Callable, Sequence
-from itertools import pairwise
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .backend import Batch, Norm, Ops
+from .backend import Batch, Norm, Ops, PagedAttention
+
+_GROUP_KEYS = 1 << 16  # gathered at once, which bounds the memory of attention
+_GROUP_PAIRS = 1 << 21
 
 
-class _Matrix(NamedTuple):
+class DenseMatrix(NamedTuple):
     weight: Tensor  # [channels, inputs]
     bias: Tensor | None
     gated: bool
@@ -28,20 +31,54 @@ def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
-class _ReferenceOps:
+class _Group(NamedTuple):
+    """Sequences of like query length. Padding repeats a sequence's last query or key, so it reads nothing stale."""
+
+    rows: Tensor  # [seqs, queries], in the batch
+    blocks: Tensor  # [seqs, blocks]
+    lengths: Tensor  # [seqs, 1]
+    most_keys: int
+
+
+def _groups(paging: PagedAttention) -> Iterator[_Group]:
+    """The host and the device sort alike, so the host can cut the device's order with nothing sent or read back."""
+    starts, lengths = paging.query_start_loc.long(), paging.seq_lens.long()
+    order = (starts.diff() * 2**32 + lengths).argsort(descending=True)
+    sizes = sorted(zip(paging.query_start_loc_cpu.diff().tolist(), paging.seq_lens_cpu.tolist(), strict=True))[::-1]
+    first = 0
+    while first < len(sizes) and sizes[first][0]:
+        (queries, keys), end = sizes[first], first + 1
+        while end < len(sizes) and 2 * sizes[end][0] > queries and 2 * sizes[end][1] > keys:
+            gathered = (end + 1 - first) * max(keys, sizes[end][1])
+            if gathered > min(_GROUP_KEYS, _GROUP_PAIRS // queries):
+                break
+            keys, end = max(keys, sizes[end][1]), end + 1
+        seqs = order[first:end]
+        rows = torch.minimum(starts[seqs, None] + torch.arange(queries, device=seqs.device), starts[seqs + 1, None] - 1)
+        yield _Group(rows, paging.block_tables[seqs].long(), lengths[seqs, None], keys)
+        first = end
+
+
+class ReferenceOps:
     """Only the matmuls run in the weights' dtype. A bare product, such as the logits, stays in it."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
-    def embed(self, table: _Matrix) -> Tensor:
+    @functools.cached_property
+    def _groups(self) -> list[_Group]:
+        return list(_groups(self._batch.attention))
+
+    def embed(self, table: DenseMatrix) -> Tensor:
         return table.weight.index_select(0, self._batch.token_ids).float()
 
     def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self._batch.positions[:, None].float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
-    def linear(self, x: Tensor, matrix: _Matrix, *, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, matrix: DenseMatrix, *, norm: Norm | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
         if norm is not None:
             x = _normalize(x, norm)
         y = functional.linear(x.to(matrix.weight.dtype), matrix.weight)
@@ -60,6 +97,7 @@ class _ReferenceOps:
         *,
         qk_norm: tuple[Norm, Norm] | None = None,
         window: int | None = None,
+        softcap: float | None = None,
     ) -> Tensor:
         paging = self._batch.attention
         _, block_size, _, kv_heads, head_dim = cache.shape
@@ -72,18 +110,21 @@ class _ReferenceOps:
         entries = torch.stack([k, v], dim=1).clamp(-largest, largest).to(cache.dtype)
         cache.flatten(0, 1).index_copy_(0, paging.slot_mapping.long(), entries)
 
-        attended = []
-        spans = pairwise(paging.query_start_loc_cpu.tolist())
-        for seq, ((start, end), length) in enumerate(zip(spans, paging.seq_lens_cpu.tolist(), strict=True)):
-            blocks = paging.block_tables[seq, : -(-length // block_size)]
-            keys, values = cache.index_select(0, blocks).flatten(0, 1)[:length].float().permute(1, 2, 0, 3)
-            distance = self._batch.positions[start:end, None] - torch.arange(length, device=qkv.device)
-            visible = (distance >= 0) & (distance < (window or length))
-            result = functional.scaled_dot_product_attention(
-                q[start:end].transpose(0, 1)[None], keys[None], values[None], visible, enable_gqa=True
-            )
-            attended.append(result[0].transpose(0, 1).flatten(1))
-        return torch.cat(attended)
+        attended = q.new_empty(q.shape)
+        for group in self._groups:
+            at = torch.arange(group.most_keys, device=qkv.device)
+            readable = torch.minimum(at, group.lengths - 1)
+            gathered = cache[group.blocks.gather(1, readable // block_size), readable % block_size].float()
+            keys, values = gathered.permute(2, 0, 3, 1, 4)  # [seqs, kv_heads, keys, head_dim]
+            queries = q[group.rows].unflatten(2, (kv_heads, -1)).permute(0, 2, 3, 1, 4)  # [.., group, queries, ..]
+            scores = (queries.flatten(2, 3) * head_dim**-0.5 @ keys.mT).unflatten(2, queries.shape[2:4])
+            if softcap:
+                scores = softcap * (scores / softcap).tanh()
+            distance = self._batch.positions[group.rows][:, None, None, :, None] - at
+            scores = scores.masked_fill_((distance < 0) | (distance >= (window or group.most_keys)), -torch.inf)
+            result = (scores.softmax(-1).flatten(2, 3) @ values).view(queries.shape)
+            attended[group.rows] = result.permute(0, 3, 1, 2, 4).flatten(2, 3)
+        return attended.flatten(1)
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._batch.output_rows)
@@ -95,9 +136,9 @@ class ReferenceBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> _Matrix:
+    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> DenseMatrix:
         bias = None if bias is None else bias.float().to(self.device)
-        return _Matrix(torch.cat(list(weights)).to(self.device), bias, gated)
+        return DenseMatrix(torch.cat(list(weights)).to(self.device), bias, gated)
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float16
@@ -106,4 +147,4 @@ class ReferenceBackend:
         return torch.empty(blocks, block_size, 2, kv_heads, head_dim, dtype=dtype, device=self.device)
 
     def compile(self, forward: Callable[[Ops], Tensor]) -> Callable[[Batch], Tensor]:
-        return lambda batch: forward(_ReferenceOps(batch))
+        return lambda batch: forward(ReferenceOps(batch))

@@ -56,6 +56,14 @@ class AttentionMetadata:
         check_devices(self, self.device)
 
     @property
+    def one_token_each(self) -> bool:
+        return self.state is AttentionState.DECODE_ONLY
+
+    @property
+    def short_queries(self) -> bool:
+        return self.state in (AttentionState.DECODE_ONLY, AttentionState.SPEC_DECODE)
+
+    @property
     def query_lens(self) -> Tensor:
         return self.query_start_loc[1:] - self.query_start_loc[:-1]
 

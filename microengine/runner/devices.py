@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from microengine_kernels import CpuKernels, available_instruction_sets
+from microengine_kernels import CpuKernels, available_instruction_sets, gpu
 from microengine_kernels.sampling import has_kernel
 
 from ..config import EngineConfig
@@ -38,7 +38,7 @@ def place(config: EngineConfig) -> Placement:
 def _resolve_device(name: str) -> torch.device:
     """The device as its tensors report it, index included."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if gpu.has_cuda() else "cpu"
     try:
         probe = torch.zeros(1, device=name)
         probe.cpu()

@@ -12,7 +12,7 @@ from microengine_kernels import sampling as ops
 from microengine_kernels.rows import NO_TOKEN
 
 from ..outputs import TokenLogprob
-from ..transfer import HOST, Download, Words, can_pin, send
+from ..transfer import HOST, Download, Words, can_pin, fill_unseen, send
 from .hooks import run_hooks
 from .rows import Draw, PackedRows, RowPacker
 from .state import SamplingState
@@ -52,7 +52,9 @@ class Sampler:
         targets = array("i", [token for _, token in scores])
         return Work(draws, scores, rows, wanted, [targets] if self.offloaded else [targets, *rows.parts])
 
-    def __call__(self, logits: Tensor, work: Work, uploaded: Sequence[Tensor]) -> "Samples":
+    def __call__(
+        self, logits: Tensor, work: Work, uploaded: Sequence[Tensor], unseen: Tensor | None = None
+    ) -> "Samples":
         targets, *parts = uploaded
         results: list[Tensor] = []
         if work.scores:
@@ -67,7 +69,9 @@ class Sampler:
         allowed = logits[:, : self._num_tokens] if logits.shape[1] > self._num_tokens else logits
         if any(state.params.logits_processors for state, _ in work.draws):
             allowed = run_hooks(allowed, work.draws)
-        tokens = chosen = ops.sample(allowed, self.packer.unpack(work.rows, parts[:-1]), self._kernels)
+        rows = self.packer.unpack(work.rows, parts[:-1])
+        fill_unseen(rows.recent, unseen)
+        tokens = chosen = ops.sample(allowed, rows, self._kernels)
         if work.wanted:
             if len(work.wanted) < len(work.draws):
                 logits, chosen = logits.index_select(0, parts[-1]), tokens.index_select(0, parts[-1])

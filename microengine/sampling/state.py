@@ -38,6 +38,8 @@ class SamplingState:
             min(max(params.top_k, 0), 2**31 - 1),
             hashlib.blake2b(struct.pack("<2Q", seed, choice), digest_size=8).digest(),
         )
+        # Whether a draw needs the token before it on the host.
+        self.reads_tokens = bool(params.logits_processors or (masks and masks.reads_tokens))
         self.penalized = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
 
         # The layout of `SamplingRows.entries`, and the entries that the sampler's table has not seen.

@@ -32,5 +32,10 @@ class Span(NamedTuple, Generic[S_co]):
         """The positions whose logits a token is drawn from."""
         return range(max(self.start, self.length - 1), self.end)
 
+    @property
+    def tokens_ahead(self) -> tuple[int, ...]:
+        """What follows the known tokens, until the next commit: drafts, or `-1 - row` for a token not yet seen."""
+        return (-1 - self.sequence.unseen_row,) if self.length > len(self.sequence.token_ids) else self.drafts
+
 
 Plan = abc.Sequence[Span[S_co]]

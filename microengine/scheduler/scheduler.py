@@ -13,7 +13,7 @@ from .cost import CostModel, Shape
 from .plan import Plan, Span
 from .sequence import Sequence
 
-MAX_SCORED_ROWS = 256  # of logits in one step, however long the prompts
+MAX_EXTRA_ROWS = 256  # of logits in one step, for scoring prompts and verifying drafts
 MIN_PACED_CHUNK = 16  # tokens, so that prefill advances whatever `max_step_ms` is
 _SHORT = 4  # a prompt this many times shorter than what is left of another need not wait for it
 
@@ -191,7 +191,7 @@ class Scheduler(Generic[S, T]):
         # Short prompts behind a long one get up to half of the step.
         behind = sum(prompt.num_left for prompt in prompts[1:])
         held_back = min(behind, budget // 2) if _SHORT * behind <= prompts[0].num_left else 0
-        chunks, scores = [], MAX_SCORED_ROWS
+        chunks, scores = [], MAX_EXTRA_ROWS
         for sequence in prompts:
             start, length = sequence.num_computed, sequence.length
             end, first_scored = min(length, start + budget - held_back), length - 1 - sequence.num_unscored

@@ -13,6 +13,7 @@ class Sequence:
         self.rank = (priority, 0)  # and its place among arrivals; the lowest goes first
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
         self.num_unseen = 0  # tokens that a planned step samples, and that are not committed yet
+        self.unseen_row = 0  # the row of that step that draws the latest
         self.num_unscored = 0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
         self.num_cached = 0  # prompt tokens that the prefix cache supplied
         self.num_admissions = 0  # each brings new blocks

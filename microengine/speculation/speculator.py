@@ -7,7 +7,7 @@ from ..request import Request
 from ..sampling.sampler import Sample
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Span
-from ..scheduler.scheduler import Scheduler
+from ..scheduler.scheduler import MAX_EXTRA_ROWS, Scheduler
 from .drafter import Drafter
 
 MAX_DRAFTS = 16
@@ -40,7 +40,8 @@ class Speculator:
         if not offers:
             return
         offers.sort(key=lambda offer: -offer[0])  # stable, so a request's drafts stay in order
-        del offers[self._scheduler.budget - shape.tokens :]
+        extra_rows = MAX_EXTRA_ROWS - sum(len(span.scored) for span in plan)
+        del offers[min(self._scheduler.budget - shape.tokens, extra_rows) :]
         if self._fixed_count is None:
             del offers[self._best_number(plan, shape, offers) :]
 
