@@ -31,9 +31,10 @@ class AsyncEngine(Front):
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
         requests = await asyncio.to_thread(self._stream_requests, prompt, params)
-        async with contextlib.aclosing(self._driver.deltas(requests)) as deltas:
-            async for _, delta in deltas:
-                yield delta
+        async with contextlib.aclosing(self._driver.deltas(requests)) as batches:
+            async for batch in batches:
+                for _, delta in batch:
+                    yield delta
 
     def close(self) -> None:
         self._driver.close()
@@ -46,7 +47,8 @@ class AsyncEngine(Front):
 
     async def _run(self, jobs: list[Job]) -> list[RequestOutput]:
         owners, requests = [job for job in jobs for _ in job.requests], [each for job in jobs for each in job.requests]
-        async with contextlib.aclosing(self._driver.deltas(requests)) as deltas:
-            async for index, delta in deltas:
-                owners[index].deltas.append(delta)
+        async with contextlib.aclosing(self._driver.deltas(requests)) as batches:
+            async for batch in batches:
+                for index, delta in batch:
+                    owners[index].deltas.append(delta)
         return [job.result() for job in jobs]

@@ -26,6 +26,9 @@ SamplerDeviceOption = Annotated[
 class EngineConfig(Options, frozen=True, kw_only=True):
     model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = DEFAULT_MODEL
     revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None
+    chat_template: Annotated[
+        _Name | None, Meta(description="a Jinja template, or its file, in place of the model's")
+    ] = None
     device: DeviceOption = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],

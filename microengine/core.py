@@ -44,7 +44,7 @@ class EngineCore:
     """Every method may be called from any thread; steps run one at a time."""
 
     def __init__(self, config: EngineConfig, clock: Callable[[], float] = time.perf_counter) -> None:
-        self._clock = clock
+        self.clock = clock
         self._trace = Trace(config.trace, clock) if config.trace else None
         loaded = load(config)
         self.inputs, self.runner, self.sampler = loaded.inputs, loaded.runner, loaded.sampler
@@ -66,7 +66,7 @@ class EngineCore:
         self._inbox: deque[tuple[Callable[[Request], None], Request]] = deque()
 
     def submit(self, request: Request, listener: Listener) -> None:
-        request.listener = listener
+        request.listener, request.arrived_at = listener, self.clock()
         self._inbox.append((self._add, request))
         if self.closed:
             raise RuntimeError(CLOSED)
@@ -87,7 +87,7 @@ class EngineCore:
             self._read_inbox()
             if self.closed:
                 return False
-            self._phases = [("plan", self._clock())]
+            self._phases = [("plan", self.clock())]
             plan, earlier = self.scheduler.plan(), self._in_flight
             step = self._in_flight = self._launch(plan, earlier.samples.tokens if earlier else None) if plan else None
             if earlier:
@@ -96,7 +96,7 @@ class EngineCore:
                 self._in_flight = None
                 self._commit(step)
             if step and self._trace:
-                self._trace.step(plan, step.state.name, [*self._phases, ("end", self._clock())])
+                self._trace.step(plan, step.state.name, [*self._phases, ("end", self.clock())])
             self._read_inbox()
             return bool(plan or earlier)
 
@@ -126,7 +126,10 @@ class EngineCore:
 
     def _launch(self, plan: list[Span[Request]], unseen: Tensor | None) -> _Step | None:
         if self._trace:
-            self._trace.plan(plan, self.scheduler.waiting, self._clock())
+            self._trace.plan(plan, self.scheduler.waiting, self.clock())
+        for span in plan:
+            if span.sequence.started_at is None:
+                span.sequence.started_at = self.clock()
         try:
             if self._speculator:
                 self._begin("draft")
@@ -158,11 +161,11 @@ class EngineCore:
             return self._fail_step(step.plan, error)
         self._begin("commit")
         self.scheduler.commit(step.plan, samples)
-        since, self._committed_at = max(step.started, self._committed_at), self._clock()
+        since, self._committed_at = max(step.started, self._committed_at), self.clock()
         self.scheduler.cost.observe(Shape.of(step.plan), self._committed_at - since)
 
     def _begin(self, phase: str) -> float:
-        self._phases.append((phase, now := self._clock()))
+        self._phases.append((phase, now := self.clock()))
         return now
 
     def _fail_step(self, plan: Plan[Request], error: Exception) -> None:
@@ -173,7 +176,7 @@ class EngineCore:
         if loaded.draft_runner is None:
             return NgramDrafter() if loaded.speculation == "ngram" else None
         share = loaded.draft_runner.weight_bytes / self.runner.weight_bytes
-        return DraftModel(loaded.draft_runner, self.sampler, self.scheduler, self._clock, share)
+        return DraftModel(loaded.draft_runner, self.sampler, self.scheduler, self.clock, share)
 
     def _read_inbox(self) -> None:
         while self._inbox:

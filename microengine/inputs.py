@@ -12,7 +12,7 @@ from .sampling.grammar import GrammarCompiler
 from .sampling.masks import Masks
 from .sampling.params import SamplingParams, check_ids
 from .sampling.state import SamplingState
-from .text.chat import ChatEncoder, Message
+from .text.chat import ChatEncoder, ChatOptions, Message
 from .text.tokenizer import Tokenizer, require_unicode
 
 Prompt = str | Sequence[int]
@@ -22,8 +22,16 @@ Conversation = Sequence[Message]
 class Inputs:
     """Safe to use from any thread."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, max_model_len: int, pool_tokens: int) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        max_model_len: int,
+        pool_tokens: int,
+        chat_template: str | None,
+    ) -> None:
         self.tokenizer = tokenizer
+        tokenizer.limit_to(max_model_len)
         self.max_model_len = max_model_len
         self.vocab_size = checkpoint.spec.vocab_size
         self.num_tokens = min(self.tokenizer.num_tokens, self.vocab_size)  # the ids that may be drawn
@@ -32,38 +40,47 @@ class Inputs:
         except InvalidInputError as error:
             raise ModelLoadError(f"{checkpoint.folder / 'generation_config.json'}: {error}", "model") from error
         self._limit_note = ", which is all that the KV pool holds" if max_model_len == pool_tokens else ""
-        self._chat = ChatEncoder(self.tokenizer)
+        self.chat = ChatEncoder(tokenizer, chat_template)
         own_eos = self.tokenizer.eos_token_id
         self._eos_token_ids = checkpoint.eos_token_ids.union(() if own_eos is None else (own_eos,))
         self._grammars = GrammarCompiler(self.tokenizer, self.num_tokens, self._eos_token_ids)
 
-    def encode(self, prompt: Prompt, field: str = "prompt") -> list[int]:
+    def encode(self, prompt: Prompt, field: str = "prompt", *, add_special_tokens: bool = True) -> list[int]:
         given = as_list(prompt)
         if not isinstance(given, str | list):
             raise InvalidInputError(f"{field} must be text or a list of token ids, got {reprlib.repr(given)}", "prompt")
-        ids = self.tokenizer.encode(given) if given and isinstance(given, str) else given
-        return self._checked(ids, field, "prompt")
+        if given and isinstance(given, str):
+            given = self.tokenizer.encode(given, add_special_tokens=add_special_tokens)
+        return self._checked(given, field, "prompt")
 
-    def encode_all(self, prompts: Prompt | Sequence[Prompt]) -> list[tuple[str | None, list[int]]]:
+    def encode_all(
+        self, prompts: Prompt | Sequence[Prompt], *, add_special_tokens: bool = True
+    ) -> list[tuple[str | None, list[int]]]:
         """The text, if any, and the ids of one prompt or of a list of them. A list of numbers is one prompt."""
         listed = as_list(prompts)
         if not isinstance(listed, list) or (listed and not isinstance(as_list(listed[0]), str | list)):
             listed = [listed]
         fields = [f"prompt {index}" for index in range(len(listed))] if len(listed) != 1 else ["prompt"]
         return [
-            (prompt if isinstance(prompt, str) else None, self.encode(prompt, field))
+            (
+                prompt if isinstance(prompt, str) else None,
+                self.encode(prompt, field, add_special_tokens=add_special_tokens),
+            )
             for prompt, field in zip(listed, fields, strict=True)
         ]
 
-    def encode_chat(self, messages: Conversation) -> list[int]:
-        return self._checked(self._chat.encode(messages), "the conversation", "messages")
+    def encode_chat(self, messages: Conversation, options: ChatOptions | None = None) -> list[int]:
+        return self._checked(self.chat.encode(messages, options or ChatOptions()), "the conversation", "messages")
 
-    def requests(self, prompt_token_ids: list[int], params: SamplingParams | None) -> list[Request]:
+    def requests(
+        self, prompt_token_ids: list[int], params: SamplingParams | None, param: str = "prompt"
+    ) -> list[Request]:
         """One for each of the `n` choices."""
         if params is None:
             params = self.default_params
         if not isinstance(params, SamplingParams):
             raise InvalidInputError(f"params must be a SamplingParams, got {reprlib.repr(params)}", "params")
+        self._require_room(len(prompt_token_ids), params.max_tokens != 0, "the prompt", param)
         check_ids(params, self.vocab_size)
         stop_ids = frozenset(params.stop_token_ids or ()).union(() if params.ignore_eos else self._eos_token_ids)
         grammar = self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
@@ -88,10 +105,13 @@ class Inputs:
     def _checked(self, ids: Sequence[Any], field: str, param: str) -> list[int]:
         if not ids:
             raise InvalidInputError(f"{field} is empty: it needs at least one token", param)
-        if len(ids) >= self.max_model_len:
+        self._require_room(len(ids), 0, field, param)
+        return token_ids(ids, self.vocab_size, field, param)
+
+    def _require_room(self, length: int, reply: int, field: str, param: str) -> None:
+        if length + reply > self.max_model_len:
             raise ContextLengthError(
-                f"{field} has {len(ids)} tokens, but prompt and reply together must fit in "
+                f"{field} has {length} tokens, but prompt and reply together must fit in "
                 f"max_model_len={self.max_model_len}{self._limit_note}",
                 param,
             )
-        return token_ids(ids, self.vocab_size, field, param)

@@ -23,6 +23,7 @@ from .runner.runner import Runner
 from .runner.warmup import run_worst_step
 from .sampling.sampler import Sampler
 from .scheduler.scheduler import MAX_EXTRA_ROWS
+from .text.chat import read_template
 from .text.tokenizer import Tokenizer
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Loaded(NamedTuple):
 
 
 def load(config: EngineConfig) -> Loaded:
+    chat_template = read_template(config.chat_template) if config.chat_template else None
     checkpoint = open_checkpoint(config.model, config.revision)
     context = config.max_model_len or checkpoint.spec.max_positions
     if context > checkpoint.spec.max_positions:
@@ -77,7 +79,7 @@ def load(config: EngineConfig) -> Loaded:
     pool_tokens = num_blocks * config.block_size
     if pool_tokens < context:
         _log.warning("max_model_len is cut from %d to the %d tokens that the KV pool holds", context, pool_tokens)
-    inputs = Inputs(checkpoint, tokenizer, min(context, pool_tokens), pool_tokens)
+    inputs = Inputs(checkpoint, tokenizer, min(context, pool_tokens), pool_tokens, chat_template)
 
     loaded = Loaded(inputs, runners[0], sampler, num_blocks, budget, speculation, runners[1] if drafts else None)
     _log.info("%s", _summary(config, placement, loaded, block_bytes))

@@ -1,10 +1,11 @@
 """One generation in progress: takes its tokens one at a time, and decides when it is over."""
 
 from collections.abc import Callable
+from typing import Any
 
 from microengine_kernels.rows import NO_TOKEN
 
-from .outputs import CompletionOutput, FinishReason, TokenLogprob
+from .outputs import CompletionOutput, FinishReason
 from .sampling.rows import Draw
 from .sampling.sampler import Sample, Score
 from .sampling.state import SamplingState
@@ -26,19 +27,30 @@ class Request(Sequence):
     ) -> None:
         params, prompt = sampling.params, sampling.prompt_token_ids
         max_length = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
+        if params.max_tokens == 0:  # one token is drawn and dropped, which ends the prompt's step like any other
+            max_length = len(prompt) + 1
         super().__init__(prompt, max_length, params.priority, params.cache_salt)
         self._scores_prompt = params.prompt_logprobs is not None and sampling.choice == 0
         if self._scores_prompt:
             self.num_unscored = len(prompt) - 1
         self.sampling = sampling
+        self.at_fault = False  # whether its own options made it fail
+        self.arrived_at = 0.0
+        self.started_at: float | None = None
+        self.heard_at: float | None = None  # when its latest delta was observed
         self._tokenizer, self._stop_ids = tokenizer, stop_ids
         self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
     def accept(self, sample: Sample) -> bool:
         """Returns whether the request is over. Stop ids count first, then stop strings, then length."""
         token, sampling, params = sample.token, self.sampling, self.sampling.params
+        if params.max_tokens == 0:
+            self._end("length", prompt_logprobs=sampling.prompt_logprobs if self._scores_prompt else None)
+            return True
         if token == NO_TOKEN:
-            self.fail(sampling.why_no_token())
+            fault = sampling.error or (sampling.masks and sampling.masks.fault(sampling.output))
+            self.at_fault = bool(fault)
+            self.fail(fault or "the model produced logits that are not finite")
             return True
         self.token_ids.append(token)
         sampling.record(token)
@@ -66,18 +78,13 @@ class Request(Sequence):
         return finish_reason is not None
 
     def fail(self, error: str) -> None:
-        text = self._detokenizer.push(b"", last=True)
-        logprobs: list[TokenLogprob] | None = None if self.sampling.params.logprobs is None else []
-        self.listener(
-            CompletionOutput(
-                index=self.sampling.choice,
-                text=text,
-                token_ids=[],
-                logprobs=logprobs,
-                finish_reason="error",
-                error=error,
-            )
-        )
+        self._end("error", error=error)
+
+    def _end(self, reason: FinishReason, **fields: Any) -> None:
+        """A last delta with no token."""
+        text, index = self._detokenizer.push(b"", last=True), self.sampling.choice
+        fields["logprobs"] = None if self.sampling.params.logprobs is None else []
+        self.listener(CompletionOutput(index=index, text=text, token_ids=[], finish_reason=reason, **fields))
 
 
 def logit_rows(plan: Plan[Request]) -> tuple[list[Draw], list[Score]]:

@@ -1,6 +1,8 @@
 import functools
+import io
 import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ import transformers
 import tiny_checkpoints
 from helpers import REAL_MODEL
 from microengine import Engine
+from microengine.cli import main as cli
 from microengine_kernels import gpu
 
 transformers.logging.disable_progress_bar()
@@ -36,6 +39,18 @@ def engine(tiny):
 def real_engine():
     with Engine(REAL_MODEL) as engine:
         yield engine
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    """Runs the command line, and returns its status, output and errors."""
+
+    def run(*arguments, stdin=b""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        return cli.main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

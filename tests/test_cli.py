@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import re
 import signal
 import socket
@@ -15,19 +16,10 @@ from microengine import Engine
 from microengine.cli import main as cli
 from microengine.cli.flags import read_config
 from microengine.cli.workloads import WORKLOADS
+from serving import serving
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 GREEDY = ["--temperature", "0", "--max-tokens", "8", "--ignore-eos"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch):
-    def run(*arguments, stdin=b""):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        return cli.main([str(argument) for argument in arguments]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -126,17 +118,70 @@ def test_bench_throughput(run, tiny):
     assert (status, {name: len(runs) for name, runs in json.loads(out).items()}) == (0, dict.fromkeys(WORKLOADS, 2))
 
 
-def test_serve_answers_and_stops_on_ctrl_c(tiny, tmp_path, expected):
-    command = [sys.executable, "-m", "microengine", "serve", tiny(), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
+    command = [sys.executable, "-m", "microengine", "serve", tiny(), "--port", "0", "--served-model-name", "m"]
+    environment, key = os.environ | {"MICROENGINE_API_KEY": "k"}, {"Authorization": "Bearer k"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, env=environment) as process:
         try:
-            url = next(line.split()[-1] for line in process.stderr if line.startswith("serving on"))
-            body = {"prompt": "héllo", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
-            assert httpx.post(f"{url}/completions", json=body).json()["choices"][0]["text"] + "\n" == expected
-            process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=60)[1] == ""
+            url = next(line.split()[-1] for line in process.stderr if line.startswith("serving on")) + "/completions"
+            body = {"model": "m", "prompt": "héllo", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+            assert httpx.post(url, json=body).status_code == 401
+            assert httpx.post(url, json=body, headers=key).json()["choices"][0]["text"] + "\n" == expected
+            long = body | {"max_tokens": 2000, "n": 4, "temperature": 1, "stream": True}
+            with httpx.stream("POST", url, json=long, headers=key) as response:
+                process.send_signal(signal.SIGTERM)
+                assert response.read().endswith(b"data: [DONE]\n\n")
+            log = re.sub(r" [0-9.]+ s", "", process.communicate(timeout=60)[1]).splitlines()
+            assert log == [f"POST /v1/completions {end}" for end in ("401", "200 6+8 tokens", "200 6+8000 tokens")]
+            assert process.returncode == 0
         finally:
             process.kill()
+
+
+def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_reply(run, tiny, monkeypatch):
+    asked, stream = [], Engine.stream
+
+    def interrupted_once(self, messages, params):
+        asked.append([(message["role"], message["content"]) for message in messages])
+        for count, delta in enumerate(stream(self, messages, params)):
+            if len(asked) == 1 and count == 2:
+                signal.raise_signal(signal.SIGINT)
+            yield delta
+
+    monkeypatch.setattr(Engine, "stream", interrupted_once)
+    typed = b"one\n\n" + b"x" * 3000 + b"\ntwo\n/clear\nthree\n"
+    status, out, err = run("chat", tiny(), "--system", "s", "--allowed-token-ids", 64, *GREEDY, stdin=typed)
+    assert (status, out.split()) == (0, ["aa", "a" * 8, "a" * 8]) and "max_model_len=2048" in err.splitlines()[-1]
+    assert asked[2] == [("system", "s"), ("user", "one"), ("assistant", "aa"), ("user", "two")]
+    assert asked[3] == [("system", "s"), ("user", "three")]
+
+
+def test_a_chat_template_from_a_file(run, tiny, tmp_path, expected):
+    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}", encoding="utf-16")
+    assert run("generate", tiny(), "--chat", "--chat-template", template, "--prompt", "héllo", *GREEDY)[1] == expected
+    for given, cause in (("missing.jinja", "cannot read"), ("{{ messages", "invalid at line 1")):
+        status, _, err = run("generate", tiny(), "--chat-template", given, "--prompt", "a")
+        assert status == 2 and cause in err
+
+
+@pytest.mark.parametrize("endpoint", ["completions", "chat"])
+def test_bench_serve(run, tiny, tmp_path, endpoint):
+    with serving(tiny(), api_key="k") as server:
+        flags = ["bench", "serve", "--base-url", f"{server.http.base_url}/v1", "--endpoint", endpoint, "--input-len", 3]
+        flags += ["--num-prompts", 6, "--request-rate", 500, "--json"]
+        status, out, _ = run(*flags, "--api-key", "k", "--output-len", 30, "--plot", tmp_path / "p.png")
+        report = json.loads(out)
+        assert (status, report["completed"]) == (0, 6) and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+        assert report["output_tokens_per_second"] * report["seconds"] == pytest.approx(180)
+        assert all(0 <= each["p50"] <= each["p90"] <= each["p99"] for each in report["latency_ms"].values())
+        status, out, err = run(*flags, "--api-key", "k", "--output-len", 999)
+        assert (status, json.loads(out)["failed"]) == (1, 6) and "HTTP 400" in err
+        assert run(*flags)[0] == 2
+
+
+def test_bench_sampler(run):
+    status, out, _ = run("bench", "sampler", "--rows", 2, "--vocab-size", 300, "--repeats", 1, "--json")
+    assert status == 0 and [json.loads(line)["logits"] for line in out.splitlines()] == ["peaked", "flat"]
 
 
 def test_without_the_extension_the_engine_runs_and_says_so(run, tiny, expected, monkeypatch):

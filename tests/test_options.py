@@ -27,7 +27,7 @@ def test_a_parameter_that_is_not_finite(name, value):
         (SamplingParams, {"top_p": 0}, "top_p=0 .* > 0"),
         (SamplingParams, {"top_k": 1.5}, "top_k=1.5 .*int"),
         (SamplingParams, {"presence_penalty": 2.5}, "<= 2"),
-        (SamplingParams, {"max_tokens": 0}, ">= 1"),
+        (SamplingParams, {"max_tokens": -1}, ">= 0"),
         (SamplingParams, {"max_tokens": True}, "got `bool`"),
         (SamplingParams, {"stop": [""]}, "length >= 1"),
         (SamplingParams, {"seed": "1"}, "seed='1'"),

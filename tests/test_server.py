@@ -1,46 +1,19 @@
 """The server on a loopback socket, through the official client and raw HTTP."""
 
-import contextlib
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import httpx
 import openai
 import pytest
-import uvicorn
 
 from helpers import count_steps, is_idle, reply, wait_until
-from microengine import Engine, EngineConfig, SamplingParams
-from microengine.core import EngineCore
-from microengine.driver import Driver
-from microengine.server.app import create_app
+from microengine import Engine, SamplingParams
+from serving import GREEDY, HI, serving
 
 # The client has deprecated its completions call, which lm-eval and others still use.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
-
-HI = [{"role": "user", "content": "Hi"}]
-GREEDY = {"model": "tiny", "temperature": 0}
-
-
-@contextlib.contextmanager
-def serving(model):
-    driver = Driver(EngineCore(EngineConfig(model=str(model), max_model_len=128, max_num_batched_tokens=16)))
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.closing(driver):
-        server = uvicorn.Server(uvicorn.Config(create_app(driver, "tiny"), log_config=None))
-        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        thread.start()
-        address = listener.getsockname()
-        url = f"http://127.0.0.1:{address[1]}"
-        with (
-            httpx.Client(base_url=url) as http,
-            openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
-        ):
-            yield SimpleNamespace(core=driver.core, address=address, http=http, client=client)
-        server.should_exit = True
-        thread.join()
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +119,32 @@ def test_nulls_and_harmless_extras_pass(server):
         ("completions", {"prompt": "a", "temprature": 1}, 400, "temprature", None),
         ("completions", {"prompt": "a", "top_p": 2}, 400, "top_p", None),
         ("completions", {"prompt": "a", "self": 2}, 400, "self", None),
-        ("completions", {"prompt": "a", "echo": True}, 400, "echo", None),
+        ("completions", {"prompt": "a", "best_of": 2}, 400, "best_of", None),
+        ("completions", {"prompt": "a", "n": 129}, 400, "n", None),
+        ("completions", {"prompt": ["a"] * 9, "n": 128}, 400, "n", None),
+        ("completions", {"prompt": ["a"] * 1025}, 400, "prompt", None),
+        ("completions", {"prompt": "a", "stop": ["x"] * 65}, 400, "stop", None),
+        ("completions", {"prompt": "a", "stop": "x" * 20000}, 400, "stop", None),
+        ("completions", {"prompt": "a", "guided_regex": "x" * 600000}, 400, "structured_outputs", None),
+        ("completions", {"prompt": "a", "metadata": json.loads("[" * 65 + "]" * 65)}, 400, None, None),
+        ("completions", {"prompt": "a" * 2**21}, 400, "prompt", "context_length_exceeded"),
+        ("completions", {"prompt": "a", "guided_regex": "ab", "bad_words": ["b"]}, 400, None, None),
+        ("completions", {"prompt": "a", "logits_processors": ["os.system"]}, 400, "logits_processors", None),
+        ("chat/completions", {"messages": HI, "tool_choice": "required"}, 400, "tool_choice", None),
+        (
+            "chat/completions",
+            {"messages": HI, "response_format": {"type": "json_schema"}},
+            400,
+            "response_format",
+            None,
+        ),
+        (
+            "chat/completions",
+            {"messages": HI, "chat_template_kwargs": {"chat_template": "x"}},
+            400,
+            "chat_template_kwargs",
+            None,
+        ),
         ("completions", {"prompt": "a", "n": 0, "stream": True}, 400, "n", None),
         ("completions", {"prompt": "a", "stream_options": {}}, 400, "stream_options", None),
         ("completions", {"prompt": "a", "model": "other"}, 404, "model", "model_not_found"),
@@ -191,7 +189,7 @@ def test_a_client_that_leaves_is_gone_after_the_step(server, monkeypatch, stream
     monkeypatch.setattr(core.runner, "forward", lambda batch: gate.wait(60) and forward(batch))
     wait_until(lambda: is_idle(core))
     steps = count_steps(core)
-    body = json.dumps({"prompt": [[1] * prompt_length] * 3, "stream": stream, "ignore_eos": True}).encode()
+    body = json.dumps({"prompt": [1] * prompt_length, "n": 3, "stream": stream, "ignore_eos": True}).encode()
     with socket.create_connection(server.address) as connection:
         connection.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)

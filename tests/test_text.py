@@ -148,7 +148,7 @@ def test_special_token_text_in_a_message_stays_text(request, which, attack):
         ([{"role": "user"}], r"messages\[0\].content must be a string"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text parts"),
         ([{"role": "user", "content": "\ud800"}], "lone surrogate"),
-        ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool calls"),
+        ([{"role": "assistant", "content": "", "tool_calls": [{}]}], "tool_calls must hold functions"),
     ],
 )
 def test_bad_messages(tokenizer, messages, cause):

@@ -1,7 +1,6 @@
 """Makes command-line flags of an options struct, and reads the same names from a TOML file."""
 
 import argparse
-import codecs
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from msgspec import inspect
 
 from ..errors import InvalidInputError
 from ..options import Options, reject_unknown
+from ..text.encoding import decode_text
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
 
@@ -26,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, options: type[Options
         description = (field.type.extra_json_schema or {})["description"]
         if field.default not in (None, ()) and field.default is not False:
             description += f" (default: {field.default})"
+        description = description.replace("%", "%%")
         flag = "--" + field.name.replace("_", "-")
         group.add_argument(flag, help=description, default=argparse.SUPPRESS, **_parsing(field.type.type))
 
@@ -50,16 +51,6 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
         return {"choices": kind.values}
     parser = _PARSERS.get(type(kind), str)
     return {"type": parser, "metavar": "TEXT" if parser is str else "N"}
-
-
-def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write with a byte-order mark."""
-    encoding = "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InvalidInputError(f"{source} is not UTF-8 (line {line}): save it as UTF-8") from None
 
 
 def read_config(path: Path, structs: list[type[Options]]) -> dict[str, Any]:

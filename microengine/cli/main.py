@@ -12,11 +12,14 @@ from ..config import EngineConfig
 from ..errors import InvalidInputError
 from ..options import Options, reject_unknown
 from ..sampling.params import SamplingParams
+from ..server.options import ServeOptions
 from .bench import BenchOptions, SamplerBenchOptions, sampler, throughput
+from .chat import ChatCommandOptions, chat
 from .doctor import DoctorOptions, doctor
 from .flags import add_flags, pick, read_config
 from .generate import GenerateOptions, generate
-from .serve import ServeOptions, serve
+from .load import LoadOptions, load
+from .serve import serve
 
 
 class _Parser(argparse.ArgumentParser):
@@ -44,11 +47,13 @@ def _parser() -> _Parser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_command(commands, "serve", serve, server=ServeOptions, engine=EngineConfig)
     _add_command(commands, "generate", generate, input=GenerateOptions, sampling=SamplingParams, engine=EngineConfig)
+    _add_command(commands, "chat", chat, chat=ChatCommandOptions, sampling=SamplingParams, engine=EngineConfig)
     _add_command(commands, "doctor", doctor, doctor=DoctorOptions)
     bench = commands.add_parser("bench", help="Measure the engine's speed.")
     kinds = bench.add_subparsers(required=True, metavar="KIND")
     _add_command(kinds, "throughput", throughput, benchmark=BenchOptions, engine=EngineConfig)
     _add_command(kinds, "sampler", sampler, benchmark=SamplerBenchOptions)
+    _add_command(kinds, "serve", load, load=LoadOptions)
     return parser
 
 

@@ -1,15 +1,16 @@
 """`microengine serve`."""
 
 import contextlib
+import ipaddress
 import logging
+import os
+import signal
 import socket
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
-from ..options import Options
+from ..server.options import API_KEY_VARIABLE, ServeOptions
 from .flags import pick
 
 _log = logging.getLogger(__name__)
@@ -17,15 +18,10 @@ _log = logging.getLogger(__name__)
 _DEFAULT_STEP_MS = 250
 
 
-class ServeOptions(Options, frozen=True, kw_only=True):
-    host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="the port to listen on; 0 takes a free one")] = 8000
-
-
 def _listen(options: ServeOptions) -> socket.socket:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     try:
-        listener = socket.create_server((options.host, options.port), family=family)
+        listener = socket.create_server((options.host, options.port), family=family, backlog=4096)
     except (OSError, TypeError) as error:
         raise InvalidInputError(f"cannot listen on {options.host}:{options.port}: {one_line(error)}", "port") from None
     # Connections inherit this. Without it a small event can wait 40 ms for the last one's acknowledgement.
@@ -35,7 +31,7 @@ def _listen(options: ServeOptions) -> socket.socket:
 
 def serve(values: dict[str, Any]) -> int:
     """Serve a model over the OpenAI HTTP API."""
-    values = {"max_step_ms": _DEFAULT_STEP_MS} | values
+    values = {"max_step_ms": _DEFAULT_STEP_MS, "api_key": os.environ.get(API_KEY_VARIABLE)} | values
     options, config = ServeOptions(**pick(values, ServeOptions)), EngineConfig(**pick(values, EngineConfig))
     with _listen(options) as listener:  # first, so that a busy port does not wait for the model
         import uvicorn
@@ -46,7 +42,15 @@ def serve(values: dict[str, Any]) -> int:
 
         with contextlib.closing(Driver(EngineCore(config))) as driver:
             host = f"[{options.host}]" if ":" in options.host else options.host
-            _log.info("serving on http://%s:%d/v1", host, listener.getsockname()[1])
-            settings = uvicorn.Config(create_app(driver, config.model), log_level="warning", lifespan="off")
-            uvicorn.Server(settings).run([listener])
+            address, port = listener.getsockname()[:2]
+            if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
+                _log.warning("anyone who can reach this address may use the server: set --api-key")
+            app, patience = create_app(driver, config.model, options), options.shutdown_timeout
+            server = uvicorn.Server(
+                uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience)
+            )
+            # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            _log.info("serving on http://%s:%d/v1", host, port)
+            server.run([listener])
     return 0

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Collection, Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
@@ -10,6 +11,8 @@ from ..errors import InvalidInputError, one_line
 from ..text.tokenizer import Tokenizer
 from .params import StructuredOutputsParams
 
+# Where any whitespace may go, a small model can fill its reply with it.
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -21,9 +24,7 @@ def _source(params: StructuredOutputsParams) -> str:
     if params.grammar is not None:
         return grammar_from("grammar", params.grammar)
     schema = {"type": "object"} if params.json is None else params.json
-    # Where any whitespace may go, a small model can fill its reply with it.
-    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    return LLMatcher.grammar_from_json_schema(schema, defaults=layout)  # type: ignore[arg-type]
+    return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_LAYOUT)  # type: ignore[arg-type]
 
 
 class Grammar:
@@ -59,8 +60,14 @@ class GrammarCompiler:
         """Takes about a second, so it waits for the first request that needs it."""
         if not self._eos_token_ids:
             raise ValueError("the model has no end-of-sequence token")
-        tokenizer = self._tokenizer
-        return LLTokenizer(tokenizer.backend.to_str(), n_vocab=tokenizer.num_tokens, eos_token=self._eos_token_ids)
+        definition = json.loads(self._tokenizer.backend.to_str())
+        # llguidance takes any added token in angle brackets for a special one, but `<tool_call>` is text.
+        if isinstance(vocabulary := definition["model"].get("vocab"), dict):
+            added = definition["added_tokens"]
+            tags = [token for token in added if not token["special"] and re.fullmatch("<[!-~]+>", token["content"])]
+            vocabulary.update({token["content"]: token["id"] for token in added if token["special"] or token in tags})
+            definition["added_tokens"] = [token for token in added if token not in tags]
+        return LLTokenizer(json.dumps(definition), n_vocab=self._tokenizer.num_tokens, eos_token=self._eos_token_ids)
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         try:

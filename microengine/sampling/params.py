@@ -39,7 +39,7 @@ class SamplingParams(Options, frozen=True, kw_only=True):
 
     n: Annotated[int, Meta(ge=1, le=1024, description="how many replies to draw")] = 1
     max_tokens: Annotated[
-        Annotated[int, Meta(ge=1)] | None,
+        Annotated[int, Meta(ge=0)] | None,
         Meta(description="the most tokens to generate; the context also ends a reply"),
     ] = 256
     min_tokens: Annotated[int, Meta(ge=0, description="nothing stops the reply before this many tokens")] = 0

@@ -66,6 +66,3 @@ class SamplingState:
             index = self._index_of[token]
             self.entries[3 * index + 1] = max(self.entries[3 * index + 1], 0) + 1
             self.changed.add(index)
-
-    def why_no_token(self) -> str:
-        return self.error or (self.masks and self.masks.fault(self.output)) or "the logits are not finite"

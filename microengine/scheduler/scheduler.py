@@ -44,7 +44,7 @@ class Scheduler(Generic[S, T]):
     ) -> None:
         self.pool, self.cost, self.budget = pool, CostModel(), max_num_batched_tokens
         self.step_seconds = 0.9e-3 * max_step_ms if max_step_ms else math.inf  # a little is left for noise
-        self.num_preemptions = self.num_cached = self.num_drafted = self.num_accepted = 0
+        self.num_preemptions = self.num_prompt_tokens = self.num_cached = self.num_drafted = self.num_accepted = 0
         self.running: list[S] = []  # by rank
         self.waiting: set[S] = set()
         self._queue: list[tuple[tuple[int, int], S]] = []  # a heap of the waiting, and of some that were aborted
@@ -181,6 +181,7 @@ class Scheduler(Generic[S, T]):
         if not sequence.num_admissions:
             sequence.num_cached = num_cached
             self.num_cached += num_cached
+            self.num_prompt_tokens += sequence.prompt_length
         sequence.num_computed = num_cached
         sequence.num_admissions += 1
         self.waiting.remove(sequence)

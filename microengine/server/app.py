@@ -1,110 +1,134 @@
 """The HTTP routes."""
 
 import asyncio
-import reprlib
 import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
+import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
-from starlette.requests import Request as HttpRequest
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from ..driver import Driver
-from ..errors import ContextLengthError, InvalidInputError
-from ..request import Request
-from .choices import ChatWriter, CompletionWriter
-from .protocol import Body, ChatBody, CompletionBody, parse_body
-from .reply import Reply, error_body, json_response
+from . import responses
+from .api import Api
+from .call import Call
+from .metrics import Metrics
+from .middleware import LogRequests, RequireKey
+from .options import ServeOptions
+from .protocol import Json, decode_json
+from .responses import Reply, error_response, json_response
 
-_COMPLETION_MAX_TOKENS = 16
-
-
-class _UnknownModelError(InvalidInputError):
-    pass
+_SMALL_BODY = 1 << 15
 
 
 class _Routes:
-    def __init__(self, driver: Driver, model: str) -> None:
-        self._driver, self._model = driver, model
-        self._inputs = driver.core.inputs
+    def __init__(self, api: Api, options: ServeOptions) -> None:
+        self._api, self._options, self._core = api, options, api.driver.core
+        self._metrics = Metrics(self._core, api.model)
+        api.driver.observe = self._metrics.observe
         self._started = int(time.time())
+        self._load = 0  # calls being read or checked, and choices being answered
+        # Large bodies queue for a thread of their own, so that they hold up neither streams nor small requests.
+        self._for_large, self._for_small = ThreadPoolExecutor(1, "large-body"), ThreadPoolExecutor(4, "small-body")
 
-    async def health(self, _: HttpRequest) -> Response:
+    async def health(self, _: Request) -> Response:
         self._require_running()
         return Response()
 
-    async def models(self, _: HttpRequest) -> Response:
-        card = {"id": self._model, "object": "model", "created": self._started, "owned_by": "microengine"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": self._inputs.max_model_len}]})
+    async def metrics(self, _: Request) -> Response:
+        content = prometheus_client.generate_latest(self._metrics.registry)
+        return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
-    # Parsing and tokenising leave the event loop, so that a long prompt holds up no stream.
-    async def completions(self, http: HttpRequest) -> Response:
-        return await asyncio.to_thread(self._complete, await http.body())
+    async def models(self, _: Request) -> Response:
+        card = {"id": self._api.model, "object": "model", "created": self._started, "owned_by": "microengine"}
+        return json_response({"object": "list", "data": [card | {"max_model_len": self._api.inputs.max_model_len}]})
 
-    async def chat_completions(self, http: HttpRequest) -> Response:
-        return await asyncio.to_thread(self._chat, await http.body())
+    def post(self, handle: Callable[[Any], Call | Json]) -> Callable[[Request], Awaitable[Response]]:
+        async def route(http: Request) -> Response:
+            try:
+                self._require_running()
+                self._take_room(1)
+                try:
+                    content = await self._read(http)
+                    pool = self._for_small if len(content) <= _SMALL_BODY else self._for_large
+                    result = await asyncio.get_running_loop().run_in_executor(
+                        pool, lambda: handle(decode_json(content))
+                    )
+                finally:
+                    self._give_room(1)
+                if not isinstance(result, Call):
+                    return json_response(result)
+                self._take_room(count := len(result.requests))
+                return Reply(result, lambda: self._give_room(count))
+            except Exception as error:
+                return error_response(error)
 
-    def _complete(self, content: bytes) -> Reply:
-        body = parse_body(content, CompletionBody)
-        self._check(body)
-        prompts = self._inputs.encode_all(body.prompt)
-        requests = [request for _, ids in prompts for request in self._requests(body, ids, _COMPLETION_MAX_TOKENS)]
-        return Reply(self._driver, self._model, body, requests, CompletionWriter)
-
-    def _chat(self, content: bytes) -> Reply:
-        body = parse_body(content, ChatBody)
-        self._check(body)
-        requests = self._requests(body, self._inputs.encode_chat(body.messages), None)
-        return Reply(self._driver, self._model, body, requests, ChatWriter)
+        return route
 
     def _require_running(self) -> None:
-        if self._driver.core.closed:
+        if self._core.closed:
             raise HTTPException(503, "the engine has stopped")
 
-    def _check(self, body: Body) -> None:
-        self._require_running()
-        if body.model not in (None, self._model):
-            raise _UnknownModelError(
-                f"model {reprlib.repr(body.model)} is not served here; use {self._model!r}", "model"
-            )
+    def _take_room(self, count: int) -> None:
+        """An idle server takes any call, or one with more choices than the limit could never run."""
+        if self._load and self._load + count > self._options.max_queued_requests:
+            message = f"the server holds its limit of {self._options.max_queued_requests} requests"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._load += count
 
-    def _requests(self, body: Body, ids: list[int], default_max_tokens: int | None) -> list[Request]:
-        params = self._inputs.default_params.replace(**{"max_tokens": default_max_tokens} | body.sampling)
-        limit = self._inputs.max_model_len
-        if "max_tokens" in body.sampling and len(ids) + (params.max_tokens or 0) > limit:
-            raise ContextLengthError(
-                f"the prompt has {len(ids)} tokens and max_tokens is {params.max_tokens}, "
-                f"but together they must fit in max_model_len={limit}",
-                "max_tokens",
-            )
-        return self._inputs.requests(ids, params)
+    def _give_room(self, count: int) -> None:
+        self._load -= count
 
-
-async def _error_response(_: HttpRequest, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return json_response(error_body(error.status_code, error.detail), error.status_code, error.headers)
-    if isinstance(error, _UnknownModelError):
-        return json_response(error_body(404, str(error), error.param, "model_not_found"), 404)
-    if isinstance(error, InvalidInputError):
-        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-        return json_response(error_body(400, str(error), error.param, code), 400)
-    if isinstance(error, ClientDisconnect):
-        return json_response(error_body(400, "the body was cut short"), 400)
-    return json_response(error_body(500, "internal error; see the server's log"), 500)
+    async def _read(self, http: Request) -> bytes:
+        limit, content = self._options.max_body_bytes, bytearray()
+        too_large = HTTPException(413, f"the body is limited to {limit} bytes")
+        if int(http.headers.get("content-length", 0)) > limit:
+            raise too_large
+        try:
+            async with asyncio.timeout(responses.PATIENCE_SECONDS):
+                async for chunk in http.stream():
+                    if len(content) + len(chunk) > limit:
+                        raise too_large
+                    content += chunk
+        except TimeoutError:
+            raise HTTPException(408, f"the body did not arrive in {responses.PATIENCE_SECONDS:g} seconds") from None
+        except ClientDisconnect:
+            raise HTTPException(400, "the body was cut short") from None
+        return bytes(content)
 
 
-def create_app(driver: Driver, model: str) -> Starlette:
-    routes = _Routes(driver, model)
+async def _handle_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+def create_app(driver: Driver, model: str, options: ServeOptions) -> Starlette:
+    api = Api(driver, options.served_model_name or model)
+    routes, middleware = _Routes(api, options), [Middleware(LogRequests)]
+    if options.allowed_origins:  # outside the key check, since a browser's preflight carries no key
+        anything = {"allow_methods": ["*"], "allow_headers": ["*"]}
+        middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **anything))  # type: ignore[arg-type]
+    if options.api_key is not None:
+        middleware.append(Middleware(RequireKey, options.api_key))
+    posts = {
+        "/v1/completions": routes.post(api.completion),
+        "/v1/chat/completions": routes.post(api.chat),
+        "/tokenize": routes.post(api.tokenize),
+        "/detokenize": routes.post(api.detokenize),
+    }
     return Starlette(
         routes=[
-            Route("/health", routes.health),
+            *(Route(path, route, methods=["POST"]) for path, route in posts.items()),
             Route("/v1/models", routes.models),
-            Route("/v1/completions", routes.completions, methods=["POST"]),
-            Route("/v1/chat/completions", routes.chat_completions, methods=["POST"]),
+            Route("/health", routes.health),
+            Route("/metrics", routes.metrics),
         ],
-        exception_handlers=dict.fromkeys(
-            [HTTPException, InvalidInputError, ClientDisconnect, Exception], _error_response
-        ),
+        middleware=middleware,
+        exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
     )

@@ -20,12 +20,12 @@ class Detokenizer:
         if matches and may_stop:
             end, start, self.matched_stop = min(matches)  # the one that completes first
             return text[: end if self._keep_stop else start]
-        certain = len(text) if last else min((_undecided_from(text, stop) for stop in self._stops), default=len(text))
+        certain = len(text) if last else min((undecided_from(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
 
 
-def _undecided_from(text: str, stop: str) -> int:
+def undecided_from(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop`, and is not all of it, starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

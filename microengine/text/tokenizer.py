@@ -1,6 +1,7 @@
 """Text to ids, and ids to bytes."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from ..errors import InvalidInputError, ModelLoadError, one_line
+from ..errors import ContextLengthError, InvalidInputError, ModelLoadError, one_line
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -43,15 +44,30 @@ class Tokenizer:
         self._added = self.backend.get_added_tokens_decoder()
         self.special_tokens = {index: token for index, token in self._added.items() if token.special}
         self.eos_token_id: int | None = self.pretrained.eos_token_id
-        ids = set(self.backend.get_vocab().values())
+        vocabulary = self.backend.get_vocab()
+        ids = set(vocabulary.values())
+        self._longest_token = max(map(len, vocabulary))
+        self._most_characters = math.inf
         self.num_tokens: int = 1 + max(ids)
         self.missing_ids = [token for token in range(self.num_tokens) if token not in ids]
         decoder = self.backend.decoder
         self._decoders = _decoder_types(json.loads(decoder.__getstate__())) if decoder else set()
         self._bytes: dict[int, bytes] = {}
 
+    def limit_to(self, max_model_len: int) -> None:
+        """Text that no tokens could fit in the context is refused without the seconds that tokenising it would take."""
+        self._most_characters = max(max_model_len * self._longest_token, 1 << 20)
+
+    def check(self, text: str, field: str = "prompt") -> None:
+        if len(text) > self._most_characters:
+            raise ContextLengthError(f"{field} has {len(text)} characters, far more than the context holds", field)
+        require_unicode(text, field)
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self.backend.decode(token_ids, skip_special_tokens=False))
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        require_unicode(text, "prompt")
+        self.check(text)
         # The batch call is the one that releases the GIL.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
