@@ -1,7 +1,6 @@
 """A server on a loopback socket, in this process."""
 
 import contextlib
-import socket
 import threading
 from types import SimpleNamespace
 
@@ -10,6 +9,7 @@ import openai
 import uvicorn
 
 from microengine import EngineConfig
+from microengine.cli.serve import _listen
 from microengine.core import EngineCore
 from microengine.driver import Driver
 from microengine.server.app import create_app
@@ -26,7 +26,7 @@ def serving(model, engine=None, **options):
             EngineConfig(model=str(model), **{"max_model_len": 128, "max_num_batched_tokens": 16} | (engine or {}))
         )
     )
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.closing(driver):
+    with _listen(ServeOptions(port=0)) as listener, contextlib.closing(driver):
         server = uvicorn.Server(uvicorn.Config(create_app(driver, "tiny", ServeOptions(**options)), log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

@@ -102,3 +102,8 @@ def test_resuming_after_a_kill_loses_and_doubles_nothing(run, tiny, tmp_path):
     assert [(line["line"], line["text"]) for line in results(target)] == [
         (n, o.text) for n, o in enumerate(expected, 1)
     ]
+
+
+def test_a_stray_nul_fails_its_line_and_is_not_taken_for_utf_16(generate):
+    _, (first, second), _ = generate("in.txt", b"fixed width\0\nplain\n", *GREEDY)
+    assert "not UTF-8 text" in first["error"]["message"] and second["usage"]["prompt_tokens"] == 5

@@ -25,7 +25,8 @@ TOOLS = [
 WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "São Paulo"}}\n</tool_call>'
 TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 THINKING_TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}"
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}"
     "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments.city }}{% endfor %}<|im_end|>{% endfor %}"
     "{{ opening }}"
 )

@@ -147,16 +147,18 @@ def random_value(rng, depth=0):
     [("completions", CompletionBody, {"prompt": "ab"}), ("chat/completions", ChatBody, {"messages": HI})],
 )
 def test_any_body_gets_a_200_or_a_4xx_in_the_envelope(tiny, route, kind, base):
-    rng, statuses = random.Random(0), []
+    rng, statuses, accepted = random.Random(0), [], [("seed", 0)]
     names = [*kind.__struct_fields__, *SamplingParams.__struct_fields__, "guided_json", "guided_grammar", "best_of"]
     with serving(tiny(), {"max_model_len": 400, "max_num_batched_tokens": 512}) as server:
         for _ in range(1200):
             body = base | {"max_tokens": 3, "stream": rng.random() < 0.3}
-            body |= {name: random_value(rng) for name in rng.sample(names, rng.randint(1, 3))}
+            field = rng.choice(names), random_value(rng)
+            body |= dict([*rng.choices(accepted, k=rng.randint(0, 4)), field])  # so that valid options meet
             response = server.http.post(f"/v1/{route}", json=body)
             statuses.append(response.status_code)
             if response.status_code == 200:
                 assert '"server_error"' not in response.text, body
+                accepted.append(field)
             else:
                 assert 400 <= response.status_code < 500, body
                 assert response.json()["error"].keys() == {"message", "type", "param", "code"}

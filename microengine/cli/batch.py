@@ -16,6 +16,7 @@ from ..config import EngineConfig
 from ..core import EngineCore
 from ..driver import Driver
 from ..errors import InvalidInputError
+from ..options import reject_unknown
 from ..server.api import Api
 from ..server.protocol import Json, decode_json
 from ..server.responses import describe_error
@@ -57,6 +58,7 @@ async def _answer(api: Api, record: Record, chat: bool, defaults: Json) -> Json:
         result["custom_id"] = body.pop("custom_id", body.pop("id", None))
         if is_batch_line := "body" in body:
             result["response"] = None
+            reject_unknown(body, ("method", "url", "body", "metadata"))
             if (
                 body.get("method", "POST") != "POST"
                 or not isinstance(url := body.get("url"), str)

@@ -31,7 +31,7 @@ def _open(path: Path) -> tuple[TextIO, str]:
     assert isinstance(file, io.BufferedReader)
     head = file.peek(_CHUNK)
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if encoding is None and b"\0" in head[:200]:  # UTF-16 with no mark: most of its zeros are high bytes
+    if encoding is None and head.count(0) > len(head) / 4:  # UTF-16 with no mark: most of its zeros are high bytes
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     # Bytes that are not UTF-8 become surrogates, which fail their own record only.
     settings = (encoding, "surrogatepass") if encoding else ("utf-8-sig", "surrogateescape")
@@ -47,9 +47,11 @@ def read_records(path: Path, form: str) -> Iterator[Record]:
                 form = "json" if named or _LOOKS_LIKE_JSON.match(head) else "text"
             spans_lines = form == "json" and re.match(r"\s*(\[|\{[ \t]*[\r\n])", head)
             for record in _values(file) if spans_lines else _lines(file, form == "json"):
-                undecodable = re.search("[\ud800-\udfff]", record.text)
+                undecodable = re.search("[\0\ud800-\udfff]", record.text)
                 yield (
-                    record._replace(text="", error="it is not UTF-8: save the file as UTF-8") if undecodable else record
+                    record._replace(text="", error="it is not UTF-8 text: save the file as UTF-8")
+                    if undecodable
+                    else record
                 )
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}", "input") from None
