@@ -42,7 +42,7 @@ def bytes_read(engine: Engine, workload: Workload) -> int:
     runner = engine._core.runner
     keys = sum(prompt * output + output * output // 2 for prompt, output in workload.lengths)
     steps = max(output for _, output in workload.lengths)
-    return keys * runner.block_bytes // runner.block_size + steps * runner.weight_bytes
+    return keys * runner.block_bytes // runner.block_size + steps * runner.model.weight_bytes
 
 
 def idle_share(engine: Engine, workload: Workload) -> float | None:

@@ -57,7 +57,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = None
     enable_prefix_caching: Annotated[bool, Meta(description="reuse the KV blocks of text seen before")] = True
     speculation: Annotated[
-        Literal["auto", "off", "ngram", "draft"],
+        Literal["auto", "off", "ngram", "draft", "mtp"],
         Meta(description="where drafts come from; auto is ngram if the output is exact to the bit, else off"),
     ] = "auto"
     draft_model: Annotated[_Name | None, Meta(description="a smaller model with the same tokenizer")] = None
@@ -70,13 +70,19 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     cpu_kernels: CpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
     enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0, le=64)]] | None,
+        Meta(description="the most media of each kind in a request (default: 4 images, 2 audio clips, 1 video)"),
+    ] = None
+    allowed_media_domains: Annotated[tuple[_Name, ...], Meta(description="a host that media may be fetched from")] = ()
+    allowed_local_media_path: Annotated[_Name | None, Meta(description="a folder that file: URLs may name")] = None
     trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.speculation == "draft" and self.draft_model is None:
             raise InvalidInputError("speculation='draft' needs a draft_model", "draft_model")
-        if self.draft_model and self.speculation in ("off", "ngram"):
+        if self.draft_model and self.speculation in ("off", "ngram", "mtp"):
             raise InvalidInputError(f"draft_model has no effect with speculation={self.speculation!r}", "draft_model")
         if self.num_speculative_tokens and self.speculation == "off":
             raise InvalidInputError("num_speculative_tokens has no effect with speculation='off'", "speculation")

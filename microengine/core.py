@@ -48,9 +48,9 @@ class EngineCore:
         self._trace = Trace(config.trace, clock) if config.trace else None
         loaded = load(config)
         self.inputs, self.runner, self.sampler = loaded.inputs, loaded.runner, loaded.sampler
-        pool = BlockPool(loaded.num_blocks, config.block_size, config.enable_prefix_caching)
+        pool = BlockPool(loaded.num_blocks, config.block_size, loaded.caches_prefixes)
         self.scheduler = Scheduler(
-            pool, config.max_num_seqs, loaded.token_budget, Request.accept, self._release, config.max_step_ms
+            pool, loaded.max_num_seqs, loaded.token_budget, Request.accept, self._release, config.max_step_ms
         )
         drafter = self._drafter(loaded)
         self._speculator = drafter and Speculator(drafter, self.scheduler, config.num_speculative_tokens)
@@ -122,6 +122,7 @@ class EngineCore:
                     self._trace.close()
                 device = self.runner.placement.device
                 del self.runner, self.sampler, self._speculator, self._in_flight
+                self.inputs.media = None
                 release_unused_memory(device)
 
     def _launch(self, plan: list[Span[Request]], unseen: Tensor | None) -> _Step | None:
@@ -146,6 +147,8 @@ class EngineCore:
             return None
         except BaseException:
             self.scheduler.rewind(plan)
+            if self.runner.model.seat_bytes:  # recurrent state cannot be taken back
+                self._fail([span.sequence for span in plan], "its step was interrupted")
             self.sampler.packer.forget()
             raise
         for row, span in enumerate(span for span in plan if span.samples):
@@ -175,7 +178,7 @@ class EngineCore:
     def _drafter(self, loaded: Loaded) -> Drafter | None:
         if loaded.draft_runner is None:
             return NgramDrafter() if loaded.speculation == "ngram" else None
-        share = loaded.draft_runner.weight_bytes / self.runner.weight_bytes
+        share = loaded.draft_runner.model.weight_bytes / self.runner.model.weight_bytes
         return DraftModel(loaded.draft_runner, self.sampler, self.scheduler, self.clock, share)
 
     def _read_inbox(self) -> None:

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .models.checkpoint import Checkpoint
@@ -12,38 +12,52 @@ from .sampling.grammar import GrammarCompiler
 from .sampling.masks import Masks
 from .sampling.params import SamplingParams, check_ids
 from .sampling.state import SamplingState
-from .text.chat import ChatEncoder, ChatOptions, Message
+from .scheduler.sequence import Media
+from .text.chat import ChatEncoder, ChatOptions, Medium, Message
 from .text.tokenizer import Tokenizer, require_unicode
+
+if TYPE_CHECKING:
+    from .media.encoder import MediaEncoder
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
+
+
+class _PromptWithMedia(list[int]):
+    media: Media
 
 
 class Inputs:
     """Safe to use from any thread."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        max_model_len: int,
-        pool_tokens: int,
-        chat_template: str | None,
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, chat_template: str | None, media: "MediaEncoder | None"
     ) -> None:
-        self.tokenizer = tokenizer
-        tokenizer.limit_to(max_model_len)
-        self.max_model_len = max_model_len
-        self.vocab_size = checkpoint.spec.vocab_size
+        self.tokenizer, self.media = tokenizer, media
+        self.vocab_size = checkpoint.vocab_size
         self.num_tokens = min(self.tokenizer.num_tokens, self.vocab_size)  # the ids that may be drawn
         try:
             self.default_params = SamplingParams(**checkpoint.sampling_defaults)
         except InvalidInputError as error:
             raise ModelLoadError(f"{checkpoint.folder / 'generation_config.json'}: {error}", "model") from error
-        self._limit_note = ", which is all that the KV pool holds" if max_model_len == pool_tokens else ""
-        self.chat = ChatEncoder(tokenizer, chat_template)
+        self.chat = ChatEncoder(tokenizer, chat_template or (media.chat_template if media else None))
         own_eos = self.tokenizer.eos_token_id
         self._eos_token_ids = checkpoint.eos_token_ids.union(() if own_eos is None else (own_eos,))
         self._grammars = GrammarCompiler(self.tokenizer, self.num_tokens, self._eos_token_ids)
+
+    def limit_to(self, max_model_len: int, pool_tokens: int) -> None:
+        self.max_model_len = max_model_len
+        self.tokenizer.limit_to(max_model_len)
+        self._limit_note = ", which is all that the KV pool holds" if max_model_len == pool_tokens else ""
+
+    def try_media(self, at_full_size: bool) -> None:
+        """Takes dummy media through the processor. At full size, for the memory profile, it encodes them too."""
+        if self.media is not None and (dummies := self.media.dummies(at_full_size)):
+            parts = [{"type": f"{kind}_url", f"{kind}_url": ""} for kind, values in dummies.items() for _ in values]
+            text, _ = self.chat.render([{"role": "user", "content": parts}], ChatOptions(), [])
+            inputs = self.media.process(text, dummies)
+            if at_full_size:
+                self.media.encode(inputs["input_ids"][0].tolist(), inputs)
 
     def encode(self, prompt: Prompt, field: str = "prompt", *, add_special_tokens: bool = True) -> list[int]:
         given = as_list(prompt)
@@ -70,7 +84,17 @@ class Inputs:
         ]
 
     def encode_chat(self, messages: Conversation, options: ChatOptions | None = None) -> list[int]:
-        return self._checked(self.chat.encode(messages, options or ChatOptions()), "the conversation", "messages")
+        encoder, media = self.media, list[Medium]()
+        text, has_stand_ins = self.chat.render(messages, options or ChatOptions(), media if encoder else None)
+        if encoder is None or not media:
+            return self._checked(self.chat.tokenize(text, has_stand_ins), "the conversation", "messages")
+        inputs = encoder.process(text, encoder.decode(media))
+        ids = inputs["input_ids"][0].tolist()
+        if has_stand_ins:
+            ids = self.chat.tokenize(self.tokenizer.decode(ids), True)
+        prompt = _PromptWithMedia(self._checked(ids, "the conversation, with its media,", "messages"))
+        prompt.media = encoder.encode(prompt, inputs)
+        return prompt
 
     def requests(
         self, prompt_token_ids: list[int], params: SamplingParams | None, param: str = "prompt"
@@ -92,6 +116,7 @@ class Inputs:
                 raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
             sampling = SamplingState(params, prompt_token_ids, masks, choice)
             requests.append(Request(sampling, self.max_model_len, self.tokenizer, stop_ids))
+            requests[-1].media = prompt_token_ids.media if isinstance(prompt_token_ids, _PromptWithMedia) else None
         return requests
 
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:

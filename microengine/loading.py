@@ -1,22 +1,29 @@
 """Loads the models, sizes their KV cache, and says what was chosen."""
 
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from microengine_kernels import select_backend
+
 from .config import EngineConfig
-from .errors import InvalidInputError, ModelLoadError
+from .errors import InvalidInputError, ModelLoadError, one_line
 from .inputs import Inputs
 from .models.checkpoint import Checkpoint, open_checkpoint
+from .models.load import load_models
+from .models.model import MAX_STATE_DRAFTS
+from .models.weights import Weights
 from .runner.attention import AttentionState
 from .runner.devices import Placement, place
 from .runner.memory import (
     LOWER_THE_LIMITS,
     DeviceMemory,
+    check_weights_fit,
     count_kv_blocks,
     device_memory,
     format_bytes,
+    free_bytes,
     release_unused_memory,
 )
 from .runner.runner import Runner
@@ -35,6 +42,8 @@ class Loaded(NamedTuple):
     sampler: Sampler
     num_blocks: int
     token_budget: int
+    max_num_seqs: int
+    caches_prefixes: bool
     speculation: str
     draft_runner: Runner | None
 
@@ -42,34 +51,39 @@ class Loaded(NamedTuple):
 def load(config: EngineConfig) -> Loaded:
     chat_template = read_template(config.chat_template) if config.chat_template else None
     checkpoint = open_checkpoint(config.model, config.revision)
-    context = config.max_model_len or checkpoint.spec.max_positions
-    if context > checkpoint.spec.max_positions:
+    context = config.max_model_len or checkpoint.max_positions
+    if context > checkpoint.max_positions:
         raise InvalidInputError(
-            f"max_model_len={context} is beyond the model's context of {checkpoint.spec.max_positions}", "max_model_len"
+            f"max_model_len={context} is beyond the model's context of {checkpoint.max_positions}", "max_model_len"
         )
     placement = place(config)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-    num_tokens = min(tokenizer.num_tokens, checkpoint.spec.vocab_size)
+    num_tokens = min(tokenizer.num_tokens, checkpoint.vocab_size)
     drafts = [_open_draft(config.draft_model, tokenizer, num_tokens)] if config.draft_model else []
-    at_start, speculation = _memory_at_start(config, placement.device), _speculation(config, placement)
+    at_start, speculation = _memory_at_start(config, placement.device), _speculation(config, placement, checkpoint)
     budget = config.max_num_batched_tokens or (4096 if placement.device.type == "cuda" else 512)
     graphed = decodes = {AttentionState.DECODE_ONLY: min(config.max_num_seqs, budget)}
     if speculation != "off":
         graphed = decodes | {AttentionState.SPEC_DECODE: min(config.max_num_seqs + MAX_EXTRA_ROWS, budget)}
     try:
-        runners = [Runner(config, each, placement) for each in (checkpoint, *drafts)]
+        runners, pretrained = _runners(config, checkpoint, placement)
+        runners += [_runners(config, draft, placement)[0][0] for draft in drafts]
+        seats = _count_seats(config, runners, placement.device)
+        inputs = Inputs(checkpoint, tokenizer, chat_template, _media_encoder(config, checkpoint, pretrained, placement))
+        inputs.try_media(at_full_size=placement.device.type != "cpu")
+        del pretrained
         sampler = Sampler(num_tokens, placement.cpu_kernels, placement.device, placement.offload)
 
         def allocate(num_blocks: int) -> None:
             for runner in runners:
-                runner.allocate(num_blocks)
+                runner.allocate(num_blocks, seats)
                 if not config.enforce_eager:
                     runner.record_graphs(context, graphed if runner is runners[0] else decodes)
 
         if placement.device.type != "cpu":  # the profile: everything but the pool, at its largest
             allocate(0)
             for runner in runners:
-                run_worst_step(runner, sampler, config.max_num_seqs, budget, context)
+                run_worst_step(runner, sampler, seats, budget, context)
         block_bytes = sum(runner.block_bytes for runner in runners)
         num_blocks = count_kv_blocks(config, placement.device, block_bytes, context, at_start)
         allocate(num_blocks)
@@ -79,11 +93,78 @@ def load(config: EngineConfig) -> Loaded:
     pool_tokens = num_blocks * config.block_size
     if pool_tokens < context:
         _log.warning("max_model_len is cut from %d to the %d tokens that the KV pool holds", context, pool_tokens)
-    inputs = Inputs(checkpoint, tokenizer, min(context, pool_tokens), pool_tokens, chat_template)
+    inputs.limit_to(min(context, pool_tokens), pool_tokens)
+    caching = config.enable_prefix_caching and not runners[0].model.seat_bytes
+    if caching != config.enable_prefix_caching:
+        _log.warning("prefix caching is off: this model's recurrent state cannot be taken up again from KV blocks")
 
-    loaded = Loaded(inputs, runners[0], sampler, num_blocks, budget, speculation, runners[1] if drafts else None)
+    loaded = Loaded(
+        inputs,
+        runners[0],
+        sampler,
+        num_blocks,
+        budget,
+        seats,
+        caching,
+        speculation,
+        runners[1] if runners[1:] else None,
+    )
     _log.info("%s", _summary(config, placement, loaded, block_bytes))
     return loaded
+
+
+def _runners(config: EngineConfig, checkpoint: Checkpoint, placement: Placement) -> tuple[list[Runner], Any]:
+    """For the model and any MTP head. Also transformers' model, if its media encoders are wanted."""
+    weights = Weights(checkpoint.weight_files, config.dtype)
+    check_weights_fit(weights.size, placement.device)
+    backend = select_backend(placement.device, placement.cpu_kernels)
+    *models, pretrained = load_models(checkpoint, weights, backend, placement.cpu_kernels, config.speculation == "mtp")
+    sizes = config.block_size, checkpoint.vocab_size, checkpoint.max_positions
+    runners = [Runner(model, placement, *sizes) for model in models if model]
+    if expected := runners[0].model.expected:
+        name, most = (
+            f"{checkpoint.name} ({checkpoint.config.model_type})",
+            5e-3 if weights.dtype == torch.float32 else 0.1,
+        )
+        try:
+            error = runners[0].error_against(*expected)
+        except Exception as failure:  # the model's own code may raise anything
+            raise ModelLoadError(f"{name} is not supported: {one_line(failure)}", "model") from failure
+        if not error <= most:
+            raise ModelLoadError(
+                f"{name} is not supported: its logits are {error:.0%} off its plain forward pass", "model"
+            )
+    return runners, pretrained
+
+
+def _count_seats(config: EngineConfig, runners: list[Runner], device: torch.device) -> int:
+    """Recurrent state may take a quarter of the free memory."""
+    if any(draft.model.seat_bytes for draft in runners[1:]):
+        raise ModelLoadError(
+            f"draft_model={config.draft_model!r} has recurrent state, so it cannot draft", "draft_model"
+        )
+    if not (size := runners[0].model.seat_bytes):
+        return config.max_num_seqs
+    if (config.num_speculative_tokens or 0) > MAX_STATE_DRAFTS:
+        raise InvalidInputError(f"num_speculative_tokens is at most {MAX_STATE_DRAFTS} for this model", "speculation")
+    fitting = max(1, (free_bytes(device) or 1 << 32) // 4 // size)
+    if fitting < config.max_num_seqs:
+        _log.warning("max_num_seqs is cut to %d, since each needs %s of recurrent state", fitting, format_bytes(size))
+    return min(fitting, config.max_num_seqs)
+
+
+def _media_encoder(config: EngineConfig, checkpoint: Checkpoint, pretrained: Any, placement: Placement) -> Any:
+    if not checkpoint.media_kinds:
+        if config.limit_mm_per_prompt or config.allowed_media_domains or config.allowed_local_media_path:
+            raise InvalidInputError(f"the media options have no effect: {checkpoint.name} takes only text")
+        return None
+    try:
+        from .media.encoder import MediaEncoder
+    except ImportError as error:
+        raise ModelLoadError(
+            f"{checkpoint.name} needs {error.name}: pip install 'microengine[media]'", "model"
+        ) from error
+    return MediaEncoder(config, checkpoint, pretrained, placement.device)
 
 
 def _memory_at_start(config: EngineConfig, device: torch.device) -> DeviceMemory | None:
@@ -101,18 +182,18 @@ def _open_draft(name: str, tokenizer: Tokenizer, num_tokens: int) -> Checkpoint:
     draft = open_checkpoint(name, None)
     if Tokenizer(draft.folder, draft.config).backend.get_vocab() != tokenizer.backend.get_vocab():
         raise ModelLoadError(f"draft_model={name!r} has another tokenizer than the model", "draft_model")
-    if draft.spec.vocab_size < num_tokens:
+    if draft.vocab_size < num_tokens:
         raise ModelLoadError(
-            f"draft_model={name!r} scores {draft.spec.vocab_size} of the tokenizer's {num_tokens} ids", "draft_model"
+            f"draft_model={name!r} scores {draft.vocab_size} of the tokenizer's {num_tokens} ids", "draft_model"
         )
     return draft
 
 
-def _speculation(config: EngineConfig, placement: Placement) -> str:
+def _speculation(config: EngineConfig, placement: Placement, checkpoint: Checkpoint) -> str:
     if config.speculation != "auto":
         return config.speculation
     # Where rounding depends on the batch, drafts that follow the clock would let it change a lone request's output.
-    exact = placement.device.type == "cpu" and placement.cpu_kernels is not None
+    exact = placement.device.type == "cpu" and placement.cpu_kernels is not None and checkpoint.spec is not None
     return "draft" if config.draft_model else "ngram" if exact or config.num_speculative_tokens else "off"
 
 
@@ -121,17 +202,19 @@ def _summary(config: EngineConfig, placement: Placement, loaded: Loaded, block_b
         return str(dtype).removeprefix("torch.")
 
     runner, threads = loaded.runner, placement.num_threads
+    adapted = "" if runner.model.path == "native" else " under transformers' modules"
     limits = {
         "max_model_len": loaded.inputs.max_model_len,
-        "max_num_seqs": config.max_num_seqs,
+        "max_num_seqs": loaded.max_num_seqs,
         "max_num_batched_tokens": loaded.token_budget,
         "max_step_ms": config.max_step_ms and f"{config.max_step_ms:g}",
         "speculation": loaded.speculation,
     }
     return (
-        f"{config.model}: {name(runner.dtype)} on {placement.device}, {runner.backend.name} kernels, "
+        f"{config.model}: {name(runner.model.dtype)} on {placement.device}, "
+        f"{runner.model.backend.name} kernels{adapted}, "
         f"{threads} thread{'s' * (threads > 1)}{', sampling on the CPU' * placement.offload}\n"
-        f"KV cache: {loaded.num_blocks * config.block_size:,} tokens in {name(runner.cache_dtype)}, "
+        f"KV cache: {loaded.num_blocks * config.block_size:,} tokens in {name(runner.model.cache_dtype)}, "
         f"up to {format_bytes(loaded.num_blocks * block_bytes)}\n"
         f"limits: {', '.join(f'{key}={value}' for key, value in limits.items() if value)}"
     )

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import tiny_checkpoints
+import tiny_families
 from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
@@ -21,6 +22,12 @@ transformers.logging.disable_progress_bar()
 def tiny(tmp_path_factory):
     """Returns the folder of a tiny checkpoint, which tests share and must not change."""
     return functools.cache(lambda *args, **kwargs: tiny_checkpoints.save(tmp_path_factory.mktemp("m"), *args, **kwargs))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The same for the families that take the adapter."""
+    return functools.cache(lambda name, *args: tiny_families.save(name, tmp_path_factory.mktemp(name), *args))
 
 
 @pytest.fixture

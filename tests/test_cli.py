@@ -145,7 +145,7 @@ def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_reply(run, tiny, 
         asked.append([(message["role"], message["content"]) for message in messages])
         for count, delta in enumerate(stream(self, messages, params)):
             if len(asked) == 1 and count == 2:
-                signal.raise_signal(signal.SIGINT)
+                raise KeyboardInterrupt
             yield delta
 
     monkeypatch.setattr(Engine, "stream", interrupted_once)

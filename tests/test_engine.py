@@ -227,7 +227,7 @@ def test_close_frees_everything(tiny):
     stream = engine.stream("abc", greedy(99))
     next(stream)
     cache, kernels = (
-        weakref.ref(engine._core.runner.kv_cache[0].memory),
+        weakref.ref(engine._core.runner.model.kv_cache[0].memory),
         weakref.ref(engine._core.runner.placement.cpu_kernels),
     )
     engine.close()

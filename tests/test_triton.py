@@ -153,7 +153,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, monkeypatch, fami
     request.getfixturevalue("interpreted_triton")
     monkeypatch.setattr("microengine_kernels.gpu.attention.MAX_SPLITS", 2)
     with Engine(tiny(family), dtype="float32", max_num_batched_tokens=8, num_speculative_tokens=2) as engine:
-        assert engine._core.runner.backend.name == "triton"
+        assert engine._core.runner.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]
 
@@ -166,5 +166,5 @@ def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_me
     run = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert len(report["at first"]) == 6 and report["at other sizes"] == report["at first"]
+    assert len(report["at first"]) == 7 and report["at other sizes"] == report["at first"]
     assert 0 < report["shared memory"] <= shared_memory

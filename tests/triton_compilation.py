@@ -18,6 +18,7 @@ from microengine.sampling.state import SamplingState
 from microengine.scheduler.plan import Span
 from microengine.transfer import HOST
 from microengine_kernels import Norm, gpu, select_backend
+from microengine_kernels.delta_rule import delta_rule
 
 
 class NoCard:
@@ -67,6 +68,9 @@ def every_state(rows, length, **shape):
     run([(0, length, length)] + [(1, 2, 2)] * (rows - 1), **shape)
     run([(length, length + 1, length + 1)] * rows, **shape)
     run([(length, length + 3, length + 1)] * rows, **shape)
+    delta_rule(
+        torch.zeros(rows, 8256), torch.zeros(rows, 4, dtype=torch.int32), torch.zeros(1, 32, 128, 128), 16, 1, None
+    )
 
 
 def count():

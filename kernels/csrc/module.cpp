@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "delta_rule.h"
 #include "program.h"
 #include "sampler.h"
 
@@ -66,6 +67,7 @@ void bind_layouts(nb::module_& m) {
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<int, int>())
+      .def("clear", &Program::clear)
       .def("embed", &Program::embed)
       .def("select_outputs", &Program::select_outputs)
       .def("rotary", [](Program& self, Rows out, Address frequencies, float scale) { self.rotary(out, at(frequencies), scale); })
@@ -77,9 +79,11 @@ void bind_program(nb::module_& m) {
         self.attention(out, qkv, rotary, cache, at(query_norm), at(key_norm), eps, window);
       })
       .def("run", [](Program& self, ThreadPool& pool, int tokens, int outputs, int seqs, int table_width, Address token_ids,
-                     Address positions, Address slots, Address output_rows, Address query_starts, Address block_tables) {
+                     Address positions, Address slots, Address output_rows, Address query_starts, Address block_tables,
+                     int num_media, Address media_rows, Address media) {
         self.run(pool, {tokens, outputs, seqs, table_width, pool.threads(), at<int32_t>(token_ids), at<int32_t>(positions),
-                        at<int32_t>(slots), at<int32_t>(output_rows), at<int32_t>(query_starts), at<int32_t>(block_tables)});
+                        at<int32_t>(slots), at<int32_t>(output_rows), at<int32_t>(query_starts), at<int32_t>(block_tables),
+                        num_media, at<int32_t>(media_rows), at(media)});
       }, WithoutGil());
 }
 
@@ -104,6 +108,15 @@ void logprobs(ThreadPool& pool, Logits logits, Address tokens, int count, Addres
   });
 }
 
+void delta_rule(ThreadPool& pool, Address inputs, Address states, Address out, Address runs, int seqs, int key_heads,
+                int value_heads, int key_dim, int value_dim) {
+  DeltaRule rule;
+  rule.inputs = at(inputs), rule.states = at(states), rule.out = at(out), rule.runs = at<int32_t>(runs);
+  rule.key_heads = key_heads, rule.value_heads = value_heads, rule.key_dim = key_dim, rule.value_dim = value_dim;
+  rule.tasks = seqs * value_heads;
+  pool.run({&rule});
+}
+
 }  // namespace
 
 #define DEFINE_MODULE(name) NB_MODULE(name, m)
@@ -117,5 +130,6 @@ DEFINE_MODULE(MODULE) {
     new (self) Logits{at(data), dtype, rows, size, stride};
   });
   m.def("sample", &sample, WithoutGil());
+  m.def("delta_rule", &delta_rule, WithoutGil());
   m.def("logprobs", &logprobs, WithoutGil());
 }

@@ -12,6 +12,9 @@ namespace ISA {
 struct Step {
   int num_tokens, num_outputs, num_seqs, table_width, threads;
   const int32_t *token_ids, *positions, *slots, *output_rows, *query_starts, *block_tables;
+  int num_media;  // token rows whose embedding is given, and not looked up
+  const int32_t* media_rows;
+  const float* media;
 };
 
 // A float32 buffer with a row for each token of the step, or for each output. Each row has room for a
@@ -78,6 +81,14 @@ INLINE float inverse_rms(const float* x, int width, float eps) {
   }
   return 1 / std::sqrt(sum_lanes(squares) / width + eps);
 }
+
+struct PlaceMedia : RowOp {
+  Rows out;
+  explicit PlaceMedia(Rows out) : out(out) {}
+
+  int count() const override { return step->num_media; }
+  void run_row(int row) override { std::copy_n(step->media + int64_t(row) * out.width, out.width, out[step->media_rows[row]]); }
+};
 
 struct SelectOutputs : RowOp {
   Rows out, in;

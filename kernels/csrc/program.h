@@ -11,7 +11,7 @@ class Program {
   Program(int max_tokens, int max_outputs) : max_tokens_(max_tokens), max_outputs_(max_outputs) {}
   Program(const Program&) = delete;
 
-  void embed(Rows out, Matrix table) { add<Embed>(out, table); }
+  void embed(Rows out, Matrix table) { add<Embed>(out, table), add<PlaceMedia>(out); }
   void rotary(Rows out, const float* frequencies, float scale) { add<Rotary>(out, frequencies, scale); }
   void select_outputs(Rows out, Rows in) { add<SelectOutputs>(out, in); }
 
@@ -29,6 +29,9 @@ class Program {
     add<RotateAndStore>(qkv, rotary, cache, query_norm, key_norm, eps);
     add<MergePieces>(add<Attend>(out, qkv, cache, window, scratch_));
   }
+
+  // Forgets the ops, and keeps the scratch memory for the next ones.
+  void clear() { phases_.clear(), ops_.clear(), blocks_ = 0; }
 
   void run(ThreadPool& pool, const Step& step) {
     check(step);
@@ -53,6 +56,7 @@ class Program {
       throw std::out_of_range("the batch is larger than the program's buffers");
     }
     check_indices("output_rows", step.output_rows, step.num_outputs, step.num_tokens);
+    check_indices("media_rows", step.media_rows, step.num_media, step.num_tokens);
     if (!blocks_) return;
     check_indices("query_start_loc", step.query_starts, step.num_seqs + 1, step.num_tokens + 1);
     check_indices("positions", step.positions, step.num_tokens, int64_t(step.table_width) * block_size_);

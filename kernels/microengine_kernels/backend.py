@@ -38,6 +38,10 @@ class Batch(Protocol):
     @property
     def output_rows(self) -> Tensor: ...  # [outputs], the tokens whose logits are wanted
     @property
+    def media_rows(self) -> Tensor: ...  # the tokens whose embedding is given
+    @property
+    def media(self) -> Tensor: ...  # float32 [those tokens, hidden]
+    @property
     def attention(self) -> PagedAttention: ...
 
 
@@ -53,12 +57,15 @@ Activation = Any
 Matrix = Any
 LayerCache = Any
 
+# Takes queries, keys and values side by side and already rotated; the cache; head size; window; softcap.
+Attender = Callable[[Tensor, LayerCache, int, int | None, float | None], Tensor]
+
 
 class Ops(Protocol):
     """The ops of one forward pass over one batch. An activation has a row for each token, or for each output."""
 
     def embed(self, table: Matrix) -> Activation:
-        """The table's row for each token."""
+        """The table's row for each token, or its medium's."""
 
     def rotary(self, frequencies: Tensor, scale: float) -> Activation:
         """The cosines and sines of each token's position."""
@@ -97,6 +104,9 @@ class Backend(Protocol):
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> LayerCache:
         """One layer's keys and values, in float32 or the 16-bit type. float16 saturates."""
+
+    def attender(self, batch: Batch) -> Attender:
+        """Attention on plain tensors, for a model that is not written against `Ops`."""
 
     def compile(self, forward: Callable[[Ops], Activation]) -> Callable[[Batch], Tensor]:
         """Makes `forward` callable on batches. The result is valid until the next call.

@@ -1,5 +1,6 @@
 """The C++ backend: records a model's ops once, and replays them in one native call a step."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import Batch, Norm, Ops
+from .backend import Attender, Batch, Norm, Ops
 from .native import CpuKernels, address
 from .pages import Arena, reserve
+from .reference import no_rotation
 
 
 class _Matrix(NamedTuple):
@@ -104,6 +106,15 @@ class _Recorder:
         return out
 
 
+def _step(batch: Batch) -> tuple[int, ...]:
+    """The fields of `Step` in csrc/op.h."""
+    paging, rows = batch.attention, batch.output_rows
+    indices = batch.token_ids, batch.positions, paging.slot_mapping, rows, paging.query_start_loc, paging.block_tables
+    sizes = batch.token_ids.numel(), rows.numel(), *paging.block_tables.shape
+    media = batch.media_rows.numel(), address(batch.media_rows, torch.int32), address(batch.media, torch.float32)
+    return *sizes, *(address(tensor, torch.int32) for tensor in indices), *media
+
+
 class _Replay:
     """Runs the recording, and records again on larger buffers when a batch outgrows them."""
 
@@ -116,21 +127,11 @@ class _Replay:
         self._recorder, self._result = recorder, self._forward(recorder)
 
     def __call__(self, batch: Batch) -> Tensor:
-        paging = batch.attention
         tokens, outputs = batch.token_ids.numel(), batch.output_rows.numel()
         max_tokens, max_outputs = self._recorder.max_tokens, self._recorder.max_outputs
         if tokens > max_tokens or outputs > max_outputs:
             self._record(max(max_tokens, 2 * tokens), max(max_outputs, 2 * outputs))
-        indices = (
-            batch.token_ids,
-            batch.positions,
-            paging.slot_mapping,
-            batch.output_rows,
-            paging.query_start_loc,
-            paging.block_tables,
-        )
-        addresses = [address(tensor, torch.int32) for tensor in indices]
-        self._recorder.program.run(self._kernels.pool, tokens, outputs, *paging.block_tables.shape, *addresses)
+        self._recorder.program.run(self._kernels.pool, *_step(batch))
         return self._result.buffer[: outputs if self._result.outputs_only else tokens, : self._result.width]
 
 
@@ -141,6 +142,7 @@ class CpuBackend:
         self.name = kernels.instruction_set
         self._kernels = kernels
         self._arena = Arena()
+        self._single_op = kernels.module.Program(2**31 - 1, 2**31 - 1)
 
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> _Matrix:
         module, dtype, inputs = self._kernels.module, weights[0].dtype, weights[0].shape[1]
@@ -170,6 +172,42 @@ class CpuBackend:
         memory = reserve(elements * dtype.itemsize).view(dtype)
         layout = module.KVCache(memory.data_ptr(), self._kernels.dtypes[dtype], blocks, kv_heads, block_size, head_dim)
         return _LayerCache(layout, memory, kv_heads * head_dim)
+
+    def multiply(self, x: Tensor, matrix: _Matrix) -> Tensor:
+        """`x @ matrix.T` in float32, at once and not as part of a recording."""
+        x, layout = x.float().contiguous(), matrix.layout
+        if x.shape[1] != layout.inputs:
+            raise ValueError(f"a matrix with {layout.inputs} inputs cannot take width {x.shape[1]}")
+        out, rows = self._output(x.shape[0], layout.outputs)
+        self._single_op.linear(rows, self._rows(x), layout, address(matrix.bias, torch.float32), 0, 0.0, False)
+        self._single_op.run(self._kernels.pool, x.shape[0], *[0] * 12)
+        return out
+
+    def attender(self, batch: Batch) -> Attender:
+        step, rotary = _step(batch), functools.cache(lambda width: no_rotation(1, width, self.device).expand(2, -1))
+
+        def attend(qkv: Tensor, cache: _LayerCache, head_dim: int, window: int | None, softcap: float | None) -> Tensor:
+            if softcap:
+                raise ValueError("the C++ attention has no softcap")
+            qkv = qkv.float().contiguous()
+            out, rows = self._output(qkv.shape[0], qkv.shape[1] - 2 * cache.kv_width)
+            self._single_op.attention(
+                rows, self._rows(qkv), self._rows(rotary(head_dim)), cache.layout, 0, 0, 0.0, window or 0
+            )
+            self._single_op.run(self._kernels.pool, *step)
+            return out
+
+        return attend
+
+    def _rows(self, x: Tensor) -> Any:
+        return self._kernels.module.Rows(x.data_ptr(), x.shape[1], x.stride(0), False)
+
+    def _output(self, count: int, width: int) -> tuple[Tensor, Any]:
+        """Also starts a new single op."""
+        self._single_op.clear()
+        padded = width + -width % self._kernels.module.ROW_PADDING
+        out = torch.empty(count, padded, dtype=torch.float32, device=self.device)[:, :width]
+        return out, self._rows(out)
 
     def compile(self, forward: Callable[[Ops], _Activation]) -> Callable[[Batch], Tensor]:
         return _Replay(self._kernels, forward)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .backend import Batch, Norm, Ops, PagedAttention
+from .backend import Attender, Batch, Norm, Ops, PagedAttention
+from .gpu import launching_on
 
 _GROUP_KEYS = 1 << 16  # gathered at once, which bounds the memory of attention
 _GROUP_PAIRS = 1 << 21
@@ -70,7 +71,8 @@ class ReferenceOps:
         return list(_groups(self._batch.attention))
 
     def embed(self, table: DenseMatrix) -> Tensor:
-        return table.weight.index_select(0, self._batch.token_ids).float()
+        rows, given = table.weight.index_select(0, self._batch.token_ids).float(), self._batch.media_rows
+        return rows.index_copy_(0, given.long(), self._batch.media) if given.shape[0] else rows
 
     def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
         angles = self._batch.positions[:, None].float() * frequencies
@@ -130,6 +132,20 @@ class ReferenceOps:
         return x.index_select(0, self._batch.output_rows)
 
 
+def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:
+    return (torch.arange(head_dim, device=device) < head_dim // 2).float().repeat(tokens, 1)
+
+
+def attender_of(ops: Any) -> Attender:
+    def attend(qkv: Tensor, cache: Tensor, head_dim: int, window: int | None, softcap: float | None) -> Tensor:
+        rotary = no_rotation(qkv.shape[0], head_dim, qkv.device)
+        with launching_on(qkv.device):
+            result: Tensor = ops.attention(qkv, rotary, cache, window=window, softcap=softcap)
+        return result
+
+    return attend
+
+
 class ReferenceBackend:
     name = "reference"
 
@@ -145,6 +161,9 @@ class ReferenceBackend:
 
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(blocks, block_size, 2, kv_heads, head_dim, dtype=dtype, device=self.device)
+
+    def attender(self, batch: Batch) -> Attender:
+        return attender_of(ReferenceOps(batch))
 
     def compile(self, forward: Callable[[Ops], Tensor]) -> Callable[[Batch], Tensor]:
         return lambda batch: forward(ReferenceOps(batch))

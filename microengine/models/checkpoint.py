@@ -8,16 +8,20 @@ from transformers import PreTrainedConfig
 
 from ..errors import ModelLoadError
 from .files import ModelFiles, read_json
-from .spec import DecoderSpec, read_spec
+from .spec import MEDIA_KINDS, DecoderSpec, read_spec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    name: str
     folder: Path
     config: PreTrainedConfig
-    spec: DecoderSpec
+    spec: DecoderSpec | None  # if the native decoder can run it
+    vocab_size: int
+    max_positions: int
+    media_kinds: tuple[str, ...]
     weight_files: list[Path]
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
@@ -33,8 +37,22 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
     if generation.get("do_sample") is False:
         defaults["temperature"] = 0.0
-    eos_token_ids = _eos_token_ids(model, raw_config) | _eos_token_ids(model, generation)
-    return Checkpoint(files.folder, config, spec, files.fetch_weights(), eos_token_ids, defaults)
+    text = getattr(config, "thinker_config", config).get_text_config()
+    nested = raw_config.get("thinker_config", raw_config).get("text_config") or {}
+    eos_token_ids = frozenset().union(*(_eos_token_ids(model, each) for each in (raw_config, nested, generation)))
+    sizes = text.vocab_size, spec.max_positions if spec else _max_positions(model, text)
+    kinds = MEDIA_KINDS.get(config.model_type, ())
+    return Checkpoint(model, files.folder, config, spec, *sizes, kinds, files.fetch_weights(), eos_token_ids, defaults)
+
+
+def _max_positions(model: str, config: Any) -> int:
+    """Past their first context, longrope and dynamic RoPE follow the batch's longest sequence, so that is the limit."""
+    rope, most = getattr(config, "rope_parameters", None) or {}, getattr(config, "max_position_embeddings", None)
+    if not most:
+        raise ModelLoadError(f"{model} ({config.model_type}) is not supported: it declares no context length", "model")
+    if rope.get("rope_type") == "longrope":
+        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+    return int(most)
 
 
 def _eos_token_ids(model: str, config: dict[str, Any]) -> frozenset[int]:

@@ -1,5 +1,6 @@
 """The native decoder for the Llama-shaped families, written once against the backend's fused ops."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 
 from microengine_kernels.backend import Activation, Backend, LayerCache, Matrix, Norm, Ops
 
+from .model import Forward, Model
 from .spec import DecoderSpec
 from .weights import Weights
 
@@ -22,8 +24,21 @@ class _Layer(NamedTuple):
     down: Matrix
 
 
-class Decoder:
+class Decoder(Model):
+    path, graphable = "native", True
+
     def __init__(self, spec: DecoderSpec, weights: Weights, backend: Backend) -> None:
+        self.backend, self.dtype, self.weight_bytes, self.media_width = (
+            backend,
+            weights.dtype,
+            weights.size,
+            spec.hidden_size,
+        )
+        self.cache_dtype = (
+            torch.float32 if weights.cache_dtype == torch.float32 else backend.half_cache_dtype(self.dtype)
+        )
+        self.token_bytes = spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim * self.cache_dtype.itemsize
+        self._heads = spec.num_kv_heads, spec.head_dim
         hidden, mlp = spec.hidden_size, spec.intermediate_size
         queries, keys = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
 
@@ -55,6 +70,12 @@ class Decoder:
         self.layers = [layer(f"model.layers.{index}.", window) for index, window in enumerate(spec.windows)]
         self._final_norm = norm("model.norm")
         self._frequencies, self._rope_scale = spec.rope_frequencies.to(backend.device), spec.rope_scale
+
+    def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
+        self.kv_cache = [
+            self.backend.new_cache(num_blocks, block_size, *self._heads, self.cache_dtype) for _ in self.layers
+        ]
+        return self.backend.compile(functools.partial(self.forward, kv_cache=self.kv_cache))
 
     def forward(self, ops: Ops, kv_cache: Sequence[LayerCache]) -> Activation:
         hidden = ops.embed(self._embedding)  # [tokens, hidden]

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..errors import ModelLoadError, one_line
 from .files import quantised
 
+MEDIA_KINDS = {"idefics3": ("image",)} | dict.fromkeys(["qwen2_5_omni", "qwen3_omni_moe"], ("image", "audio", "video"))
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the longest sequence, so a batch would change the answer.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -40,17 +42,25 @@ class DecoderSpec:
         return len(self.windows)
 
 
-def read_spec(model: str, raw: dict[str, Any]) -> tuple[PreTrainedConfig, DecoderSpec]:
-    """`raw` is the content of config.json."""
+def read_spec(model: str, raw: dict[str, Any]) -> tuple[PreTrainedConfig, DecoderSpec | None]:
+    """`raw` is the content of config.json. There is no spec for a model that needs the adapter."""
     if quantization := raw.get("quantization_config") or raw.get("quantization"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise quantised(model, f"quantised ({str(method or 'unnamed method').upper()})")
-    _require(model, "model_type", raw.get("model_type"), _FAMILIES)
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or not (kind in MEDIA_KINDS or kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        raise ModelLoadError(
+            f"{model} is not supported: transformers has no causal language model for its model_type {kind!r}, "
+            "and no code from a model's repository is run",
+            "model",
+        )
     try:
         config = AutoConfig.for_model(**raw)
         for architecture in config.architectures or ():
-            _require(model, "architecture", architecture, (type(config).__name__.replace("Config", "ForCausalLM"),))
-        return config, _from_config(model, config)
+            if not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")):
+                raise ModelLoadError(f"{model} is not supported: its architecture is {architecture!r}", "model")
+        text = config.get_text_config() if kind == "idefics3" else config
+        return config, _from_config(model, text) if text.model_type in _FAMILIES else None
     except ModelLoadError:
         raise
     except Exception as error:  # transformers' validation raises many unrelated types

@@ -48,18 +48,21 @@ class Weights:
         self.dtype: torch.dtype = (
             _DTYPES[max(_DTYPES, key=elements.__getitem__)] if dtype == "auto" else getattr(torch, dtype)
         )
+        self.cache_dtype = torch.float32 if dtype == "float32" else torch.float16  # which stands for either 16-bit type
+        # A multimodal checkpoint keeps its decoder one level down.
+        self._stored_as = {name.replace("model.text_model.", "model.", 1): name for name in self._paths}
         self.size = elements.total() * self.dtype.itemsize
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._stored_as
 
     def read(self, name: str, *shape: int) -> Tensor:
         """Vectors come in float32, which is how every op uses them."""
-        if name not in self._paths:
+        if name not in self:
             raise ModelLoadError(f"the checkpoint in {self._folder} has no tensor {name}", "model")
         # Each tensor has a mapping of its own, which goes when the tensor does.
-        with _open(self._paths[name]) as file:
-            tensor: Tensor = file.get_tensor(name)
+        with _open(self._paths[self._stored_as[name]]) as file:
+            tensor: Tensor = file.get_tensor(self._stored_as[name])
         if tensor.shape != shape:
             raise ModelLoadError(
                 f"{name} in {self._folder} has shape {list(tensor.shape)}, but config.json implies {list(shape)}",

@@ -49,8 +49,11 @@ class AttentionMetadata:
     seq_lens: Tensor  # [seqs], tokens in the cache once this step has written its own
     block_tables: Tensor  # [seqs, most blocks], padded with 0
     slot_mapping: Tensor  # [tokens], block * block_size + offset
+    known_lens: Tensor  # [seqs], `seq_lens` without drafts
+    seats: Tensor  # [seqs], where each one's recurrent state is
     query_start_loc_cpu: Tensor
     seq_lens_cpu: Tensor
+    known_lens_cpu: Tensor
 
     def __post_init__(self) -> None:
         check_devices(self, self.device)

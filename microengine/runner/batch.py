@@ -5,9 +5,11 @@ from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
+from ..models.model import Model
 from ..scheduler.plan import Plan, Span
 from ..scheduler.sequence import Sequence
 from ..transfer import Words, fill_unseen, pack, upload
@@ -19,12 +21,18 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     output_rows: Tensor  # the tokens whose logits are drawn from, then those whose logits score a prompt
+    media_rows: Tensor  # the tokens whose embedding is given
+    media: Tensor  # float32 [those tokens, width]
+    rope_positions: Tensor  # float32 [axes, tokens], for a model with multimodal positions
     attention: AttentionMetadata
     num_outputs: int  # without padding
     extras: abc.Sequence[Tensor]  # what others sent along, so that a step has one upload
 
     def __post_init__(self) -> None:
         check_devices(self, self.attention.device)
+
+
+_TEXT_MODEL = Model()
 
 
 class Padding(NamedTuple):
@@ -46,6 +54,7 @@ def build_batch(
     extras: abc.Sequence[Words] = (),
     unseen: Tensor | None = None,
     padding: Padding | None = None,
+    model: Model = _TEXT_MODEL,
 ) -> Batch:
     """`unseen` holds the ids that the step before drew, if the host does not have them yet."""
     state = AttentionState.of(plan)
@@ -64,6 +73,7 @@ def build_batch(
         token_ids.fromlist(sequence.token_ids[start:end])
         if end > known:
             token_ids.extend(span.tokens_ahead[max(start - known, 0) :])
+        start, end = start - model.reads_ahead, end - model.reads_ahead
         positions.extend(range(start, end))
         slots.fromlist([blocks[at // block_size] * block_size + at % block_size for at in range(start, end)])
         tables.fromlist(blocks)
@@ -77,11 +87,16 @@ def build_batch(
     if padding is not None:
         output_rows.fromlist([0] * (padding.size - num_outputs))
 
-    ends = array("i", [span.end for span in plan])
-    packed, sizes = pack([starts, ends, tables, slots, token_ids, positions, output_rows, *extras])
+    ends = array("i", [span.end - model.reads_ahead for span in plan])
+    known_lens, seats = (
+        array("i", map(min, ends, (span.length for span in plan))),
+        array("i", [s.sequence.seat for s in plan]),
+    )
+    paging = starts, ends, known_lens, seats, tables, slots
+    packed, sizes = pack([*paging, token_ids, positions, output_rows, *_media(plan, starts, model), *extras])
     on_host = packed.split_with_sizes(sizes)
     on_device = on_host if device.type == "cpu" else upload(packed, device).split_with_sizes(sizes)
-    query_start_loc, seq_lens, block_tables, slot_mapping, *inputs = on_device
+    query_start_loc, seq_lens, known_on_device, seats_on_device, block_tables, slot_mapping, *inputs = on_device
     fill_unseen(inputs[0], unseen)
     attention = AttentionMetadata(
         device=device,
@@ -90,7 +105,31 @@ def build_batch(
         seq_lens=seq_lens,
         block_tables=block_tables.view(len(plan), width),
         slot_mapping=slot_mapping,
+        known_lens=known_on_device,
+        seats=seats_on_device,
+        known_lens_cpu=on_host[2],
         query_start_loc_cpu=on_host[0],
         seq_lens_cpu=on_host[1],
     )
-    return Batch(inputs[0], inputs[1], inputs[2], attention, num_outputs, inputs[3:])
+    media = inputs[4].view(torch.float32).view(sizes[9], model.media_width)
+    rope_positions = inputs[5].view(torch.float32).view(len(positions), model.rope_axes).T
+    return Batch(inputs[0], inputs[1], inputs[2], inputs[3], media, rope_positions, attention, num_outputs, inputs[6:])
+
+
+def _media(plan: Plan[Sequence], starts: abc.Sequence[int], model: Model) -> tuple[Words, Words, Words]:
+    """Media go by their place in the prompt, never by placeholder ids, which a model can also generate."""
+    rows, embeds, axes = array("i"), [], []
+    for span, first in zip(plan, starts, strict=False) if model.media_width else ():
+        media = span.sequence.media
+        if media is not None:
+            part = media.within(span.start, span.end)
+            rows.extend(first + position - span.start for position in media.rows[part])
+            embeds.append(media.embeds[part].tobytes())
+        if model.rope_axes:
+            positions = numpy.tile(numpy.arange(span.start, span.end, dtype=numpy.float32), (model.rope_axes, 1))
+            if media is not None and media.positions is not None:  # the reply counts on from the prompt's highest
+                positions += media.positions[:, -1].max() + 1 - span.sequence.prompt_length
+                given = media.positions[:, span.start : span.end]
+                positions[:, : given.shape[1]] = given
+            axes.append(positions.T.tobytes())
+    return rows, b"".join(embeds), b"".join(axes)

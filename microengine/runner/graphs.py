@@ -29,6 +29,11 @@ def _inputs(batch: Batch) -> tuple[Tensor, ...]:
     )
 
 
+def _has_media(span: Span[Sequence]) -> bool:
+    media = span.sequence.media
+    return media is not None and bool(media.rows[media.within(span.start, span.end)])
+
+
 class Graphs:
     """The tensors of the dummy batch that a graph was recorded on are its static buffers."""
 
@@ -63,7 +68,7 @@ class Graphs:
 
     def padding(self, plan: Plan[Sequence]) -> Padding | None:
         """What makes `plan` fit a graph, if one can serve it."""
-        if not self._sizes:
+        if not self._sizes or any(map(_has_media, plan)):
             return None
         sizes, tokens = self._sizes.get(AttentionState.of(plan), []), sum(span.end - span.start for span in plan)
         index = bisect.bisect_left(sizes, tokens)
@@ -71,7 +76,7 @@ class Graphs:
 
     def replay(self, batch: Batch) -> Tensor | None:
         graph = self._graphs.get((batch.attention.state, batch.token_ids.shape[0]))
-        if graph is None or self._logits is None:
+        if graph is None or self._logits is None or batch.media_rows.shape[0]:
             return None
         static, replay = graph
         for target, source in zip(_inputs(static), _inputs(batch), strict=True):

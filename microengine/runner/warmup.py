@@ -16,9 +16,10 @@ _COSTLIEST = SamplingParams(
 def run_worst_step(runner: Runner, sampler: Sampler, max_num_seqs: int, budget: int, context: int) -> None:
     """It writes only to the spare block."""
     sequence = dummy_sequence(context, runner.block_size, runner.spare_block)
+    longest = context - runner.model.reads_ahead
     seqs, plan, extra = min(max_num_seqs, budget), [], MAX_EXTRA_ROWS
     for later in reversed(range(seqs)):
-        count = min(context, budget - later)
+        count = min(longest, budget - later)
         scored = range(context - 1 - min(extra, count - 1), context - 1)
         plan.append(Span(sequence, context - count, context, context, scored=scored))
         budget, extra = budget - count, extra - len(scored)

@@ -98,10 +98,12 @@ class BlockPool:
         return block
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        """A key for each full block of known tokens, which covers the salt and every token up to the block's end."""
+        """A key for each full block of known tokens. It covers the salt, and every token and medium so far."""
         keys, size = sequence.block_keys, self.block_size
         for index in range(len(keys), len(sequence.token_ids) // size if self._caching else 0):
             parent = keys[-1] if keys else _root_key(sequence.cache_salt)
             tokens = array("I", sequence.token_ids[index * size : (index + 1) * size])
-            keys.append(hashlib.blake2b(parent + tokens.tobytes(), digest_size=32).digest())
+            media = sequence.media
+            digests = b"".join(media.digests[media.within(index * size, (index + 1) * size)]) if media else b""
+            keys.append(hashlib.blake2b(parent + tokens.tobytes() + digests, digest_size=32).digest())
         return keys

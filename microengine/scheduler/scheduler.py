@@ -48,6 +48,7 @@ class Scheduler(Generic[S, T]):
         self.running: list[S] = []  # by rank
         self.waiting: set[S] = set()
         self._queue: list[tuple[tuple[int, int], S]] = []  # a heap of the waiting, and of some that were aborted
+        self._free_seats: list[int] = []
         self._arrivals = itertools.count()
         self._max_num_seqs, self._accept, self._on_finish = max_num_seqs, accept, on_finish
 
@@ -127,13 +128,17 @@ class Scheduler(Generic[S, T]):
         if sequence.finished:
             return
         if sequence.blocks:
-            self.running.remove(sequence)
-            self.pool.release(sequence)
+            self._unseat(sequence)
         self.waiting.discard(sequence)
         if len(self._queue) > 2 * len(self.waiting):
             self._queue = sorted((waiting.rank, waiting) for waiting in self.waiting)
         sequence.finished = True
         self._on_finish(sequence)
+
+    def _unseat(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence)
+        self._free_seats.append(sequence.seat)
 
     def _enqueue(self, sequence: S) -> None:
         self.waiting.add(sequence)
@@ -142,8 +147,7 @@ class Scheduler(Generic[S, T]):
     def _make_room(self, sequence: S, length: int) -> bool:
         """Preempts the last in rank until `sequence` fits, or is itself the last."""
         while not self.pool.reserve(sequence, length):
-            victim = self.running.pop()
-            self.pool.release(victim)
+            self._unseat(victim := self.running[-1])
             self._enqueue(victim)
             self.num_preemptions += 1
             if victim is sequence:
@@ -184,6 +188,7 @@ class Scheduler(Generic[S, T]):
             self.num_prompt_tokens += sequence.prompt_length
         sequence.num_computed = num_cached
         sequence.num_admissions += 1
+        sequence.seat = self._free_seats.pop() if self._free_seats else len(self.running)
         self.waiting.remove(sequence)
         bisect.insort(self.running, sequence, key=operator.attrgetter("rank"))
 

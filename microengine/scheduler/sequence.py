@@ -1,6 +1,22 @@
 """A request as the scheduler sees it: one token list and a few lengths."""
 
+import bisect
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy
+
+
+class Media(NamedTuple):
+    """What a prompt's images, audio and video came to."""
+
+    rows: list[int]  # the positions that they fill, ascending
+    embeds: numpy.ndarray  # float32 [rows, width]
+    digests: list[bytes]  # for each row
+    positions: numpy.ndarray | None  # float32 [3, prompt length], for M-RoPE
+
+    def within(self, start: int, end: int) -> slice:
+        return slice(bisect.bisect_left(self.rows, start), bisect.bisect_left(self.rows, end))
 
 
 class Sequence:
@@ -17,6 +33,8 @@ class Sequence:
         self.num_unscored = 0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
         self.num_cached = 0  # prompt tokens that the prefix cache supplied
         self.num_admissions = 0  # each brings new blocks
+        self.media: Media | None = None
+        self.seat = 0  # its own among the running, for state that is not paged
         self.blocks: list[int] = []
         self.block_keys: list[bytes] = []
         self.num_published = 0  # blocks

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import re
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ from .protocol import Json, decode_json
 from .responses import Reply, error_response, json_response
 
 _SMALL_BODY = 1 << 15
+_MEDIA = re.compile(rb'_url"|"input_audio"')
 
 
 class _Routes:
@@ -57,7 +59,11 @@ class _Routes:
                 self._take_room(1)
                 try:
                     content = await self._read(http)
-                    pool = self._for_small if len(content) <= _SMALL_BODY else self._for_large
+                    pool = (
+                        self._for_small
+                        if len(content) <= _SMALL_BODY and not _MEDIA.search(content)
+                        else self._for_large
+                    )
                     result = await asyncio.get_running_loop().run_in_executor(
                         pool, lambda: handle(decode_json(content))
                     )

@@ -48,7 +48,8 @@ class DraftModel:
 
     def chances(self, request: Request, limit: int) -> list[float]:
         if request not in self._progress:
-            readable = max(request.token_ids) < self._runner.vocab_size  # a prompt may use the target's padding
+            # A prompt may use the target's padding ids, and its media suit only the target.
+            readable = max(request.token_ids) < self._runner.vocab_size and not request.media
             self._progress[request] = _Progress(Acceptance(self._overall, memory=24), readable)
         progress = self._progress[request]
         if not progress.drafts:
@@ -57,14 +58,18 @@ class DraftModel:
         for position, draft in enumerate(progress.drafts, progress.drafted_at):
             hit = position < len(request.token_ids) and request.token_ids[position] == draft
             progress.record.record(hit)
-            if not hit:
+            if not hit or self._runner.model.reads_ahead:  # an MTP head rereads with the true hidden states
                 progress.num_computed = min(progress.num_computed, position)
+            if not hit:
                 break
         progress.drafts = []
         if progress.admission != request.num_admissions:  # its blocks are new
-            progress.admission, progress.num_computed = request.num_admissions, 0
-        progress.num_computed = min(progress.num_computed, len(request.token_ids) - 1)
-        limit = min(limit, self._runner.context - len(request.token_ids) + 1) if progress.readable else 0
+            progress.admission, progress.num_computed = request.num_admissions, int(self._runner.model.reads_ahead)
+        progress.num_computed = min(
+            progress.num_computed, max(len(request.token_ids) - 1, self._runner.model.reads_ahead)
+        )
+        able = progress.readable and len(request.token_ids) > self._runner.model.reads_ahead
+        limit = min(limit, self._runner.context - len(request.token_ids) + 1) if able else 0
         rate = progress.record.rate
         return [rate**depth for depth in range(1, limit + 1)]
 

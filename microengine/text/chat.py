@@ -50,11 +50,38 @@ def read_template(given: str) -> str:
     return template
 
 
+class Medium(NamedTuple):
+    kind: str
+    source: str
+    is_url: bool  # or else base64
+    field: str
+
+
+_MEDIA_PARTS = {"image_url": "image", "audio_url": "audio", "input_audio": "audio", "video_url": "video"}
+
+
+def _parts_of(content: list[Any], field: str, media: list[Medium]) -> list[Json]:
+    """The parts as templates know them. Their media are added to `media`."""
+    parts = []
+    for index, part in enumerate(content):
+        name, kind = f"{field}[{index}]", part.get("type") if isinstance(part, Mapping) else None
+        if not isinstance(kind, str) or kind not in _MEDIA_PARTS:
+            parts.append({"type": "text", "text": _text_of([part], field)})
+            continue
+        key = "data" if kind == "input_audio" else "url"
+        source = part[kind].get(key) if isinstance(part.get(kind), Mapping) else part.get(kind)
+        if not isinstance(source, str):
+            raise InvalidInputError(f"{name} needs {kind}.{key}", name)
+        media.append(Medium(_MEDIA_PARTS[kind], source, key == "url" or source.startswith("data:"), name))
+        parts.append({"type": _MEDIA_PARTS[kind]})
+    return parts
+
+
 def _text_of(content: object, field: str) -> str:
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, Mapping) or part.get("type") != "text" or not isinstance(part.get("text"), str):
-                raise InvalidInputError(f"{field} may hold only text parts, got {reprlib.repr(part)}", field)
+                raise InvalidInputError(f"{field} may hold only text parts here, got {reprlib.repr(part)}", field)
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InvalidInputError(f"{field} must be a string or a list of text parts, got {reprlib.repr(content)}", field)
@@ -74,7 +101,7 @@ def _tool_call(call: Any, field: str) -> Json:
     return {"id": str(call.get("id", "")), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _normalize(messages: Sequence[Message]) -> list[Json]:
+def _normalize(messages: Sequence[Message], media: list[Medium] | None) -> list[Json]:
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidInputError(f"messages must be a list of one or more, got {reprlib.repr(messages)}", "messages")
     turns = []
@@ -91,7 +118,11 @@ def _normalize(messages: Sequence[Message]) -> list[Json]:
                 _tool_call(call, f"{field}.tool_calls") for call in (calls if isinstance(calls, list) else [None])
             ]
         content = "" if role == "assistant" and message.get("content") is None else message.get("content")
-        turns.append({"role": _ROLES[role], "content": _text_of(content, f"{field}.content")} | turn)
+        if media is not None and role == "user" and isinstance(content, list):
+            turn["content"] = _parts_of(content, f"{field}.content", media)
+        else:
+            turn["content"] = _text_of(content, f"{field}.content")
+        turns.append({"role": _ROLES[role]} | turn)
     return turns
 
 
@@ -110,7 +141,13 @@ class ChatEncoder:
         self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def encode(self, messages: Sequence[Message], options: ChatOptions = _PLAIN) -> list[int]:
-        turns, tools, template = _normalize(messages), list(options.tools), self._source(bool(options.tools))
+        return self.tokenize(*self.render(messages, options))
+
+    def render(
+        self, messages: Sequence[Message], options: ChatOptions, media: list[Medium] | None = None
+    ) -> tuple[str, bool]:
+        """The prompt, and whether it holds stand-ins. Media are allowed only if there is a list to add them to."""
+        turns, tools, template = _normalize(messages, media), list(options.tools), self._source(bool(options.tools))
         if not template:
             raise InvalidInputError(
                 "the model has no chat template: send a plain prompt, or set chat_template", "messages"
@@ -132,7 +169,10 @@ class ChatEncoder:
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidInputError(f"the chat template refused the messages: {one_line(error)}", "messages") from error
         self._tokenizer.check(text, "messages")
-        if hidden == given:
+        return text, hidden != given
+
+    def tokenize(self, text: str, has_stand_ins: bool) -> list[int]:
+        if not has_stand_ins:
             return self._tokenizer.encode(text, add_special_tokens=False)
         # Swapping again restores the messages' text and leaves stand-ins for the template's own tokens.
         backend, real_ids = self._stand_in_tokenizer

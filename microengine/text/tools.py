@@ -18,6 +18,9 @@ def spell_out_tools(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
     turns: list[Json] = []
     for index, message in enumerate(messages):
         role, parts = message["role"], [message["content"]]
+        if role != "tool" and "tool_calls" not in message:
+            turns.append(message)
+            continue
         for call in message.get("tool_calls", ()):
             parts.append(f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}")
         if role == "tool":

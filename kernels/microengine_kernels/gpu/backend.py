@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..backend import Batch, Norm, Ops
-from ..reference import DenseMatrix, ReferenceBackend, ReferenceOps
+from ..backend import Attender, Batch, Norm, Ops
+from ..reference import DenseMatrix, ReferenceBackend, ReferenceOps, attender_of
 from . import launching_on
 from .attention import attend
 from .rowwise import add_norm, rope_and_cache, silu_gate
@@ -79,6 +79,9 @@ class TritonBackend(ReferenceBackend):
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if weights == torch.bfloat16 else torch.float16
+
+    def attender(self, batch: Batch) -> Attender:
+        return attender_of(_TritonOps(batch))
 
     def compile(self, forward: Callable[[Ops], Tensor]) -> Callable[[Batch], Tensor]:
         def run(batch: Batch) -> Tensor:

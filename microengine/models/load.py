@@ -1,0 +1,39 @@
+"""Chooses the path that a checkpoint takes. The adapter's modules are imported only if it is needed."""
+
+from typing import Any, NamedTuple
+
+from microengine_kernels import CpuKernels
+from microengine_kernels.backend import Backend
+
+from ..errors import ModelLoadError
+from .checkpoint import Checkpoint
+from .decoder import Decoder
+from .model import Model
+from .weights import Weights
+
+
+class Models(NamedTuple):
+    model: Model
+    mtp_head: Model | None = None
+    pretrained: Any = None  # transformers' model, for its media encoders
+
+
+def load_models(
+    checkpoint: Checkpoint, weights: Weights, backend: Backend, kernels: CpuKernels | None, mtp: bool
+) -> Models:
+    if checkpoint.spec is not None and mtp:
+        raise ModelLoadError(f"{checkpoint.name} has no MTP head", "speculation")
+    if checkpoint.spec is not None and not checkpoint.media_kinds:
+        return Models(Decoder(checkpoint.spec, weights, backend))
+
+    from .adapter import Adapter
+    from .mtp import MtpHead, load_mtp
+    from .pretrained import load_pretrained
+
+    if checkpoint.spec is not None:
+        return Models(Decoder(checkpoint.spec, weights, backend), None, load_pretrained(checkpoint, weights.dtype))
+    options = {} if backend.device.type == "cuda" else {"experts_implementation": "eager"}
+    pretrained = load_pretrained(checkpoint, weights.dtype, **options)
+    head = load_mtp(checkpoint, pretrained) if mtp else None
+    adapter = Adapter(checkpoint, pretrained, weights, backend, kernels)
+    return Models(adapter, head and MtpHead(head, adapter), pretrained if checkpoint.media_kinds else None)
