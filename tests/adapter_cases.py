@@ -8,13 +8,15 @@ import sys
 
 import av
 import numpy
+import torch
 from PIL import Image
 
-from helpers import greedy
+from helpers import greedy, replies
 from microengine import Engine
 
 PROMPTS = [random.Random(length).choices(range(60, 66), k=length) for length in (21, 3, 14, 9)]
 PARAMS = greedy(20, logprobs=1)
+ROUNDS = PARAMS, PARAMS.replace(max_tokens=2)  # cold, then warm
 TIGHT = {"dtype": "float32", "max_num_batched_tokens": 9, "block_size": 4, "num_kv_blocks": 16, "max_num_seqs": 4}
 
 
@@ -73,22 +75,28 @@ MEDIA_ASKS = [["image"], ["audio"], ["video"], ["image", "audio", "video"], []]
 def run(folder, speculation, **options):
     """The replies, cold and then warm, and the engine's counts."""
     with Engine(folder, speculation=speculation, num_speculative_tokens=3, **TIGHT, **options) as engine:
-        return [[result.outputs[0] for result in engine.generate(PROMPTS, PARAMS)] for _ in range(2)], engine.stats()
+        return [replies(engine, PROMPTS, params) for params in ROUNDS], engine.stats()
 
 
 def run_media(folder, **options):
     with Engine(folder, **TIGHT | {"num_kv_blocks": 33}, num_speculative_tokens=2, **options) as engine:
-        return [engine.chat([ask(kinds) for kinds in MEDIA_ASKS], PARAMS) for _ in range(2)], engine.stats()
+        return [engine.chat([ask(kinds) for kinds in MEDIA_ASKS], params) for params in ROUNDS], engine.stats()
+
+
+def tokens_and_logprobs(folder, mode, **options):
+    if mode == "media":
+        outputs = [result.outputs[0] for results in run_media(folder, **options)[0] for result in results]
+    else:
+        outputs = [output for outputs in run(folder, mode, **options)[0] for output in outputs]
+    entries = [entry for output in outputs for entry in output.logprobs]
+    return [entry.token_id for entry in entries], [entry.logprob for entry in entries]
 
 
 if __name__ == "__main__":
     import simulated_device  # noqa: F401
     from microengine.media import decode
 
+    torch.set_num_threads(1)
     decode.MAX_AUDIO_SECONDS = decode.MAX_VIDEO_SECONDS = 3  # keeps the start-up profile short
     for folder, mode in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        if mode == "media":
-            outputs = [result.outputs[0] for result in run_media(folder, device="sim")[0][0]]
-        else:
-            outputs = run(folder, mode, device="sim", sampler_device="model")[0][0]
-        print(json.dumps([[(entry.token_id, entry.logprob) for entry in output.logprobs] for output in outputs]))
+        print(json.dumps(tokens_and_logprobs(folder, mode, device="sim", sampler_device="model")))

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import transformers
 
 import adapter_cases
 import tiny_families
-from adapter_cases import PARAMS, PROMPTS, run, run_media
+from adapter_cases import PARAMS, PROMPTS, run
 from helpers import INSTRUCTION_SETS, greedy, is_idle, replies, reply
 from microengine import Engine, ModelLoadError
 from microengine.models import adapter
@@ -52,19 +53,19 @@ def test_with_chunks_preemption_a_warm_cache_and_drafts(family, name, speculatio
 
 
 def test_every_family_on_a_second_device(family):
-    cases = [(name, "mtp" if name in MTP else "ngram") for name in FAMILIES] + [
-        (n, "media") for n in tiny_families.OMNI
-    ]
-    command = [sys.executable, adapter_cases.__file__, *(word for name, mode in cases for word in (family(name), mode))]
-    process = subprocess.run(command, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr
-    for (name, mode), line in zip(cases, process.stdout.splitlines(), strict=True):
-        on_cpu = (
-            [r.outputs[0] for r in run_media(family(name))[0][0]] if mode == "media" else run(family(name), mode)[0][0]
-        )
-        for theirs, ours in zip(json.loads(line), on_cpu, strict=True):
-            assert [token for token, _ in theirs] == ours.token_ids, name
-            assert [value for _, value in theirs] == pytest.approx([entry.logprob for entry in ours.logprobs], abs=1e-3)
+    cases = [(family(name), "mtp" if name in MTP else "media" if "omni" in name else "ngram") for name in FAMILIES]
+
+    def simulate(share):
+        command = [sys.executable, adapter_cases.__file__, *(word for case in share for word in case)]
+        process = subprocess.run(command, capture_output=True, text=True)
+        assert process.returncode == 0, process.stderr[:4000]
+        return zip(share, map(json.loads, process.stdout.splitlines()), strict=True)
+
+    with ThreadPoolExecutor() as pool:
+        results = [result for half in pool.map(simulate, [cases[::2], cases[1::2]]) for result in half]
+    for case, (tokens, logprobs) in results:
+        expected_tokens, expected_logprobs = adapter_cases.tokens_and_logprobs(*case)
+        assert tokens == expected_tokens and logprobs == pytest.approx(expected_logprobs, abs=1e-3), case
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3", "deepseek_v3", "qwen3_next", "qwen3_omni", "granite"])
