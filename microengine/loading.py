@@ -24,6 +24,7 @@ from .runner.memory import (
     device_memory,
     format_bytes,
     free_bytes,
+    peak_of,
     release_unused_memory,
 )
 from .runner.runner import Runner
@@ -70,8 +71,9 @@ def load(config: EngineConfig) -> Loaded:
         runners += [_runners(config, draft, placement)[0][0] for draft in drafts]
         seats = _count_seats(config, runners, placement.device)
         inputs = Inputs(checkpoint, tokenizer, chat_template, _media_encoder(config, checkpoint, pretrained, placement))
-        inputs.try_media(at_full_size=placement.device.type != "cpu")
         del pretrained
+        # The encoders run beside a step, so their peak adds to the step's.
+        encoder_bytes = peak_of(lambda: inputs.try_media(at_full_size=placement.device.type != "cpu"), placement.device)
         sampler = Sampler(num_tokens, placement.cpu_kernels, placement.device, placement.offload)
 
         def allocate(num_blocks: int) -> None:
@@ -85,7 +87,7 @@ def load(config: EngineConfig) -> Loaded:
             for runner in runners:
                 run_worst_step(runner, sampler, seats, budget, context)
         block_bytes = sum(runner.block_bytes for runner in runners)
-        num_blocks = count_kv_blocks(config, placement.device, block_bytes, context, at_start)
+        num_blocks = count_kv_blocks(config, placement.device, block_bytes, context, at_start, encoder_bytes)
         allocate(num_blocks)
     except torch.OutOfMemoryError as error:
         advice = f"{LOWER_THE_LIMITS}, or lower gpu_memory_utilization if the card is shared"

@@ -100,13 +100,16 @@ def test_padding_touches_only_the_spare_block_and_enforce_eager_turns_it_off(tin
 
 
 def test_the_pool_is_what_the_profile_leaves(monkeypatch):
-    def blocks(free_at_start, free_now, **options):
+    def blocks(free_at_start, free_now, kept_back=0, **options):
         monkeypatch.setattr(memory, "device_memory", lambda device: memory.DeviceMemory(free_now << 20, 1000 << 20))
         at_start = memory.DeviceMemory(free_at_start << 20, 1000 << 20)
-        return memory.count_kv_blocks(EngineConfig(**options), torch.device("meta"), 1 << 20, 4096, at_start)
+        return memory.count_kv_blocks(
+            EngineConfig(**options), torch.device("meta"), 1 << 20, 4096, at_start, kept_back << 20
+        )
 
     assert blocks(1000, 700) == 600
     assert blocks(1000, 700, gpu_memory_utilization=0.5) == 200
+    assert blocks(1000, 700, kept_back=50) == 550  # for media encoders
     assert blocks(500, 200) == 180  # another program holds half
     with pytest.raises(InvalidInputError, match=r"take 300\.0 MiB.*lower max_num_batched_tokens"):
         blocks(1000, 700, gpu_memory_utilization=0.3)

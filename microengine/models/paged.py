@@ -80,9 +80,18 @@ class Step:
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: object, *, step: Step | Probe, **options: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: object,
+    *,
+    step: Step | Probe | None = None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """The tensors are `[1, heads, tokens, width]`, already rotated."""
+    if step is None:
+        raise ValueError("its layers do not pass keywords on to attention")
     if mask is not None:
         raise ValueError("its attention needs a mask of its own")
     return step.attend(module, query, key, value, options), None

@@ -1,5 +1,6 @@
 """Sizes the KV pool."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -44,6 +45,16 @@ def free_bytes(device: torch.device) -> int | None:
     return memory.free if (memory := device_memory(device)) else None
 
 
+def peak_of(work: Callable[[], None], device: torch.device) -> int:
+    """The device memory that `work` needs while it runs, or 0 if the device cannot tell."""
+    release_unused_memory(device)
+    work()
+    during = device_memory(device)
+    release_unused_memory(device)
+    after = device_memory(device)
+    return after.free - during.free if during and after else 0
+
+
 def check_weights_fit(size: int, device: torch.device) -> None:
     free = free_bytes(device)
     if free is not None and size > free:
@@ -53,10 +64,16 @@ def check_weights_fit(size: int, device: torch.device) -> None:
 
 
 def count_kv_blocks(
-    config: EngineConfig, device: torch.device, block_bytes: int, context: int, at_start: DeviceMemory | None
+    config: EngineConfig,
+    device: torch.device,
+    block_bytes: int,
+    context: int,
+    at_start: DeviceMemory | None,
+    kept_back: int = 0,
 ) -> int:
     """Call it once the weights are loaded and, on a device, right after the worst step has run."""
     free = free_bytes(device)
+    free = None if free is None else free - kept_back
     if config.num_kv_blocks is not None:
         if free is not None and config.num_kv_blocks * block_bytes > free:
             raise InvalidInputError(
