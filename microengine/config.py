@@ -34,6 +34,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"),
     ] = "auto"
+    quantization: Annotated[Literal["int8"] | None, Meta(description="quantise the weights at load")] = None
     max_model_len: Annotated[
         _Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
     ] = None

@@ -118,15 +118,17 @@ def load(config: EngineConfig) -> Loaded:
 def _runners(config: EngineConfig, checkpoint: Checkpoint, placement: Placement) -> tuple[list[Runner], Any]:
     """For the model and any MTP head. Also transformers' model, if its media encoders are wanted."""
     weights = Weights(checkpoint.weight_files, config.dtype)
+    backend = select_backend(placement.device, placement.cpu_kernels, config.quantization == "int8")
+    if backend.int8 and checkpoint.spec is not None:
+        weights.size //= weights.dtype.itemsize
     check_weights_fit(weights.size, placement.device)
-    backend = select_backend(placement.device, placement.cpu_kernels)
     *models, pretrained = load_models(checkpoint, weights, backend, placement.cpu_kernels, config.speculation == "mtp")
     sizes = config.block_size, checkpoint.vocab_size, checkpoint.max_positions
     runners = [Runner(model, placement, *sizes) for model in models if model]
     if expected := runners[0].model.expected:
         name, most = (
             f"{checkpoint.name} ({checkpoint.config.model_type})",
-            5e-3 if weights.dtype == torch.float32 else 0.1,
+            5e-3 if weights.dtype == torch.float32 and not backend.int8 else 0.1,
         )
         try:
             error = runners[0].error_against(*expected)
@@ -213,7 +215,7 @@ def _summary(config: EngineConfig, placement: Placement, loaded: Loaded, block_b
         "speculation": loaded.speculation,
     }
     return (
-        f"{config.model}: {name(runner.model.dtype)} on {placement.device}, "
+        f"{config.model}: {config.quantization or name(runner.model.dtype)} on {placement.device}, "
         f"{runner.model.backend.name} kernels{adapted}, "
         f"{threads} thread{'s' * (threads > 1)}{', sampling on the CPU' * placement.offload}\n"
         f"KV cache: {loaded.num_blocks * config.block_size:,} tokens in {name(runner.model.cache_dtype)}, "

@@ -9,11 +9,11 @@ namespace ISA {
 // Activations as [tile][line][row][16 words], which a tile reads as one stream at fixed offsets.
 // Tiles are of nearly equal height, because a short one cannot hide the latency of its sums.
 struct TiledInput {
-  bool paired;  // two bfloat16 to a word
+  bool integer, paired;  // a word holds one float, or a pair of bfloat16 or of int16
   int lines, rows = 0, tiles = 0, height = 0;
 
   explicit TiledInput(const Matrix& matrix)
-      : paired(kHasBFloatDot && matrix.dtype == DType::bfloat16),
+      : integer(matrix.dtype == DType::int8), paired(integer || (kHasBFloatDot && matrix.dtype == DType::bfloat16)),
         lines(matrix.depth() / (paired ? 2 : 1) / kLineFloats) {}
 
   void resize(int count) {
@@ -31,6 +31,7 @@ struct TileRows : RowOp {
   float eps;
   TiledInput layout;
   Scratch& scratch;
+  std::vector<float> units;  // what 1 stands for in each row of integers
 
   TileRows(Rows in, const float* norm, float eps, const Matrix& matrix, Scratch& scratch)
       : in(in), norm(norm), eps(eps), layout(matrix), scratch(scratch) {}
@@ -40,6 +41,7 @@ struct TileRows : RowOp {
 
   void plan() override {
     layout.resize(count());
+    if (layout.integer) units.resize(count());
     scratch.reserve(layout.tiles * layout.tile_words() * 4);
     RowOp::plan();
   }
@@ -52,15 +54,28 @@ struct TileRows : RowOp {
       const Vec raw = load_first(x + i, width - i);
       return norm ? raw * scale * load_first(norm + i, width - i) : raw;
     };
-    const auto write = [&](auto* to) {
+    const auto write = [&](auto* to, auto value) {
       constexpr int per_line = kCacheLine / sizeof(*to);
       for (int line = 0; line < layout.lines; line++, to += layout.rows_in(index) * per_line) {
         for (int i = 0; i < per_line; i += kLanes) store(to + i, value(line * per_line + i));
       }
     };
     float* first_line = tile(index) + row % layout.height * kLineFloats;
-    if (layout.paired) write(reinterpret_cast<Factor<BFloat>*>(first_line));
-    else write(first_line);
+    if (layout.integer) {
+      Vec peaks{}, sums{};
+      for (int i = 0; i < width; i += kLanes) {
+        const Vec size = (Vec)((Bits)value(i) & 0x7fffffff);
+        peaks = larger(size, peaks), sums += size;
+      }
+      // As fine as 16 bits allow, unless a sum of products with weights of 127 could then pass 2^31. NaN stays NaN.
+      const float unit = units[row] = std::max(sum_lanes(sums) / 16e6f, max_lanes(peaks) / 32760);
+      const float inverse = unit > 0 ? 1 / unit : 0;
+      write(reinterpret_cast<int16_t*>(first_line), [&](int i) { return value(i) * inverse; });
+    } else if (layout.paired) {
+      write(reinterpret_cast<Factor<BFloat>*>(first_line), value);
+    } else {
+      write(first_line, value);
+    }
   }
 };
 
@@ -99,6 +114,26 @@ __attribute__((noinline)) void multiply_tile(const float* x, const W* w, int lin
   UNROLL for (int row = 0; row < Height; row++) sums[row][0] = acc[row][0], sums[row][1] = acc[row][1];
 }
 
+template <int Height>
+__attribute__((noinline)) void multiply_tile_int8(const float* x, const int8_t* w, int lines, const char* ahead, int pace,
+                                                  Vec (*sums)[2]) {
+  Ints acc[Height][2] = {};
+  for (int line = 0; line < lines; line++, x += (Height - 1) * kLineFloats) {
+    _Pragma("GCC unroll 1") for (int word = 0; word < kLineFloats; word++, x++, w += 2 * kPanel, ahead += pace) {
+      __builtin_prefetch(ahead, 0, 2);
+      const Ints left = load_pairs(w), right = load_pairs(w + kPanel);
+      UNROLL for (int row = 0; row < Height; row++) {
+        const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
+        acc[row][0] = add_pair_products(left, pair, acc[row][0]);
+        acc[row][1] = add_pair_products(right, pair, acc[row][1]);
+      }
+    }
+  }
+  UNROLL for (int row = 0; row < Height; row++) {
+    sums[row][0] = __builtin_convertvector(acc[row][0], Vec), sums[row][1] = __builtin_convertvector(acc[row][1], Vec);
+  }
+}
+
 // A task is a block of tiles, small enough to stay in L2, against a range of panels.
 struct Multiply : Op {
   static constexpr int kBlockBytes = 256 << 10, kMinBlockTiles = 4, kPrefetchBytes = 4 << 10;
@@ -131,7 +166,7 @@ struct Multiply : Op {
   }
 
   void run(int task, int) override {
-    with_dtype(matrix.dtype, [&](auto element) { multiply<decltype(element)>(task / ranges, task % ranges); });
+    matrix.with_type([&](auto element) { multiply<decltype(element)>(task / ranges, task % ranges); });
   }
 
   template <class W>
@@ -148,7 +183,16 @@ struct Multiply : Op {
         const int tile = first + i, height = layout.rows_in(tile);
         Vec sums[kTileRows][2];
         with_rows(height, [&](auto rows) {
-          multiply_tile<W, rows()>(in.tile(tile), reinterpret_cast<const W*>(weights), layout.lines, ahead, pace, sums);
+          const W* w = reinterpret_cast<const W*>(weights);
+          if constexpr (std::is_same_v<W, int8_t>) {
+            multiply_tile_int8<rows()>(in.tile(tile), w, layout.lines, ahead, pace, sums);
+            for (int row = 0; row < height; row++) {
+              const float *scales = matrix.scales + panel * kPanel, unit = in.units[tile * layout.height + row];
+              sums[row][0] *= load(scales) * unit, sums[row][1] *= load(scales + kLanes) * unit;
+            }
+          } else {
+            multiply_tile<W, rows()>(in.tile(tile), w, layout.lines, ahead, pace, sums);
+          }
         });
         for (int row = 0; row < height; row++) finish(out[tile * layout.height + row], panel, sums[row]);
       }

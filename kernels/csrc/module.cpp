@@ -26,7 +26,7 @@ std::vector<std::string> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 #if defined(HAS_AVX512_BF16)
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) names.push_back("avx512_bf16");
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) names.push_back("avx512_bf16");
 #endif
   if (avx512) names.push_back("avx512");
   if (avx2) names.push_back("avx2");
@@ -43,7 +43,8 @@ void bind_layouts(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
-      .value("bfloat16", DType::bfloat16);
+      .value("bfloat16", DType::bfloat16)
+      .value("int8", DType::int8);
   nb::class_<Rows>(m, "Rows").def("__init__", [](Rows* self, Address data, int width, int stride, bool outputs_only) {
     new (self) Rows{at(data), width, stride, outputs_only};
   });
@@ -60,7 +61,7 @@ void bind_layouts(nb::module_& m) {
       .def("panels", &Matrix::panels)
       .def("bytes", &Matrix::bytes)
       .def("column", &Matrix::column)
-      .def("place", [](Matrix& self, Address data) { self.data = at(data); })
+      .def("place", [](Matrix& self, Address data, Address scales) { self.data = at(data), self.scales = at(scales); })
       .def("fill", [](Matrix& self, int first, Address rows, int count) { self.fill(first, at(rows), count); }, WithoutGil());
 }
 

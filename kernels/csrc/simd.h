@@ -40,7 +40,7 @@ typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
-enum class DType { float32, float16, bfloat16 };
+enum class DType { float32, float16, bfloat16, int8 };
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -172,6 +172,40 @@ INLINE Vec add_products(Vec terms, Vec factors, Vec sum) {
   return mul_add(terms, factors, sum);
 }
 
+// For int8 weights. A lane holds two neighbouring 16-bit terms, and the sums are exact.
+INLINE Ints load_pairs(const int8_t* from) {
+#if defined(__AVX512F__)
+  return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Ints)_mm256_cvtepi8_epi16(read<__m128i>(from));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
+  typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
+  return (Ints)__builtin_convertvector(read<Bytes>(from), Pairs);
+#endif
+}
+
+INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
+  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(__x86_64__)
+  return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  const auto low = [](Ints x) { return (Ints)((Bits)x << 16) >> 16; };
+  return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Rounds to nearest. |x| must be below 2^15.
+INLINE void store(int16_t* to, Vec x) {
+  const Shorts rounded = __builtin_convertvector((Bits)(x + 0x1.8p23f), Shorts);
+  std::memcpy(to, &rounded, sizeof rounded);
+}
+
 template <class T>
 __attribute__((noinline)) Vec load_partial(const T* from, int count, float fill) {
   T staged[kLanes] = {};
@@ -237,7 +271,7 @@ INLINE void with_rows(int count, Body body) {
   body(std::integral_constant<int, Max>{});
 }
 
-// Calls body with a value of the element type that `dtype` names.
+// Calls body with a value of the floating-point type that `dtype` names.
 template <class Body>
 INLINE void with_dtype(DType dtype, Body body) {
   if (dtype == DType::float32) body(float{});

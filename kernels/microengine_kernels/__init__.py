@@ -11,12 +11,12 @@ from .reference import ReferenceBackend
 __all__ = ["Backend", "Batch", "CpuKernels", "Norm", "PagedAttention", "available_instruction_sets", "select_backend"]
 
 
-def select_backend(device: torch.device, cpu_kernels: CpuKernels | None) -> Backend:
+def select_backend(device: torch.device, cpu_kernels: CpuKernels | None, int8: bool = False) -> Backend:
     """The fastest implementation for weights on `device`."""
     if gpu.runs_triton(device):
         from .gpu.backend import TritonBackend
 
-        return TritonBackend(device)
+        return TritonBackend(device, int8)
     if device.type == "cpu" and cpu_kernels is not None:
-        return CpuBackend(cpu_kernels)
-    return ReferenceBackend(device)
+        return CpuBackend(cpu_kernels, int8)
+    return ReferenceBackend(device, int8)

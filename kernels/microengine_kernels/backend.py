@@ -95,6 +95,7 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
+    int8: bool  # whether `pack` quantises
 
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Joins `[outputs, inputs]` host tensors into one matrix. A gated pair computes `silu(first) * second`."""

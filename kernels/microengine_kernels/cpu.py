@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .backend import Attender, Batch, Norm, Ops
+from .int8 import quantize
 from .native import CpuKernels, address
 from .pages import Arena, reserve
 from .reference import no_rotation
@@ -18,6 +19,7 @@ class _Matrix(NamedTuple):
     layout: Any
     memory: Tensor
     bias: Tensor | None  # in the layout's column order
+    scales: Tensor | None
 
 
 class _LayerCache(NamedTuple):
@@ -138,29 +140,36 @@ class _Replay:
 class CpuBackend:
     device = torch.device("cpu")
 
-    def __init__(self, kernels: CpuKernels) -> None:
-        self.name = kernels.instruction_set
+    def __init__(self, kernels: CpuKernels, int8: bool = False) -> None:
+        self.name, self.int8 = kernels.instruction_set, int8
         self._kernels = kernels
         self._arena = Arena()
         self._single_op = kernels.module.Program(2**31 - 1, 2**31 - 1)
 
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> _Matrix:
-        module, dtype, inputs = self._kernels.module, weights[0].dtype, weights[0].shape[1]
+        module, inputs, channels = self._kernels.module, weights[0].shape[1], sum(len(weight) for weight in weights)
         if any(weight.shape[1] != inputs for weight in weights):
             raise ValueError("the parts of a matrix must have the same number of inputs")
-        channels = sum(len(weight) for weight in weights)
+        dtype = torch.int8 if self.int8 else weights[0].dtype
         layout = module.Matrix(self._kernels.dtypes[dtype], channels // 2 if gated else channels, inputs, gated)
-        memory = self._arena.take(layout.bytes())
-        layout.place(memory.data_ptr())
-        first = 0
+
+        def by_column(values: Tensor) -> Tensor:
+            ordered = torch.zeros(layout.panels() * module.PANEL, dtype=torch.float32)
+            ordered[[layout.column(channel) for channel in range(channels)] if gated else slice(channels)] = (
+                values.float()
+            )
+            return ordered
+
+        scales = None
+        if self.int8:
+            weights, parts = zip(*map(quantize, weights), strict=True)
+            scales = by_column(torch.cat(parts))
+        memory, first = self._arena.take(layout.bytes()), 0
+        layout.place(memory.data_ptr(), address(scales, torch.float32))
         for weight in weights:
             layout.fill(first, address(weight, dtype), len(weight))
             first += len(weight)
-        if bias is None:
-            return _Matrix(layout, memory, None)
-        by_column = torch.zeros(layout.panels() * module.PANEL, dtype=torch.float32)
-        by_column[[layout.column(channel) for channel in range(channels)]] = bias.float()
-        return _Matrix(layout, memory, by_column)
+        return _Matrix(layout, memory, None if bias is None else by_column(bias), scales)
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         # float16 is 8 times finer, but bfloat16 dot products double the speed of attention.

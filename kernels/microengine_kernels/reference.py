@@ -10,15 +10,22 @@ from torch.nn import functional
 
 from .backend import Attender, Batch, Norm, Ops, PagedAttention
 from .gpu import launching_on
+from .int8 import dequantize, quantize
 
 _GROUP_KEYS = 1 << 16  # gathered at once, which bounds the memory of attention
 _GROUP_PAIRS = 1 << 21
 
 
 class DenseMatrix(NamedTuple):
-    weight: Tensor  # [channels, inputs]
+    stored: Tensor  # [channels, inputs]
+    scales: Tensor | None  # if that is int8
+    dtype: torch.dtype
     bias: Tensor | None
     gated: bool
+
+    @property
+    def weight(self) -> Tensor:
+        return self.stored if self.scales is None else dequantize(self.stored, self.scales, self.dtype)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -71,7 +78,9 @@ class ReferenceOps:
         return list(_groups(self._batch.attention))
 
     def embed(self, table: DenseMatrix) -> Tensor:
-        rows, given = table.weight.index_select(0, self._batch.token_ids).float(), self._batch.media_rows
+        rows, given = table.stored.index_select(0, self._batch.token_ids).float(), self._batch.media_rows
+        if table.scales is not None:
+            rows *= table.scales.index_select(0, self._batch.token_ids)[:, None]
         return rows.index_copy_(0, given.long(), self._batch.media) if given.shape[0] else rows
 
     def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
@@ -83,7 +92,7 @@ class ReferenceOps:
     ) -> Tensor:
         if norm is not None:
             x = _normalize(x, norm)
-        y = functional.linear(x.to(matrix.weight.dtype), matrix.weight)
+        y = functional.linear(x.to(matrix.dtype), matrix.weight)
         if matrix.bias is not None:
             y = y + matrix.bias
         if matrix.gated:
@@ -149,12 +158,15 @@ def attender_of(ops: Any) -> Attender:
 class ReferenceBackend:
     name = "reference"
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, int8: bool = False) -> None:
+        self.device, self.int8 = device, int8
 
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> DenseMatrix:
         bias = None if bias is None else bias.float().to(self.device)
-        return DenseMatrix(torch.cat(list(weights)).to(self.device), bias, gated)
+        stored, scales = torch.cat(list(weights)), None
+        if self.int8:
+            stored, scales = (each.to(self.device) for each in quantize(stored))
+        return DenseMatrix(stored.to(self.device), scales, weights[0].dtype, bias, gated)
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float16

@@ -15,7 +15,7 @@ from . import deltanet
 from .checkpoint import Checkpoint
 from .model import Forward, Model
 from .paged import IMPLEMENTATION, AttentionLayer, PagedCaches, Probe, Step
-from .pretrained import packed
+from .pretrained import packed, rounded_to_int8
 from .weights import Weights
 
 # The test suite holds these to transformers. Any other must match its own plain forward pass at load.
@@ -66,7 +66,9 @@ class Adapter(Model):
             self.media_width = config.hidden_size * (1 + stacked)
 
     def place(self, module: Any) -> Any:
-        return packed(module, self.backend) if isinstance(self.backend, CpuBackend) else module.to(self.backend.device)
+        if isinstance(self.backend, CpuBackend):
+            return packed(module, self.backend)
+        return (rounded_to_int8(module) if self.backend.int8 else module).to(self.backend.device)
 
     def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
         self.kv_cache = self._caches.allocate(num_blocks, block_size)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from microengine_kernels.cpu import CpuBackend
+from microengine_kernels.int8 import dequantize, quantize
 
 from ..errors import ModelLoadError, one_line
 from .checkpoint import Checkpoint
@@ -105,4 +106,16 @@ def packed(module: Any, backend: CpuBackend) -> Any:
                 name,
                 nn.Parameter(tensor.float(), False) if isinstance(tensor, nn.Parameter) else tensor.float(),
             )
+    return module
+
+
+def rounded_to_int8(module: Any) -> Any:
+    """The values of int8 matrices in the type that `module` has, since transformers' layers cannot hold int8."""
+    for part in module.modules():
+        plain = type(part) is nn.Linear or type(part) is Conv1D or _are_plain_experts(part)
+        for name, weight in list(part.named_parameters(recurse=False)) if plain else ():
+            if weight.dim() > 1:
+                rows = weight.T if type(part) is Conv1D else weight
+                rounded = dequantize(*quantize(rows.flatten(0, -2)), weight.dtype).reshape(rows.shape)
+                setattr(part, name, nn.Parameter(rounded.T if type(part) is Conv1D else rounded, False))
     return module

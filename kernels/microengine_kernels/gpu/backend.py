@@ -44,10 +44,10 @@ class _TritonOps:
         add_to: Tensor | _Residual | None = None,
     ) -> Tensor | _Residual:
         if norm is None:
-            inputs = _settled(x).to(matrix.weight.dtype)
+            inputs = _settled(x).to(matrix.dtype)
         else:
             x = x if isinstance(x, _Residual) else _Residual(x.float())
-            inputs, x.delta = add_norm(x.stream, x.delta, norm, matrix.weight.dtype), None
+            inputs, x.delta = add_norm(x.stream, x.delta, norm, matrix.dtype), None
         y = functional.linear(inputs, matrix.weight, matrix.bias)
         if matrix.gated:
             y = silu_gate(y)
@@ -75,7 +75,7 @@ class TritonBackend(ReferenceBackend):
 
     def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False) -> DenseMatrix:
         matrix = super().pack(weights, bias, gated=gated)
-        return matrix if matrix.bias is None else matrix._replace(bias=matrix.bias.to(matrix.weight.dtype))
+        return matrix if matrix.bias is None else matrix._replace(bias=matrix.bias.to(matrix.dtype))
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.bfloat16 if weights == torch.bfloat16 else torch.float16
