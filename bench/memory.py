@@ -20,11 +20,15 @@ def megabytes(field: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
-    model = parser.parse_args().model
+    parser.add_argument("--quantization", choices=["int8"])
+    arguments = parser.parse_args()
+    model = arguments.model
 
     libraries = megabytes("VmRSS")
     checkpoint = sum(path.stat().st_size for path in ModelFiles(model, None).fetch_weights()) / 1e6
-    tokens_per_second(Engine(model, speculation="off"), WORKLOADS["single"], repeat=0)
+    tokens_per_second(
+        Engine(model, speculation="off", quantization=arguments.quantization), WORKLOADS["single"], repeat=0
+    )
     peak = megabytes("VmHWM")
     print(f"libraries {libraries:.0f} MB, checkpoint {checkpoint:.0f} MB, peak {peak:.0f} MB")
     print(f"the peak is the libraries plus {(peak - libraries) / checkpoint:.2f}x the checkpoint")

@@ -26,12 +26,11 @@ def converted(target: Path, convert: Callable[[Path], object]) -> Path:
 class LlamaCpp:
     def __init__(self, source: Path, cache: Path, threads: int, weights: str) -> None:
         import llama_cpp
-        import torch
 
         from to_gguf import write_gguf
 
         self._api, self._threads = llama_cpp, threads
-        path = converted(cache / f"{weights}.gguf", lambda to: write_gguf(source, to, getattr(torch, weights)))
+        path = converted(cache / f"{weights}.gguf", lambda to: write_gguf(source, to, weights))
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
         self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
@@ -98,15 +97,16 @@ class LlamaCpp:
 
 
 class OpenVino:
-    def __init__(self, source: Path, cache: Path, threads: int, kv_cache: str) -> None:
+    def __init__(self, source: Path, cache: Path, threads: int, variant: str) -> None:
         import openvino_genai
 
+        weights, kv_cache = ("int8", "u8") if variant == "int8" else ("fp16", variant.removesuffix(" cache"))
         export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(source)]
-        export += ["--task", "text-generation-with-past", "--weight-format", "fp16"]
-        path = converted(cache / "openvino", lambda to: subprocess.run([*export, str(to)], check=True))
+        export += ["--task", "text-generation-with-past", "--weight-format", weights]
+        path = converted(cache / f"openvino-{weights}", lambda to: subprocess.run([*export, str(to)], check=True))
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 2048
-        properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": kv_cache.removesuffix(" cache")}
+        properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": kv_cache}
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
 
     def run(self, job: Job) -> float:
@@ -127,11 +127,31 @@ class OpenVino:
         return seconds
 
 
+class Transformers:
+    """`generate` for one request, and continuous batching, which lacks the repetition penalty, for several."""
+
+    def __init__(self, source: Path, cache: Path, threads: int, dtype: str) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+
+    def run(self, job: Job) -> float:
+        import transformers_batching
+
+        several = len(job["prompts"]) > 1
+        way = transformers_batching.continuous_batching if several else transformers_batching.padded_batch
+        started = time.perf_counter()
+        way(self._model, job["prompts"], job["lengths"], job["sampling"])
+        return time.perf_counter() - started
+
+
 def main() -> None:
     name, variant, source, cache, threads = sys.argv[1:]
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the libraries print too
-    kinds: dict[str, type[LlamaCpp | OpenVino]] = {"llama.cpp": LlamaCpp, "OpenVINO": OpenVino}
+    kinds: dict[str, Any] = {"llama.cpp": LlamaCpp, "OpenVINO": OpenVino, "transformers": Transformers}
     peer = kinds[name](Path(source), Path(cache), int(threads), variant)
     for line in sys.stdin:
         print(peer.run(json.loads(line)), file=replies, flush=True)

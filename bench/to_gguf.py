@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 
-def write_gguf(source: Path, target: Path, dtype: torch.dtype) -> None:
+def write_gguf(source: Path, target: Path, weights: str) -> None:
+    """`weights` is float16, bfloat16 or Q8_0."""
     config = json.loads((source / "config.json").read_bytes())
     tokenizer = json.loads((source / "tokenizer.json").read_bytes())
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
@@ -44,10 +45,15 @@ def write_gguf(source: Path, target: Path, dtype: torch.dtype) -> None:
         stored = names.get_name(name, (".weight",))
         if weight.ndim == 1:
             out.add_tensor(stored, weight.float().numpy())
-        elif dtype == torch.bfloat16:
-            out.add_tensor(stored, weight.to(dtype).view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        elif weights == "bfloat16":
+            out.add_tensor(
+                stored, weight.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+            )
+        elif weights == "Q8_0":
+            kind = gguf.GGMLQuantizationType.Q8_0
+            out.add_tensor(stored, gguf.quants.quantize(weight.float().numpy(), kind), raw_dtype=kind)
         else:
-            out.add_tensor(stored, weight.to(dtype).numpy())
+            out.add_tensor(stored, weight.half().numpy())
     out.write_header_to_file()
     out.write_kv_data_to_file()
     out.write_tensors_to_file()

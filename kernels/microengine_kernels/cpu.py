@@ -14,6 +14,8 @@ from .native import CpuKernels, address
 from .pages import Arena, reserve
 from .reference import no_rotation
 
+_SMALL_PAGED_CACHE = 1 << 20  # bytes of each layer, so that one short request takes little memory
+
 
 class _Matrix(NamedTuple):
     layout: Any
@@ -178,7 +180,7 @@ class CpuBackend:
     def new_cache(self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> _LayerCache:
         module = self._kernels.module
         elements = blocks * block_size * 2 * kv_heads * head_dim + module.CACHE_SLACK
-        memory = reserve(elements * dtype.itemsize).view(dtype)
+        memory = reserve(elements * dtype.itemsize, huge_from=_SMALL_PAGED_CACHE).view(dtype)
         layout = module.KVCache(memory.data_ptr(), self._kernels.dtypes[dtype], blocks, kv_heads, block_size, head_dim)
         return _LayerCache(layout, memory, kv_heads * head_dim)
 

@@ -10,14 +10,15 @@ _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
 
 
-def reserve(size: int, *, huge_pages: bool = False) -> Tensor:
-    """`size` bytes. Huge pages are faster to stream through, but come 2 MiB at a time."""
-    padding = _HUGE_PAGE if huge_pages else 0
-    region = mmap.mmap(-1, size + padding, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice, and not every kernel
-        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+def reserve(size: int, *, huge_from: int | None = None) -> Tensor:
+    """`size` bytes, on huge pages from that offset on. Those are faster to fill and stream, but come 2 MiB at a time."""
+    region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory = torch.frombuffer(region, dtype=torch.uint8)
-    start = -memory.data_ptr() % _HUGE_PAGE if huge_pages else 0
+    start = -(memory.data_ptr() + (huge_from or 0)) % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice, and not every kernel
+        region.madvise(mmap.MADV_NOHUGEPAGE)
+        if huge_from is not None and huge_from < size:
+            region.madvise(mmap.MADV_HUGEPAGE, start + huge_from)
     return memory[start : start + size]
 
 
@@ -29,6 +30,6 @@ class Arena:
 
     def take(self, size: int) -> Tensor:
         if size > len(self._rest):
-            self._rest = reserve(max(size, _ARENA_BYTES), huge_pages=True)
+            self._rest = reserve(max(size, _ARENA_BYTES), huge_from=0)
         taken, self._rest = self._rest[:size], self._rest[size:]
         return taken

@@ -1,6 +1,7 @@
 """`microengine serve`."""
 
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -51,6 +52,7 @@ def serve(values: dict[str, Any]) -> int:
             )
             # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
             signal.signal(signal.SIGTERM, server.handle_exit)
+            gc.freeze()  # or each full collection would walk all of torch and transformers while streams wait
             _log.info("serving on http://%s:%d/v1", host, port)
             server.run([listener])
     return 0
