@@ -11,7 +11,7 @@ _ARENA_BYTES = 256 << 20
 
 
 def reserve(size: int, *, huge_from: int | None = None) -> Tensor:
-    """`size` bytes, on huge pages from that offset on. Those are faster to fill and stream, but come 2 MiB at a time."""
+    """`size` bytes, on huge pages from that offset on. Those are faster, but come 2 MiB at a time."""
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory = torch.frombuffer(region, dtype=torch.uint8)
     start = -(memory.data_ptr() + (huge_from or 0)) % _HUGE_PAGE
