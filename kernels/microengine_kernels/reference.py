@@ -15,6 +15,9 @@ from .int8 import dequantize, quantize
 _GROUP_KEYS = 1 << 16  # gathered at once, which bounds the memory of attention
 _GROUP_PAIRS = 1 << 21
 
+# When several threads make torch's first call of MKL's vector maths, about one process in 100 gets errors of 1e-4.
+torch.ones(1, device="cpu").cos()
+
 
 class DenseMatrix(NamedTuple):
     stored: Tensor  # [channels, inputs]
