@@ -1,4 +1,4 @@
-// Prints the machine's read bandwidth in bytes/s, and its peak FLOP/s in float32 and in bfloat16 (0 if it has none).
+// Prints the machine's read bandwidth in bytes/s, and its peak operations/s in float32, bfloat16 (0 if it has none) and int16.
 #include <sys/mman.h>
 
 #include <chrono>
@@ -22,34 +22,42 @@ double per_second(int threads, double amount, Work work) {
   return threads * amount / std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
 }
 
-template <class T>
-double peak(int threads) {
+template <class V, class Add>
+double peak(int threads, int terms, Add add) {
   constexpr int kSums = 2 * kTileRows, kTurns = 10'000'000;
-  return per_second(threads, 2.0 * kTurns * kSums * kLanes * kTermsPerLane<T>, [](int) {
-    Vec sums[kSums];
-    UNROLL for (int i = 0; i < kSums / 2; i++) sums[i] = splat(sink), sums[kSums / 2 + i] = splat(sink);
-    const Vec factor = splat(sink);
+  return per_second(threads, 2.0 * kTurns * kSums * kLanes * terms, [add](int) {
+    V sums[kSums], factor = (V)splat(sink);
+    _Pragma("GCC unroll 24") for (V& sum : sums) sum = (V)splat(sink);
     for (int turn = 0; turn < kTurns; turn++) {
-      _Pragma("GCC unroll 24") for (Vec& sum : sums) sum = add_products<T>(factor, factor, sum);
+      _Pragma("GCC unroll 24") for (V& sum : sums) sum = add(factor, sum);
     }
-    _Pragma("GCC unroll 24") for (Vec sum : sums) sink = sum_lanes(sum) > 0;
+    _Pragma("GCC unroll 24") for (V sum : sums) sink = sum_lanes((Vec)sum) != 0;
+  });
+}
+
+template <int Streams>
+double bandwidth(int threads, const float* memory, size_t floats) {
+  constexpr int kPasses = 8;
+  const size_t length = (floats / Streams / 1024 - 1) * 1024 + 128;  // so that streams use different cache sets
+  return per_second(threads, 4.0 * length * Streams * kPasses, [=](int thread) {
+    Vec sums[Streams] = {};
+    for (int pass = 0; pass < kPasses; pass++) {
+      for (const float *at = memory + thread * floats, *end = at + length; at < end; at += 2 * kLanes) {
+        UNROLL for (int i = 0; i < Streams; i++) sums[i] += load(at + i * length) + load(at + i * length + kLanes);
+      }
+    }
+    UNROLL for (Vec sum : sums) sink = sum_lanes(sum) > 0;
   });
 }
 
 int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]), passes = 8;
+  const int threads = std::atoi(arguments[1]);
   const size_t floats = (size_t(128) << 20) / threads / 1024 * 1024, bytes = threads * floats * 4;
   float* memory = static_cast<float*>(std::aligned_alloc(2 << 20, 512 << 20));
   madvise(memory, bytes, MADV_HUGEPAGE);
   std::fill_n(memory, threads * floats, 1.f);
-  const double bandwidth = per_second(threads, 4.0 * floats * passes, [&](int thread) {
-    Vec sums[4] = {};
-    for (int pass = 0; pass < passes; pass++) {
-      for (const float *at = memory + thread * floats, *end = at + floats; at < end; at += 4 * kLanes) {
-        UNROLL for (int i = 0; i < 4; i++) sums[i] += load(at + i * kLanes);
-      }
-    }
-    sink = sum_lanes(sums[0] + sums[1] + sums[2] + sums[3]) > 0;
-  });
-  std::printf("%g %g %g\n", bandwidth, peak<float>(threads), kHasBFloatDot ? peak<BFloat>(threads) : 0);
+  std::printf("%g %g %g %g\n", std::max(bandwidth<1>(threads, memory, floats), bandwidth<8>(threads, memory, floats)),
+              peak<Vec>(threads, 1, [](Vec x, Vec sum) { return mul_add(x, x, sum); }),
+              kHasBFloatDot ? peak<Vec>(threads, 2, [](Vec x, Vec sum) { return add_products<BFloat>(x, x, sum); }) : 0,
+              peak<Ints>(threads, 2, [](Ints x, Ints sum) { return add_pair_products(x, sum, sum); }));
 }

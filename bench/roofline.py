@@ -14,6 +14,7 @@ class Machine(NamedTuple):
     bytes_per_second: float
     float32_flops: float
     bfloat16_flops: float
+    int16_ops: float
 
 
 def measure(folder: Path) -> Machine:
@@ -24,16 +25,25 @@ def measure(folder: Path) -> Machine:
     return Machine(*map(float, subprocess.check_output([program, str(usable_cores())]).split()))
 
 
-def limit(spec: DecoderSpec, workload: Workload, machine: Machine, weight_bytes: int) -> float:
-    """All prompts take one step. Each step takes the longer of its arithmetic, at the best peak, and its reading."""
+def _matrix_elements(spec: DecoderSpec) -> tuple[int, int]:
+    """In the layers, and in the output layer."""
     heads = spec.head_dim * (2 * spec.num_heads + 2 * spec.num_kv_heads)
-    layers = spec.num_layers * spec.hidden_size * (heads + 3 * spec.intermediate_size)
-    head, flops = spec.hidden_size * spec.vocab_size, max(machine.float32_flops, machine.bfloat16_flops)
+    return spec.num_layers * spec.hidden_size * (heads + 3 * spec.intermediate_size), spec.hidden_size * spec.vocab_size
+
+
+def bytes_read(spec: DecoderSpec, keys: int, weight_bytes: int) -> int:
+    """By a step whose sequences have `keys` tokens in all."""
+    return sum(_matrix_elements(spec)) * weight_bytes + 4 * keys * spec.num_layers * spec.num_kv_heads * spec.head_dim
+
+
+def limit(spec: DecoderSpec, workload: Workload, machine: Machine, weight_bytes: int) -> float:
+    """All prompts take one step. Each step takes the longer of its arithmetic, at the best peaks, and its reading."""
+    (layers, head), flops = _matrix_elements(spec), max(machine.float32_flops, machine.bfloat16_flops)
     seconds = 0.0
     for step in range(max(output for _, output in workload.lengths)):
         keys = [prompt + step for prompt, output in workload.lengths if step < output]
         tokens, pairs = (len(keys), sum(keys)) if step else (sum(keys), sum(n * (n + 1) // 2 for n in keys))
-        work = 2 * (tokens * layers + len(keys) * head) + 4 * pairs * spec.num_layers * spec.num_heads * spec.head_dim
-        read = (layers + head) * weight_bytes + 4 * sum(keys) * spec.num_layers * spec.num_kv_heads * spec.head_dim
-        seconds += max(work / flops, read / machine.bytes_per_second)
+        matmuls = 2 * (tokens * layers + len(keys) * head) / max(flops, machine.int16_ops)
+        attention = 4 * pairs * spec.num_layers * spec.num_heads * spec.head_dim / flops
+        seconds += max(matmuls + attention, bytes_read(spec, sum(keys), weight_bytes) / machine.bytes_per_second)
     return workload.tokens / seconds

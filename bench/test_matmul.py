@@ -30,4 +30,4 @@ def test_a_chain_of_matmuls(benchmark, rows, kernels):
 
     benchmark.group = f"{rows} rows"
     result = benchmark(backend.compile(forward), build_batch([Span(sequence, 0, rows, rows)], rows, CPU))
-    assert torch.equal(result, x.float().expand(rows, -1))
+    torch.testing.assert_close(result, x.float().expand(rows, -1), atol=1e-2, rtol=0)  # avx512_vnni rounds each time

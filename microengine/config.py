@@ -14,7 +14,7 @@ _Name = Annotated[str, Meta(min_length=1)]
 
 DeviceOption = Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")]
 CpuKernelsOption = Annotated[
-    Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"],
+    Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference"],
     Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
 ]
 SamplerDeviceOption = Annotated[

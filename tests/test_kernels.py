@@ -44,6 +44,7 @@ def test_the_extension_is_built_for_every_set_that_the_cpu_has():
     if platform.system() == "Linux" and platform.machine() == "x86_64":
         flags = set(Path("/proc/cpuinfo").read_text().split())
         assert ("avx2" in INSTRUCTION_SETS) == ("avx2" in flags)
+        assert ("avx512_vnni" in INSTRUCTION_SETS) == ("avx512_vnni" in flags)
         assert ("avx512" in INSTRUCTION_SETS) == ("avx512vl" in flags)
 
 
@@ -67,10 +68,29 @@ def test_linear(backend, dtype, count, inputs, outputs, fused):
 
         return backend.compile(forward)(rows(count))
 
-    rounds_activations = backend.name == "avx512_bf16" and dtype == torch.bfloat16
-    tolerance = 2e-2 if rounds_activations else 2e-5
+    rounding = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3} if dtype == torch.bfloat16 else {}
+    tolerance = rounding.get(backend.name, 2e-5)
     expected = run(REFERENCE, [part.float() for part in parts])
     torch.testing.assert_close(run(backend, parts), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("inputs", [1, 7, 576, 30000])
+def test_the_largest_sums_do_not_overflow(backend, inputs):
+    """Each row lies along its channel, at lengths that sweep a power of two."""
+    shapes = torch.cat([torch.ones(40, inputs), -torch.rand(40, inputs), torch.zeros(1, inputs)])
+    x = (shapes * torch.linspace(1, 4, 81)[:, None]).bfloat16()
+    table, matrix = backend.pack([x.float()]), backend.pack([x])
+    sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(81))
+    torch.testing.assert_close(sums, x.float() @ x.float().T, atol=0, rtol=1e-2)
+
+
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_a_broken_weight_or_input_shows_in_its_own_outputs(backend, broken):
+    x, weight = torch.ones(3, 40), torch.ones(3, 40, dtype=torch.bfloat16)
+    x[1, 5] = weight[2, 7] = broken
+    table, matrix = backend.pack([x]), backend.pack([weight])
+    sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(3))
+    assert torch.equal(sums.isfinite(), (x @ weight.float().T).isfinite())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

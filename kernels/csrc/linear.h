@@ -3,6 +3,7 @@
 #pragma once
 
 #include "matrix.h"
+#include "tile.h"
 
 namespace ISA {
 
@@ -13,7 +14,7 @@ struct TiledInput {
   int lines, rows = 0, tiles = 0, height = 0;
 
   explicit TiledInput(const Matrix& matrix)
-      : integer(matrix.dtype == DType::int8), paired(integer || (kHasBFloatDot && matrix.dtype == DType::bfloat16)),
+      : integer(matrix.integer_sums()), paired(integer || (kHasBFloatDot && matrix.dtype == DType::bfloat16)),
         lines(matrix.depth() / (paired ? 2 : 1) / kLineFloats) {}
 
   void resize(int count) {
@@ -30,11 +31,12 @@ struct TileRows : RowOp {
   const float* norm;
   float eps;
   TiledInput layout;
+  bool int8;
   Scratch& scratch;
   std::vector<float> units;  // what 1 stands for in each row of integers
 
   TileRows(Rows in, const float* norm, float eps, const Matrix& matrix, Scratch& scratch)
-      : in(in), norm(norm), eps(eps), layout(matrix), scratch(scratch) {}
+      : in(in), norm(norm), eps(eps), layout(matrix), int8(matrix.dtype == DType::int8), scratch(scratch) {}
 
   int count() const override { return in.count(*step); }
   float* tile(int index) const { return scratch.as<float>() + index * layout.tile_words(); }
@@ -65,10 +67,12 @@ struct TileRows : RowOp {
       Vec peaks{}, sums{};
       for (int i = 0; i < width; i += kLanes) {
         const Vec size = (Vec)((Bits)value(i) & 0x7fffffff);
-        peaks = larger(size, peaks), sums += size;
+        peaks = larger(size, peaks), sums = int8 ? sums + size : mul_add(size, size, sums);
       }
-      // As fine as 16 bits allow, unless a sum of products with weights of 127 could then pass 2^31. NaN stays NaN.
-      const float unit = units[row] = std::max(sum_lanes(sums) / 16e6f, max_lanes(peaks) / 32760);
+      // As fine as 16 bits allow, unless a sum could then pass 2^31: with weights of 127 in int8, and else with a
+      // channel of length 2^15. NaN stays NaN.
+      const float bound = int8 ? sum_lanes(sums) / 16e6f : std::sqrt(sum_lanes(sums)) / 64000;
+      const float unit = units[row] = std::max(bound, max_lanes(peaks) / 32760);
       const float inverse = unit > 0 ? 1 / unit : 0;
       write(reinterpret_cast<int16_t*>(first_line), [&](int i) { return value(i) * inverse; });
     } else if (layout.paired) {
@@ -79,64 +83,9 @@ struct TileRows : RowOp {
   }
 };
 
-// The sums of one tile against one panel. While it works it prefetches from `ahead`, moving on by
-// `pace` bytes for each step along the panel.
-template <class W, int Height>
-__attribute__((noinline)) void multiply_tile(const float* x, const W* w, int lines, const char* ahead, int pace,
-                                             Vec (*sums)[2]) {
-  constexpr bool bfloat = std::is_same_v<W, BFloat>;
-  constexpr int words = 2 / kTermsPerLane<W>;  // of one row, for each pair of inputs
-  Vec acc[Height][2] = {};
-  const auto accumulate = [&](const float* column, Vec left, Vec right) __attribute__((always_inline)) {
-    UNROLL for (int row = 0; row < Height; row++) {
-      const Vec value = splat(column[row * kLineFloats]);
-      acc[row][0] = add_products<W>(left, value, acc[row][0]);
-      acc[row][1] = add_products<W>(right, value, acc[row][1]);
-    }
-  };
-  for (int line = 0; line < lines; line++, x += (Height - 1) * kLineFloats) {
-    _Pragma("GCC unroll 1") for (int word = 0; word < kLineFloats; word += words) {
-      // One or two rows leave the hardware's prefetcher little to add to, and asking for every line slows it.
-      constexpr int spacing = Height > 2 ? kCacheLine : 2 * kCacheLine;
-      UNROLL for (int i = 0; i < int(2 * kPanel * sizeof(W)); i += spacing) __builtin_prefetch(ahead + i, 0, 2);
-      if constexpr (!bfloat) {
-        accumulate(x, load(w), load(w + kLanes));
-        accumulate(x + 1, load(w + kPanel), load(w + kPanel + kLanes));
-      } else if constexpr (kHasBFloatDot) {
-        accumulate(x, load_terms(w), load_terms(w + kPanel));
-      } else {
-        accumulate(x, (Vec)(read<Bits>(w) << 16), (Vec)(read<Bits>(w + kPanel) << 16));
-        accumulate(x + 1, (Vec)(read<Bits>(w) & 0xffff0000), (Vec)(read<Bits>(w + kPanel) & 0xffff0000));
-      }
-      x += words, w += 2 * kPanel, ahead += pace;
-    }
-  }
-  UNROLL for (int row = 0; row < Height; row++) sums[row][0] = acc[row][0], sums[row][1] = acc[row][1];
-}
-
-template <int Height>
-__attribute__((noinline)) void multiply_tile_int8(const float* x, const int8_t* w, int lines, const char* ahead, int pace,
-                                                  Vec (*sums)[2]) {
-  Ints acc[Height][2] = {};
-  for (int line = 0; line < lines; line++, x += (Height - 1) * kLineFloats) {
-    _Pragma("GCC unroll 1") for (int word = 0; word < kLineFloats; word++, x++, w += 2 * kPanel, ahead += pace) {
-      __builtin_prefetch(ahead, 0, 2);
-      const Ints left = load_pairs(w), right = load_pairs(w + kPanel);
-      UNROLL for (int row = 0; row < Height; row++) {
-        const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
-        acc[row][0] = add_pair_products(left, pair, acc[row][0]);
-        acc[row][1] = add_pair_products(right, pair, acc[row][1]);
-      }
-    }
-  }
-  UNROLL for (int row = 0; row < Height; row++) {
-    sums[row][0] = __builtin_convertvector(acc[row][0], Vec), sums[row][1] = __builtin_convertvector(acc[row][1], Vec);
-  }
-}
-
 // A task is a block of tiles, small enough to stay in L2, against a range of panels.
 struct Multiply : Op {
-  static constexpr int kBlockBytes = 256 << 10, kMinBlockTiles = 4, kPrefetchBytes = 4 << 10;
+  static constexpr int kBlockBytes = 256 << 10, kMinBlockTiles = 4, kPrefetchBytes = 1 << 10;
 
   Rows out;
   const TileRows& in;
@@ -151,47 +100,55 @@ struct Multiply : Op {
   void plan() override {
     const int tiles = in.layout.tiles;
     blocks = ceil_div(tiles, std::max<int>(kMinBlockTiles, kBlockBytes / (in.layout.tile_words() * 4)));
-    // One tile is bound by memory and wants long streams. More are bound by compute, and small tasks even them out.
-    const int wanted = step->threads * (tiles > 1 && step->threads > 1 ? 8 : 1);
+    // A few tiles are bound by memory and want long streams. More are bound by compute, and small tasks even them out.
+    const int wanted = step->threads * (tiles > 4 && step->threads > 1 ? 8 : 1);
     ranges = std::min(matrix.panels(), wanted);
     tasks = blocks * ranges;
+    in.scratch.reserve(tiles * in.layout.tile_words() * 4 + step->threads * kept_vectors() * sizeof(Ints));
   }
+
+  // For each thread, after the tiles: a panel as 16-bit integers.
+  int64_t kept_vectors() const { return in.layout.integer ? matrix.depth() : 0; }
 
   int first_panel(int range) const { return int64_t(matrix.panels()) * range / ranges; }
   int first_tile(int block) const { return int64_t(in.layout.tiles) * block / blocks; }
 
   void warm(int task) override {
     const char* weights = matrix.panel(first_panel(task % ranges));
-    for (int i = 0; i < 4 * kPrefetchBytes; i += kCacheLine) __builtin_prefetch(weights + i, 0, 2);
+    for (int64_t i = 0, stream = matrix.stream_bytes(); i < 2 * kPrefetchBytes; i += kCacheLine) {
+      for (int s = 0; s < kStreams; s++) __builtin_prefetch(weights + s * stream + i, 0, 2);
+    }
   }
 
-  void run(int task, int) override {
-    matrix.with_type([&](auto element) { multiply<decltype(element)>(task / ranges, task % ranges); });
+  void run(int task, int thread) override {
+    matrix.with_type([&](auto element) { multiply<decltype(element)>(task / ranges, task % ranges, thread); });
   }
 
   template <class W>
-  void multiply(int block, int range) {
+  void multiply(int block, int range, int thread) {
     const TiledInput& layout = in.layout;
     const int first = first_tile(block), tiles = first_tile(block + 1) - first;
-    const int pace = ceil_div(2 * kPanel * sizeof(W), tiles);
     const int64_t bytes = matrix.panel_bytes();
+    Ints* kept = reinterpret_cast<Ints*>(in.tile(layout.tiles)) + thread * kept_vectors();
+    Panel view{nullptr, nullptr, nullptr, matrix.stream_bytes(), matrix.depth() / 2 / kStreams, ceil_div(matrix.step_bytes(), tiles)};
     for (int panel = first_panel(range), end = first_panel(range + 1); panel < end; panel++) {
-      const char* weights = matrix.panel(panel);
+      view.weights = matrix.panel(panel), view.scales = layout.integer ? matrix.scales + panel * kPanel : nullptr;
       for (int i = 0; i < tiles; i++) {
         // Several tiles each fetch their share of the next panel, so that memory is never idle.
-        const char* ahead = weights + (tiles == 1 ? kPrefetchBytes : bytes + bytes * i / tiles);
+        view.ahead = view.weights + (tiles == 1 ? kPrefetchBytes : bytes + bytes * i / tiles);
         const int tile = first + i, height = layout.rows_in(tile);
         Vec sums[kTileRows][2];
         with_rows(height, [&](auto rows) {
-          const W* w = reinterpret_cast<const W*>(weights);
-          if constexpr (std::is_same_v<W, int8_t>) {
-            multiply_tile_int8<rows()>(in.tile(tile), w, layout.lines, ahead, pace, sums);
+          if constexpr (std::is_same_v<W, int8_t> || (kBFloatAsIntegers && std::is_same_v<W, BFloat>)) {
+            if (tiles == 1) integer_tile<W, rows(), false>(in.tile(tile), view, kept, sums);
+            else if (i == 0) integer_tile<W, rows(), true>(in.tile(tile), view, kept, sums);
+            else integer_tile<Ints, rows(), false>(in.tile(tile), view, kept, sums);
             for (int row = 0; row < height; row++) {
-              const float *scales = matrix.scales + panel * kPanel, unit = in.units[tile * layout.height + row];
-              sums[row][0] *= load(scales) * unit, sums[row][1] *= load(scales + kLanes) * unit;
+              const float unit = in.units[tile * layout.height + row];
+              sums[row][0] *= load(view.scales) * unit, sums[row][1] *= load(view.scales + kLanes) * unit;
             }
           } else {
-            multiply_tile<W, rows()>(in.tile(tile), w, layout.lines, ahead, pace, sums);
+            float_tile<W, rows()>(in.tile(tile), view, sums);
           }
         });
         for (int row = 0; row < height; row++) finish(out[tile * layout.height + row], panel, sums[row]);

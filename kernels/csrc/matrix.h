@@ -8,15 +8,19 @@ namespace ISA {
 constexpr int kPanel = 2 * kLanes;  // output channels that are stored and computed together
 constexpr int kDepthPadding = 32;
 
-// Weights as [panel][input][channel], zero-padded: output channels lie across the lanes, so each
-// sum walks its inputs in order. bfloat16 and int8 are [panel][input / 2][channel][2].
+// A core reads memory about a third faster from eight places at once than from one.
+constexpr int kStreams = 8;
+
+// Output channels lie across the lanes, so each sum walks its inputs in order. A step is two inputs of one panel:
+// [input][channel], or [channel][input] in bfloat16 and int8. Steps are dealt in turn to kStreams streams, each
+// of which is [panel][step], zero-padded.
 // A gated matrix has gate channels in each panel's first vector and up channels in its second.
 struct Matrix {
   void* data;
   DType dtype;
   int outputs, inputs;
   bool gated;
-  const float* scales = nullptr;  // of int8 weights, by column
+  float* scales = nullptr;  // by column, what 1 stands for in integer sums
 
   template <class Body>
   INLINE void with_type(Body body) const {
@@ -27,8 +31,12 @@ struct Matrix {
   int depth() const { return round_up(inputs, kDepthPadding); }
   int outputs_per_panel() const { return gated ? kLanes : kPanel; }
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
-  int64_t panel_bytes() const { return int64_t(depth()) * kPanel * (dtype == DType::float32 ? 4 : dtype == DType::int8 ? 1 : 2); }
-  int64_t bytes() const { return panels() * panel_bytes(); }
+  bool integer_sums() const { return dtype == DType::int8 || (kBFloatAsIntegers && dtype == DType::bfloat16); }
+  int step_bytes() const { return 2 * kPanel * (dtype == DType::float32 ? 4 : dtype == DType::int8 ? 1 : 2); }
+  int64_t panel_bytes() const { return int64_t(depth() / 2 / kStreams) * step_bytes(); }  // in each stream
+  // Streams start an eighth of a page apart, which keeps them out of each other's cache sets.
+  int64_t stream_bytes() const { return (panels() * panel_bytes() + 4095 - 512) / 4096 * 4096 + 512; }
+  int64_t bytes() const { return kStreams * stream_bytes(); }
   char* panel(int index) const { return static_cast<char*>(data) + index * panel_bytes(); }
 
   // Where a channel is stored. A gated matrix counts its gate channels first, then its up channels.
@@ -38,10 +46,16 @@ struct Matrix {
     return output / kLanes * kPanel + channel / outputs * kLanes + output % kLanes;
   }
 
-  template <class W>
-  W& at(int column, int input) const {
-    constexpr int run = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t> ? 2 : 1;
-    return reinterpret_cast<W*>(panel(column / kPanel))[(input / run * kPanel + column % kPanel) * run + input % run];
+  // Calls visit(input, weight) for each weight of a column.
+  template <class W, class Visit>
+  INLINE void walk(int column, Visit visit) const {
+    constexpr bool paired = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t>;
+    W* first = reinterpret_cast<W*>(panel(column / kPanel)) + column % kPanel * (paired ? 2 : 1);
+    const int64_t stream = stream_bytes() / sizeof(W);
+    for (unsigned input = 0, end = inputs; input < end; input++) {
+      const unsigned step = input / 2;
+      visit(input, first[step % kStreams * stream + step / kStreams * 2 * kPanel + input % 2 * (paired ? 1 : kPanel)]);
+    }
   }
 
   // Takes `count` rows of a row-major [channels, inputs] tensor.
@@ -49,11 +63,18 @@ struct Matrix {
     with_type([&](auto element) {
       using W = decltype(element);
       const W* source = static_cast<const W*>(rows);
-      for (int row = 0; row < count; row++) {
+      for (int row = 0; row < count; row++, source += inputs) {
         const int to = column(first_channel + row);
-        for (int input = 0; input < inputs; input++) at<W>(to, input) = *source++;
+        walk<W>(to, [source](int input, W& weight) { weight = source[input]; });
+        if constexpr (kBFloatAsIntegers && std::is_same_v<W, BFloat>) scales[to] = unit_of(source);
       }
     });
+  }
+
+  // The channel is under 2^15 units long. As a power of two, the unit leaves all but its smallest weights exact.
+  float unit_of(const BFloat* channel) const {
+    const float length = std::sqrt(sum_of_squares(channel, inputs));
+    return std::isfinite(length) ? std::ldexp(1.f, std::ilogb(std::max(1.001f * length, 1e-20f)) - 14) : NAN;
   }
 };
 
@@ -71,16 +92,18 @@ struct Embed : RowOp {
   }
 
   void run_row(int row) override {
-    if (const int id = step->token_ids[row]; table.dtype == DType::int8) {
-      for (int i = 0; i < table.inputs; i++) out[row][i] = table.at<int8_t>(id, i) * table.scales[id];
-      return;
-    }
-    with_dtype(table.dtype, [&](auto element) {
+    const int id = step->token_ids[row];
+    float* to = out[row];
+    table.with_type([&](auto element) {
       using W = decltype(element);
-      for (int i = 0; i < table.inputs; i += kLanes) {
-        W gathered[kLanes];
-        for (int lane = 0; lane < kLanes; lane++) gathered[lane] = table.at<W>(step->token_ids[row], i + lane);
-        store(out[row] + i, load(gathered));
+      if constexpr (std::is_same_v<W, int8_t>) {
+        table.walk<W>(id, [&](int input, W weight) { to[input] = weight * table.scales[id]; });
+      } else {
+        W gathered[kLanes] = {};
+        table.walk<W>(id, [&](int input, W weight) {
+          gathered[input % kLanes] = weight;
+          if (input % kLanes == kLanes - 1 || input + 1 == table.inputs) store(to + input - input % kLanes, load(gathered));
+        });
       }
     });
   }

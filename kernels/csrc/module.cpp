@@ -25,9 +25,11 @@ std::vector<std::string> supported() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all such CPUs have F16C
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #if defined(HAS_AVX512_BF16)
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) names.push_back("avx512_bf16");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) names.push_back("avx512_bf16");
 #endif
+  if (vnni) names.push_back("avx512_vnni");
   if (avx512) names.push_back("avx512");
   if (avx2) names.push_back("avx2");
 #endif
@@ -59,6 +61,7 @@ void bind_layouts(nb::module_& m) {
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
       .def("panels", &Matrix::panels)
+      .def("integer_sums", &Matrix::integer_sums)
       .def("bytes", &Matrix::bytes)
       .def("column", &Matrix::column)
       .def("place", [](Matrix& self, Address data, Address scales) { self.data = at(data), self.scales = at(scales); })

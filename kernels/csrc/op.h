@@ -73,14 +73,17 @@ inline void check_indices(const char* name, const int32_t* values, int64_t count
   }
 }
 
-INLINE float inverse_rms(const float* x, int width, float eps) {
+template <class T>
+INLINE float sum_of_squares(const T* x, int width) {
   Vec squares{};
   for (int i = 0; i < width; i += kLanes) {
     const Vec value = load_first(x + i, width - i);
     squares = mul_add(value, value, squares);
   }
-  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  return sum_lanes(squares);
 }
+
+INLINE float inverse_rms(const float* x, int width, float eps) { return 1 / std::sqrt(sum_of_squares(x, width) / width + eps); }
 
 struct PlaceMedia : RowOp {
   Rows out;

@@ -172,7 +172,7 @@ INLINE Vec add_products(Vec terms, Vec factors, Vec sum) {
   return mul_add(terms, factors, sum);
 }
 
-// For int8 weights. A lane holds two neighbouring 16-bit terms, and the sums are exact.
+// A lane holds two neighbouring 16-bit terms, and the sums are exact.
 INLINE Ints load_pairs(const int8_t* from) {
 #if defined(__AVX512F__)
   return (Ints)_mm512_cvtepi8_epi16(read<__m256i>(from));
@@ -199,6 +199,21 @@ INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
   return sum + low(a) * low(b) + (a >> 16) * (b >> 16);
 #endif
 }
+
+// Integer dot products do twice the work of a float's, so without bfloat16 ones they multiply bfloat16 weights too.
+#if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)
+constexpr bool kBFloatAsIntegers = true;
+// `rounder` is 1.5 * 2^23 units: adding it leaves a value's whole units in the low 16 bits.
+INLINE Ints load_pairs(const BFloat* from, Vec rounder) {
+  const Bits pairs = read<Bits>(from);
+  const Vec first = (Vec)(pairs << 16) + rounder, second = (Vec)(pairs & 0xffff0000) + rounder;
+  const __m512i low_to_high = _mm512_set4_epi32(0x0d0c0000, 0x09080000, 0x05040000, 0x01000000);
+  return (Ints)_mm512_mask_shuffle_epi8((__m512i)first, 0xcccccccccccccccc, (__m512i)second, low_to_high);
+}
+#else
+constexpr bool kBFloatAsIntegers = false;
+Ints load_pairs(const BFloat* from, Vec rounder);
+#endif
 
 // Rounds to nearest. |x| must be below 2^15.
 INLINE void store(int16_t* to, Vec x) {

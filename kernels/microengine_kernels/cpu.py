@@ -162,7 +162,7 @@ class CpuBackend:
             )
             return ordered
 
-        scales = None
+        scales = torch.zeros(layout.panels() * module.PANEL, dtype=torch.float32) if layout.integer_sums() else None
         if self.int8:
             weights, parts = zip(*map(quantize, weights), strict=True)
             scales = by_column(torch.cat(parts))

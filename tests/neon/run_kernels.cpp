@@ -21,7 +21,7 @@ void print(const std::vector<float>& values) {
 
 void run_model(ThreadPool& pool, DType dtype) {
   const std::vector<float> weights = random_floats(kWidth * kWidth, 0.25f), norm = random_floats(kWidth, 1);
-  const std::vector<float> scales(kWidth, 1.f / 512), frequencies = random_floats(kHeadDim / 2, 1);
+  std::vector<float> scales(kWidth, 1.f / 512), frequencies = random_floats(kHeadDim / 2, 1);
   Matrix matrix{nullptr, dtype, kWidth, kWidth, false, scales.data()};
   std::vector<char> stored(4 * weights.size()), packed(matrix.bytes());
   for (size_t i = 0; i < weights.size(); i++) {
