@@ -122,6 +122,7 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a SmolLM2 model")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--without", choices=sorted({name for name, _ in PEERS}), help="a peer to leave out")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path(".peers/compare"), help="gets .md, .json and .png")
     arguments = parser.parse_args()
@@ -130,7 +131,9 @@ def main() -> None:
     races = {}
     for name in arguments.workloads:
         int8 = name.endswith("-int8")
-        peers = {", ".join(peer): start(*peer) for peer in (INT8_PEERS if int8 else PEERS)}
+        peers = {
+            ", ".join(peer): start(*peer) for peer in (INT8_PEERS if int8 else PEERS) if peer[0] != arguments.without
+        }
         races[name] = run_race(WORKLOADS[name.removesuffix("-int8")], int8, peers, arguments)
     print(text := table(races))
     arguments.output.with_suffix(".md").write_text(text + "\n")

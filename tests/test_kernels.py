@@ -68,7 +68,7 @@ def test_linear(backend, dtype, count, inputs, outputs, fused):
 
         return backend.compile(forward)(rows(count))
 
-    rounding = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3} if dtype == torch.bfloat16 else {}
+    rounding = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3} if dtype == torch.bfloat16 else {}
     tolerance = rounding.get(backend.name, 2e-5)
     expected = run(REFERENCE, [part.float() for part in parts])
     torch.testing.assert_close(run(backend, parts), expected, atol=tolerance, rtol=tolerance)

@@ -52,10 +52,12 @@ struct Matrix {
     constexpr bool paired = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t>;
     W* first = reinterpret_cast<W*>(panel(column / kPanel)) + column % kPanel * (paired ? 2 : 1);
     const int64_t stream = stream_bytes() / sizeof(W);
-    for (unsigned input = 0, end = inputs; input < end; input++) {
-      const unsigned step = input / 2;
-      visit(input, first[step % kStreams * stream + step / kStreams * 2 * kPanel + input % 2 * (paired ? 1 : kPanel)]);
-    }
+    const auto round = [&](int start, int count) __attribute__((always_inline)) {
+      UNROLL for (int i = 0; i < count; i++) visit(start + i, first[i / 2 * stream + i % 2 * (paired ? 1 : kPanel)]);
+    };
+    int input = 0;
+    for (const int end = inputs - 2 * kStreams; input <= end; input += 2 * kStreams, first += 2 * kPanel) round(input, 2 * kStreams);
+    round(input, inputs - input);
   }
 
   // Takes `count` rows of a row-major [channels, inputs] tensor.

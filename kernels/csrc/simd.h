@@ -200,15 +200,19 @@ INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 #endif
 }
 
-// Integer dot products do twice the work of a float's, so without bfloat16 ones they multiply bfloat16 weights too.
-#if defined(__AVX512VNNI__) && !defined(__AVX512BF16__)
+// Where integer products beat floats' and there are no bfloat16 ones, they multiply bfloat16 weights too.
+#if defined(__AVX512F__) ? defined(__AVX512VNNI__) && !defined(__AVX512BF16__) : defined(__AVX2__)
 constexpr bool kBFloatAsIntegers = true;
 // `rounder` is 1.5 * 2^23 units: adding it leaves a value's whole units in the low 16 bits.
 INLINE Ints load_pairs(const BFloat* from, Vec rounder) {
   const Bits pairs = read<Bits>(from);
   const Vec first = (Vec)(pairs << 16) + rounder, second = (Vec)(pairs & 0xffff0000) + rounder;
+#if defined(__AVX512F__)
   const __m512i low_to_high = _mm512_set4_epi32(0x0d0c0000, 0x09080000, 0x05040000, 0x01000000);
   return (Ints)_mm512_mask_shuffle_epi8((__m512i)first, 0xcccccccccccccccc, (__m512i)second, low_to_high);
+#else
+  return (Ints)_mm256_blend_epi16((__m256i)first, (__m256i)((Bits)second << 16), 0xaa);
+#endif
 }
 #else
 constexpr bool kBFloatAsIntegers = false;
