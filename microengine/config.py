@@ -68,6 +68,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     num_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads (default: the usable cores)")
     ] = None
+    tensor_parallel_size: Annotated[
+        int, Meta(ge=1, le=1024, description="the devices or CPU processes to split the model over")
+    ] = 1
     cpu_kernels: CpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
     enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False

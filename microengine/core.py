@@ -10,10 +10,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .config import EngineConfig
-from .errors import one_line
 from .interrupts import deferred_interrupt
 from .loading import Loaded, load
+from .models.shard import Shard
 from .outputs import EngineStats
+from .parallel.roles import lead
 from .request import Listener, Request, logit_rows
 from .runner.attention import AttentionState
 from .runner.memory import release_unused_memory
@@ -46,7 +47,8 @@ class EngineCore:
     def __init__(self, config: EngineConfig, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock = clock
         self._trace = Trace(config.trace, clock) if config.trace else None
-        loaded = load(config)
+        loaded = load(config, Shard()) if config.tensor_parallel_size == 1 else lead(config)
+        self._shard = loaded.runner.model.shard
         self.inputs, self.runner, self.sampler = loaded.inputs, loaded.runner, loaded.sampler
         pool = BlockPool(loaded.num_blocks, config.block_size, loaded.caches_prefixes)
         self.scheduler = Scheduler(
@@ -68,8 +70,13 @@ class EngineCore:
     def submit(self, request: Request, listener: Listener) -> None:
         request.listener, request.arrived_at = listener, self.clock()
         self._inbox.append((self._add, request))
-        if self.closed:
-            raise RuntimeError(CLOSED)
+        if self.stopped:
+            raise RuntimeError(self._shard.failure or CLOSED)
+
+    @property
+    def stopped(self) -> bool:
+        """Closed, or about to be at the next step."""
+        return self.closed or self._shard.failure is not None
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Never blocks, since the garbage collector may close a stream in the middle of a step."""
@@ -83,6 +90,8 @@ class EngineCore:
 
     def step(self) -> bool:
         """Launches a step, then commits the one before it if that is still in flight. False when there was no work."""
+        if failure := self._shard.failure:
+            self.close(failure)
         with self._lock, deferred_interrupt():
             self._read_inbox()
             if self.closed:
@@ -123,6 +132,7 @@ class EngineCore:
                 device = self.runner.placement.device
                 del self.runner, self.sampler, self._speculator, self._in_flight
                 self.inputs.media = None
+                self._shard.close()
                 release_unused_memory(device)
 
     def _launch(self, plan: list[Span[Request]], unseen: Tensor | None) -> _Step | None:
@@ -145,7 +155,8 @@ class EngineCore:
         except Exception as error:
             self._fail_step(plan, error)
             return None
-        except BaseException:
+        except BaseException as error:
+            self._shard.step_failed(error)
             self.scheduler.rewind(plan)
             if self.runner.model.seat_bytes:  # recurrent state cannot be taken back
                 self._fail([span.sequence for span in plan], "its step was interrupted")
@@ -173,7 +184,7 @@ class EngineCore:
 
     def _fail_step(self, plan: Plan[Request], error: Exception) -> None:
         _log.error("a step failed, and its requests with it", exc_info=error)
-        self._fail([span.sequence for span in plan], f"{type(error).__name__}: {one_line(error)}")
+        self._fail([span.sequence for span in plan], self._shard.step_failed(error))
 
     def _drafter(self, loaded: Loaded) -> Drafter | None:
         if loaded.draft_runner is None:

@@ -13,6 +13,7 @@ from .inputs import Inputs
 from .models.checkpoint import Checkpoint, open_checkpoint
 from .models.load import load_models
 from .models.model import MAX_STATE_DRAFTS
+from .models.shard import Shard
 from .models.weights import Weights
 from .runner.attention import AttentionState
 from .runner.devices import Placement, place
@@ -49,7 +50,8 @@ class Loaded(NamedTuple):
     draft_runner: Runner | None
 
 
-def load(config: EngineConfig) -> Loaded:
+def load(config: EngineConfig, shard: Shard) -> Loaded:
+    """Every rank of a split model runs this. Only the first has a draft model and media encoders."""
     chat_template = read_template(config.chat_template) if config.chat_template else None
     checkpoint = open_checkpoint(config.model, config.revision)
     context = config.max_model_len or checkpoint.max_positions
@@ -60,17 +62,19 @@ def load(config: EngineConfig) -> Loaded:
     placement = place(config)
     tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
     num_tokens = min(tokenizer.num_tokens, checkpoint.vocab_size)
-    drafts = [_open_draft(config.draft_model, tokenizer, num_tokens)] if config.draft_model else []
+    drafts = [_open_draft(config.draft_model, tokenizer, num_tokens)] if config.draft_model and not shard.rank else []
     at_start, speculation = _memory_at_start(config, placement.device), _speculation(config, placement, checkpoint)
     budget = config.max_num_batched_tokens or (4096 if placement.device.type == "cuda" else 512)
     graphed = decodes = {AttentionState.DECODE_ONLY: min(config.max_num_seqs, budget)}
     if speculation != "off":
         graphed = decodes | {AttentionState.SPEC_DECODE: min(config.max_num_seqs + MAX_EXTRA_ROWS, budget)}
     try:
-        runners, pretrained = _runners(config, checkpoint, placement)
-        runners += [_runners(config, draft, placement)[0][0] for draft in drafts]
-        seats = _count_seats(config, runners, placement.device)
-        inputs = Inputs(checkpoint, tokenizer, chat_template, _media_encoder(config, checkpoint, pretrained, placement))
+        runners, pretrained = _runners(config, checkpoint, placement, shard)
+        runners += [_runners(config, draft, placement, Shard())[0][0] for draft in drafts]
+        sharing = shard.local_size if placement.device.type == "cpu" else 1  # the ranks that draw on this memory
+        seats = shard.least(_count_seats(config, runners, placement.device, sharing))
+        encoder = None if shard.rank else _media_encoder(config, checkpoint, pretrained, placement)
+        inputs = Inputs(checkpoint, tokenizer, chat_template, encoder)
         del pretrained
         # The encoders run beside a step, so their peak adds to the step's.
         encoder_bytes = peak_of(lambda: inputs.try_media(at_full_size=placement.device.type != "cpu"), placement.device)
@@ -86,9 +90,9 @@ def load(config: EngineConfig) -> Loaded:
             allocate(0)
             for runner in runners:
                 run_worst_step(runner, sampler, seats, budget, context)
-        block_bytes = sum(runner.block_bytes for runner in runners)
+        block_bytes = sharing * sum(runner.block_bytes for runner in runners)
         num_blocks = count_kv_blocks(config, placement.device, block_bytes, context, at_start, encoder_bytes)
-        allocate(num_blocks)
+        allocate(num_blocks := shard.least(num_blocks))
     except torch.OutOfMemoryError as error:
         advice = f"{LOWER_THE_LIMITS}, or lower gpu_memory_utilization if the card is shared"
         raise InvalidInputError(f"{placement.device} ran out of memory at start-up: {advice}") from error
@@ -115,14 +119,18 @@ def load(config: EngineConfig) -> Loaded:
     return loaded
 
 
-def _runners(config: EngineConfig, checkpoint: Checkpoint, placement: Placement) -> tuple[list[Runner], Any]:
+def _runners(
+    config: EngineConfig, checkpoint: Checkpoint, placement: Placement, shard: Shard
+) -> tuple[list[Runner], Any]:
     """For the model and any MTP head. Also transformers' model, if its media encoders are wanted."""
     weights = Weights(checkpoint.weight_files, config.dtype)
     backend = select_backend(placement.device, placement.cpu_kernels, config.quantization == "int8")
     if backend.int8 and checkpoint.spec is not None:
         weights.size //= weights.dtype.itemsize
+    weights.size //= shard.size
     check_weights_fit(weights.size, placement.device)
-    *models, pretrained = load_models(checkpoint, weights, backend, placement.cpu_kernels, config.speculation == "mtp")
+    mtp = config.speculation == "mtp"
+    *models, pretrained = load_models(checkpoint, weights, backend, placement.cpu_kernels, mtp, shard)
     sizes = config.block_size, checkpoint.vocab_size, checkpoint.max_positions
     runners = [Runner(model, placement, *sizes) for model in models if model]
     if expected := runners[0].model.expected:
@@ -141,13 +149,13 @@ def _runners(config: EngineConfig, checkpoint: Checkpoint, placement: Placement)
     return runners, pretrained
 
 
-def _count_seats(config: EngineConfig, runners: list[Runner], device: torch.device) -> int:
+def _count_seats(config: EngineConfig, runners: list[Runner], device: torch.device, sharing: int) -> int:
     """Recurrent state may take a quarter of the free memory."""
     if any(draft.model.seat_bytes for draft in runners[1:]):
         raise ModelLoadError(
             f"draft_model={config.draft_model!r} has recurrent state, so it cannot draft", "draft_model"
         )
-    if not (size := runners[0].model.seat_bytes):
+    if not (size := sharing * runners[0].model.seat_bytes):
         return config.max_num_seqs
     if (config.num_speculative_tokens or 0) > MAX_STATE_DRAFTS:
         raise InvalidInputError(f"num_speculative_tokens is at most {MAX_STATE_DRAFTS} for this model", "speculation")
@@ -213,6 +221,7 @@ def _summary(config: EngineConfig, placement: Placement, loaded: Loaded, block_b
         "max_num_batched_tokens": loaded.token_budget,
         "max_step_ms": config.max_step_ms and f"{config.max_step_ms:g}",
         "speculation": loaded.speculation,
+        "tensor_parallel_size": config.tensor_parallel_size > 1 and config.tensor_parallel_size,
     }
     return (
         f"{config.model}: {config.quantization or name(runner.model.dtype)} on {placement.device}, "

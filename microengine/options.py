@@ -85,3 +85,7 @@ class Options(msgspec.Struct, frozen=True, metaclass=_RejectsUnknown):
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed, checked like a new one."""
         return type(self)(**msgspec.structs.asdict(self) | changes)
+
+
+def pick(values: dict[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in struct.__struct_fields__}

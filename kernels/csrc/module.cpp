@@ -72,6 +72,7 @@ void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<int, int>())
       .def("clear", &Program::clear)
+      .def("size", &Program::size)
       .def("embed", &Program::embed)
       .def("select_outputs", &Program::select_outputs)
       .def("rotary", [](Program& self, Rows out, Address frequencies, float scale) { self.rotary(out, at(frequencies), scale); })
@@ -82,12 +83,12 @@ void bind_program(nb::module_& m) {
                            Address key_norm, float eps, int window) {
         self.attention(out, qkv, rotary, cache, at(query_norm), at(key_norm), eps, window);
       })
-      .def("run", [](Program& self, ThreadPool& pool, int tokens, int outputs, int seqs, int table_width, Address token_ids,
-                     Address positions, Address slots, Address output_rows, Address query_starts, Address block_tables,
-                     int num_media, Address media_rows, Address media) {
+      .def("run", [](Program& self, ThreadPool& pool, int first, int end, int tokens, int outputs, int seqs, int table_width,
+                     Address token_ids, Address positions, Address slots, Address output_rows, Address query_starts,
+                     Address block_tables, int num_media, Address media_rows, Address media) {
         self.run(pool, {tokens, outputs, seqs, table_width, pool.threads(), at<int32_t>(token_ids), at<int32_t>(positions),
                         at<int32_t>(slots), at<int32_t>(output_rows), at<int32_t>(query_starts), at<int32_t>(block_tables),
-                        num_media, at<int32_t>(media_rows), at(media)});
+                        num_media, at<int32_t>(media_rows), at(media)}, first, end);
       }, WithoutGil());
 }
 

@@ -33,11 +33,14 @@ class Program {
   // Forgets the ops, and keeps the scratch memory for the next ones.
   void clear() { phases_.clear(), ops_.clear(), blocks_ = 0; }
 
-  void run(ThreadPool& pool, const Step& step) {
-    check(step);
-    step_ = step;
-    for (auto& op : ops_) op->plan();
-    pool.run(phases_);
+  int size() const { return ops_.size(); }
+
+  // Runs the ops from `first` up to `end`, so that the caller can work between two parts of a step.
+  void run(ThreadPool& pool, const Step& step, int first = 0, int end = std::numeric_limits<int>::max()) {
+    if (first == 0) check(step);
+    step_ = step, end = std::min(end, size());
+    for (int i = first; i < end; i++) ops_[i]->plan();
+    pool.run({phases_.begin() + first, phases_.begin() + end});
   }
 
  private:

@@ -57,6 +57,8 @@ Activation = Any
 Matrix = Any
 LayerCache = Any
 
+Total = Callable[[Tensor], Tensor]  # sums a tensor over the ranks of a split model
+
 # Takes queries, keys and values side by side and already rotated; the cache; head size; window; softcap.
 Attender = Callable[[Tensor, LayerCache, int, int | None, float | None], Tensor]
 
@@ -88,6 +90,9 @@ class Ops(Protocol):
 
     def select_outputs(self, x: Activation) -> Activation:
         """Only the rows whose logits are wanted."""
+
+    def reduce(self, x: Activation, total: Total, add_to: Activation | None = None) -> Activation:
+        """`add_to + total(x)`, which may reuse the memory of either."""
 
 
 class Backend(Protocol):

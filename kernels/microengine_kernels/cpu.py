@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backend import Attender, Batch, Norm, Ops
+from .backend import Attender, Batch, Norm, Ops, Total
 from .int8 import quantize
 from .native import CpuKernels, address
 from .pages import Arena, reserve
@@ -41,10 +41,28 @@ class _Activation:
         self._free.append(self.buffer)
 
 
+class _Pause(NamedTuple):
+    """A sum over ranks, which torch computes after `at` ops."""
+
+    at: int
+    total: Total
+    terms: Tensor
+    add_to: Tensor | None
+    outputs_only: bool
+
+    def run(self, rows: int) -> None:
+        total = self.total(self.terms[:rows])
+        if self.add_to is None:
+            self.terms[:rows] = total
+        else:
+            self.add_to[:rows] += total
+
+
 class _Recorder:
     def __init__(self, module: Any, max_tokens: int, max_outputs: int) -> None:
         self.program = module.Program(max_tokens, max_outputs)
         self.max_tokens, self.max_outputs = max_tokens, max_outputs
+        self.pauses: list[_Pause] = []
         self._module = module
         self._free: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self._referenced: list[object] = []  # the program holds only their addresses
@@ -109,6 +127,11 @@ class _Recorder:
         self.program.select_outputs(out.rows, x.rows)
         return out
 
+    def reduce(self, x: _Activation, total: Total, add_to: _Activation | None = None) -> _Activation:
+        target = None if add_to is None else add_to.buffer[:, : x.width]
+        self.pauses.append(_Pause(self.program.size(), total, x.buffer[:, : x.width], target, x.outputs_only))
+        return add_to or x
+
 
 def _step(batch: Batch) -> tuple[int, ...]:
     """The fields of `Step` in csrc/op.h."""
@@ -135,7 +158,11 @@ class _Replay:
         max_tokens, max_outputs = self._recorder.max_tokens, self._recorder.max_outputs
         if tokens > max_tokens or outputs > max_outputs:
             self._record(max(max_tokens, 2 * tokens), max(max_outputs, 2 * outputs))
-        self._recorder.program.run(self._kernels.pool, *_step(batch))
+        program, step, done = self._recorder.program, _step(batch), 0
+        for pause in self._recorder.pauses:
+            program.run(self._kernels.pool, done, done := pause.at, *step)
+            pause.run(outputs if pause.outputs_only else tokens)
+        program.run(self._kernels.pool, done, program.size(), *step)
         return self._result.buffer[: outputs if self._result.outputs_only else tokens, : self._result.width]
 
 
@@ -191,7 +218,7 @@ class CpuBackend:
             raise ValueError(f"a matrix with {layout.inputs} inputs cannot take width {x.shape[1]}")
         out, rows = self._output(x.shape[0], layout.outputs)
         self._single_op.linear(rows, self._rows(x), layout, address(matrix.bias, torch.float32), 0, 0.0, False)
-        self._single_op.run(self._kernels.pool, x.shape[0], *[0] * 12)
+        self._single_op.run(self._kernels.pool, 0, self._single_op.size(), x.shape[0], *[0] * 12)
         return out
 
     def attender(self, batch: Batch) -> Attender:
@@ -205,7 +232,7 @@ class CpuBackend:
             self._single_op.attention(
                 rows, self._rows(qkv), self._rows(rotary(head_dim)), cache.layout, 0, 0, 0.0, window or 0
             )
-            self._single_op.run(self._kernels.pool, *step)
+            self._single_op.run(self._kernels.pool, 0, self._single_op.size(), *step)
             return out
 
         return attend

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .backend import Attender, Batch, Norm, Ops, PagedAttention
+from .backend import Attender, Batch, Norm, Ops, PagedAttention, Total
 from .gpu import launching_on
 from .int8 import dequantize, quantize
 
@@ -142,6 +142,9 @@ class ReferenceOps:
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._batch.output_rows)
+
+    def reduce(self, x: Tensor, total: Total, add_to: Tensor | None = None) -> Tensor:
+        return total(x) if add_to is None else add_to + total(x)
 
 
 def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:

@@ -19,7 +19,7 @@ from ..errors import InvalidInputError
 from ..options import reject_unknown
 from ..server.api import Api
 from ..server.protocol import Json, decode_json
-from ..server.responses import describe_error
+from ..server.wire import describe_error
 from .records import Record, read_records
 
 _ROUTES = {"/v1/completions": Api.completion, "/v1/chat/completions": Api.chat}
@@ -77,7 +77,7 @@ async def _answer(api: Api, record: Record, chat: bool, defaults: Json) -> Json:
             raise InvalidInputError("stream cannot be used in a file", "stream")
         reply = await call.whole()
     except Exception as error:
-        if api.driver.core.closed:  # not this record's fault, so a resumed run must try it again
+        if api.driver.core.stopped:  # not this record's fault, so a resumed run must try it again
             raise
         return result | {"error": describe_error(error)[1]}
     if is_batch_line:

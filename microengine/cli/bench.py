@@ -10,8 +10,7 @@ from msgspec import Meta
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError
-from ..options import Options
-from .flags import pick
+from ..options import Options, pick
 from .workloads import WORKLOADS, Workload
 
 if TYPE_CHECKING:

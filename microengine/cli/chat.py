@@ -8,9 +8,8 @@ from msgspec import Meta
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError
-from ..options import Options
+from ..options import Options, pick
 from ..sampling.params import SamplingParams
-from .flags import pick
 from .generate import escape_unprintable
 
 

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from ..errors import InvalidInputError
-from ..options import Options, reject_unknown
+from ..options import Options, pick, reject_unknown
 from ..text.encoding import decode_text
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
@@ -76,7 +76,3 @@ def read_config(path: Path, structs: list[type[Options]]) -> dict[str, Any]:
     except InvalidInputError as error:
         raise InvalidInputError(f"{path}: {error}", error.param) from None
     return values
-
-
-def pick(values: dict[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name in struct.__struct_fields__}

@@ -10,10 +10,9 @@ from msgspec import Meta
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError
-from ..options import Options
+from ..options import Options, pick
 from ..sampling.params import SamplingParams
 from ..text.encoding import decode_text
-from .flags import pick
 
 
 class GenerateOptions(Options, frozen=True, kw_only=True):

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError
-from ..options import Options, reject_unknown
+from ..options import Options, pick, reject_unknown
 from ..sampling.params import SamplingParams
 from ..server.options import ServeOptions
 from .bench import BenchOptions, SamplerBenchOptions, sampler, throughput
 from .chat import ChatCommandOptions, chat
 from .doctor import DoctorOptions, doctor
-from .flags import add_flags, pick, read_config
+from .flags import add_flags, read_config
 from .generate import GenerateOptions, generate
 from .load import LoadOptions, load
 from .serve import serve
@@ -72,6 +72,10 @@ def _run(argv: Sequence[str] | None) -> int:
     for struct in arguments.structs:
         values |= pick(vars(arguments), struct)
         struct(**pick(values, struct))  # refuses a bad value before the model is loaded
+    if values.get("tensor_parallel_size", 1) > 1:  # before a second rank takes the port or the output file
+        from ..parallel.roles import follow_under_torchrun
+
+        follow_under_torchrun(EngineConfig(**pick(values, EngineConfig)))
     status: int = arguments.run(values)
     return status
 

@@ -4,19 +4,16 @@ import contextlib
 import gc
 import ipaddress
 import logging
-import os
 import signal
 import socket
 from typing import Any
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
-from ..server.options import API_KEY_VARIABLE, ServeOptions
-from .flags import pick
+from ..options import pick
+from ..server.options import ServeOptions, serving_defaults
 
 _log = logging.getLogger(__name__)
-
-_DEFAULT_STEP_MS = 250
 
 
 def _listen(options: ServeOptions) -> socket.socket:
@@ -32,7 +29,7 @@ def _listen(options: ServeOptions) -> socket.socket:
 
 def serve(values: dict[str, Any]) -> int:
     """Serve a model over the OpenAI HTTP API."""
-    values = {"max_step_ms": _DEFAULT_STEP_MS, "api_key": os.environ.get(API_KEY_VARIABLE)} | values
+    values = serving_defaults() | values
     options, config = ServeOptions(**pick(values, ServeOptions)), EngineConfig(**pick(values, EngineConfig))
     with _listen(options) as listener:  # first, so that a busy port does not wait for the model
         import uvicorn

@@ -16,6 +16,7 @@ from .checkpoint import Checkpoint
 from .model import Forward, Model
 from .paged import IMPLEMENTATION, AttentionLayer, PagedCaches, Probe, Step
 from .pretrained import packed, rounded_to_int8
+from .shard import Shard
 from .weights import Weights
 
 # The test suite holds these to transformers. Any other must match its own plain forward pass at load.
@@ -34,12 +35,19 @@ class Adapter(Model):
     path = "transformers"
 
     def __init__(
-        self, checkpoint: Checkpoint, pretrained: Any, weights: Weights, backend: Backend, kernels: CpuKernels | None
+        self,
+        checkpoint: Checkpoint,
+        pretrained: Any,
+        weights: Weights,
+        backend: Backend,
+        kernels: CpuKernels | None,
+        shard: Shard,
     ) -> None:
         """Takes over the decoder and the output layer of `pretrained`."""
         self.backend, self.dtype, self.weight_bytes = backend, weights.dtype, weights.size
         self.decoder, self._head = pretrained.get_decoder(), pretrained.get_output_embeddings()
         self._config = config = self.decoder.config
+        self.shard, self._vocab_size = shard, checkpoint.vocab_size
         self.embedding = self.decoder.get_input_embeddings()
         self.hidden_cache: Tensor | None = None  # each position's last hidden state, if an MTP head wants it
         self.keeps_hidden = False
@@ -80,7 +88,7 @@ class Adapter(Model):
         return self._forward
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self._head(hidden)
+        logits = self.shard.join_logits(self._head(hidden), self._vocab_size)
         scale = (getattr(self._config, "logit_scale", None) or 1) / getattr(self._config, "logits_scaling", 1)
         logits = logits if scale == 1 else logits * scale
         cap = getattr(self._config, "final_logit_softcapping", None)

@@ -9,6 +9,7 @@ from ..errors import ModelLoadError
 from .checkpoint import Checkpoint
 from .decoder import Decoder
 from .model import Model
+from .shard import Shard
 from .weights import Weights
 
 
@@ -19,21 +20,29 @@ class Models(NamedTuple):
 
 
 def load_models(
-    checkpoint: Checkpoint, weights: Weights, backend: Backend, kernels: CpuKernels | None, mtp: bool
+    checkpoint: Checkpoint, weights: Weights, backend: Backend, kernels: CpuKernels | None, mtp: bool, shard: Shard
 ) -> Models:
     if checkpoint.spec is not None and mtp:
         raise ModelLoadError(f"{checkpoint.name} has no MTP head", "speculation")
-    if checkpoint.spec is not None and not checkpoint.media_kinds:
-        return Models(Decoder(checkpoint.spec, weights, backend))
+    if checkpoint.spec is not None and (shard.rank or not checkpoint.media_kinds):
+        return Models(Decoder(checkpoint.spec, weights, backend, shard))
 
     from .adapter import Adapter
     from .mtp import MtpHead, load_mtp
     from .pretrained import load_pretrained
+    from .split import split_layers, split_vocabulary
 
     if checkpoint.spec is not None:
-        return Models(Decoder(checkpoint.spec, weights, backend), None, load_pretrained(checkpoint, weights.dtype))
+        return Models(
+            Decoder(checkpoint.spec, weights, backend, shard), None, load_pretrained(checkpoint, weights.dtype)
+        )
     options = {} if backend.device.type == "cuda" else {"experts_implementation": "eager"}
-    pretrained = load_pretrained(checkpoint, weights.dtype, **options)
-    head = load_mtp(checkpoint, pretrained) if mtp else None
-    adapter = Adapter(checkpoint, pretrained, weights, backend, kernels)
+    with shard.in_turn():  # or the host would hold a whole model for each rank
+        pretrained = load_pretrained(checkpoint, weights.dtype, **options)
+        head = load_mtp(checkpoint, pretrained) if mtp else None
+        if shard.size > 1:
+            split_vocabulary(pretrained, shard)
+            for layers in (pretrained.get_decoder(), *(head.layers if head else ())):
+                split_layers(layers, shard)
+    adapter = Adapter(checkpoint, pretrained, weights, backend, kernels, shard)
     return Models(adapter, head and MtpHead(head, adapter), pretrained if checkpoint.media_kinds else None)

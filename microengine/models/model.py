@@ -8,6 +8,8 @@ from torch import Tensor
 
 from microengine_kernels.backend import Backend, LayerCache
 
+from .shard import Shard
+
 Forward = Callable[[Any], Tensor]  # from a batch to its logits
 
 MAX_STATE_DRAFTS = 16  # in one step, for a model with recurrent state
@@ -21,6 +23,7 @@ class Model:
     weight_bytes: int
     token_bytes: int  # of cache
     kv_cache: list[LayerCache]
+    shard = Shard()
     seat_bytes = 0  # of recurrent state, for each running sequence
     graphable = False
     reads_ahead = False  # whether position p takes token p + 1, as an MTP head does

@@ -40,6 +40,7 @@ class MtpHead(Model):
 
     def __init__(self, module: Any, target: Adapter) -> None:
         self._target, self.backend, self.dtype = target, target.backend, target.dtype
+        self.shard = target.shard
         layer, width = module.layers[0], module.config.hidden_size
         self.weight_bytes = sum(parameter.nbytes for parameter in (*layer.parameters(), module.shared_head.weight))
         module.config._attn_implementation = IMPLEMENTATION

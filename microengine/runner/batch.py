@@ -16,6 +16,15 @@ from ..transfer import Words, fill_unseen, pack, upload
 from .attention import AttentionMetadata, AttentionState, check_devices
 
 
+class Layout(NamedTuple):
+    """A plan as flat lists of numbers, which is all that another rank needs."""
+
+    state: AttentionState
+    num_outputs: int  # without padding
+    parts: abc.Sequence[Words]
+    has_unseen: bool  # whether some token ids are known only to the device
+
+
 @dataclass(frozen=True)
 class Batch:
     token_ids: Tensor  # [tokens]
@@ -25,7 +34,7 @@ class Batch:
     media: Tensor  # float32 [those tokens, width]
     rope_positions: Tensor  # float32 [axes, tokens], for a model with multimodal positions
     attention: AttentionMetadata
-    num_outputs: int  # without padding
+    layout: Layout
     extras: abc.Sequence[Tensor]  # what others sent along, so that a step has one upload
 
     def __post_init__(self) -> None:
@@ -93,17 +102,23 @@ def build_batch(
         array("i", [s.sequence.seat for s in plan]),
     )
     paging = starts, ends, known_lens, seats, tables, slots
-    packed, sizes = pack([*paging, token_ids, positions, output_rows, *_media(plan, starts, model), *extras])
+    parts = *paging, token_ids, positions, output_rows, *_media(plan, starts, model)
+    batch = place_batch(Layout(state, num_outputs, parts, unseen is not None), device, model, extras)
+    fill_unseen(batch.token_ids, unseen)
+    return batch
+
+
+def place_batch(layout: Layout, device: torch.device, model: Model, extras: abc.Sequence[Words] = ()) -> Batch:
+    packed, sizes = pack([*layout.parts, *extras])
     on_host = packed.split_with_sizes(sizes)
     on_device = on_host if device.type == "cpu" else upload(packed, device).split_with_sizes(sizes)
     query_start_loc, seq_lens, known_on_device, seats_on_device, block_tables, slot_mapping, *inputs = on_device
-    fill_unseen(inputs[0], unseen)
     attention = AttentionMetadata(
         device=device,
-        state=state,
+        state=layout.state,
         query_start_loc=query_start_loc,
         seq_lens=seq_lens,
-        block_tables=block_tables.view(len(plan), width),
+        block_tables=block_tables.view(sizes[1], sizes[4] // sizes[1]),
         slot_mapping=slot_mapping,
         known_lens=known_on_device,
         seats=seats_on_device,
@@ -112,8 +127,8 @@ def build_batch(
         seq_lens_cpu=on_host[1],
     )
     media = inputs[4].view(torch.float32).view(sizes[9], model.media_width)
-    rope_positions = inputs[5].view(torch.float32).view(len(positions), model.rope_axes).T
-    return Batch(inputs[0], inputs[1], inputs[2], inputs[3], media, rope_positions, attention, num_outputs, inputs[6:])
+    rope_positions = inputs[5].view(torch.float32).view(sizes[7], model.rope_axes).T
+    return Batch(inputs[0], inputs[1], inputs[2], inputs[3], media, rope_positions, attention, layout, inputs[6:])
 
 
 def _media(plan: Plan[Sequence], starts: abc.Sequence[int], model: Model) -> tuple[Words, Words, Words]:

@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 
 
 def place(config: EngineConfig) -> Placement:
-    device, num_threads = _resolve_device(config.device), config.num_threads or usable_cores()
+    device, num_threads = resolve_device(config.device), config.num_threads or usable_cores()
     on_host = config.sampler_device == "cpu" or (config.sampler_device == "auto" and not has_kernel(device, None))
     offload = on_host and device.type != "cpu"
     if device.type == "cpu" or offload:
@@ -35,7 +35,7 @@ def place(config: EngineConfig) -> Placement:
     return Placement(device, False, num_threads, None)
 
 
-def _resolve_device(name: str) -> torch.device:
+def resolve_device(name: str) -> torch.device:
     """The device as its tensors report it, index included."""
     if name == "auto":
         name = "cuda" if gpu.has_cuda() else "cpu"

@@ -84,7 +84,7 @@ class Graphs:
         tables = batch.attention.block_tables
         static.attention.block_tables[:, : tables.shape[1]].copy_(tables)
         replay()
-        return self._logits[: batch.num_outputs]
+        return self._logits[: batch.layout.num_outputs]
 
 
 def _run(model: Callable[[Batch], Tensor], batch: Batch, logits: Tensor) -> None:

@@ -20,12 +20,15 @@ from .graphs import Graphs
 class Runner:
     """It can run once `allocate` has given it a cache."""
 
+    announce: abc.Callable[[Batch], None] | None = None  # tells the other ranks of a split model
+
     def __init__(self, model: Model, placement: Placement, block_size: int, vocab_size: int, context: int) -> None:
         self.model, self.placement, self.block_size = model, placement, block_size
         self.vocab_size, self.context, self.block_bytes = vocab_size, context, model.token_bytes * block_size
         # Where C++ does the heavy work, torch's threads would only spin against ours.
         self._torch_threads = 1 if placement.cpu_kernels else placement.num_threads
-        self._uses_torch = placement.device.type == "cpu" and not (placement.cpu_kernels and model.path == "native")
+        all_native = placement.cpu_kernels and model.path == "native" and model.shard.size == 1
+        self._uses_torch = placement.device.type == "cpu" and not all_native
 
     def allocate(self, num_blocks: int, num_seats: int) -> None:
         """One block more is kept for padding and dummy requests. Graphs of an earlier cache go with it."""
@@ -45,6 +48,8 @@ class Runner:
 
     def forward(self, batch: Batch) -> Tensor:
         """Logits `[output rows, vocabulary]`, valid until the next call."""
+        if self.announce:
+            self.announce(batch)
         if (logits := self._graphs.replay(batch)) is not None:
             return logits
         if not self._uses_torch:

@@ -29,12 +29,9 @@ from .protocol import (
     Tool,
     parse_body,
 )
+from .wire import UnknownModelError
 
 _COMPLETION_MAX_TOKENS = 16
-
-
-class UnknownModelError(InvalidInputError):
-    pass
 
 
 def _chat_options(body: ChatBody | TokenizeBody) -> ChatOptions:

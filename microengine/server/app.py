@@ -24,7 +24,8 @@ from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
 from .protocol import Json, decode_json
-from .responses import Reply, error_response, json_response
+from .responses import Reply
+from .wire import error_response, json_response
 
 _SMALL_BODY = 1 << 15
 _MEDIA = re.compile(rb'_url"|"input_audio"')
@@ -79,7 +80,7 @@ class _Routes:
         return route
 
     def _require_running(self) -> None:
-        if self._core.closed:
+        if self._core.stopped:
             raise HTTPException(503, "the engine has stopped")
 
     def _take_room(self, count: int) -> None:

@@ -13,10 +13,7 @@ from ..outputs import CompletionOutput, TokenLogprob, join_deltas
 from ..request import Request
 from .choices import ChoiceWriter
 from .protocol import GenerationBody, Json, StreamOptions
-
-
-class RequestFailedError(RuntimeError):
-    """A request that was valid could not be finished."""
+from .wire import RequestFailedError
 
 
 class Call:

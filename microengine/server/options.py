@@ -1,6 +1,7 @@
 """The server's own options."""
 
-from typing import Annotated
+import os
+from typing import Annotated, Any
 
 from msgspec import Meta
 
@@ -20,3 +21,7 @@ class ServeOptions(Options, frozen=True, kw_only=True):
     max_queued_requests: Annotated[int, Meta(ge=1, description="the most requests held, running or waiting")] = 4096
     max_body_bytes: Annotated[int, Meta(ge=1, description="the largest request body")] = 16 << 20
     shutdown_timeout: Annotated[int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")] = 300
+
+
+def serving_defaults() -> dict[str, Any]:
+    return {"max_step_ms": 250, "api_key": os.environ.get(API_KEY_VARIABLE)}

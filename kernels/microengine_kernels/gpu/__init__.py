@@ -14,6 +14,10 @@ def has_cuda() -> bool:
     return torch.cuda.is_available()
 
 
+def card_count() -> int:
+    return torch.cuda.device_count()
+
+
 def card_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device)
 

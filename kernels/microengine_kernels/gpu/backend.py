@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..backend import Attender, Batch, Norm, Ops
+from ..backend import Attender, Batch, Norm, Ops, Total
 from ..reference import DenseMatrix, ReferenceBackend, ReferenceOps, attender_of
 from . import launching_on
 from .attention import attend
@@ -68,6 +68,9 @@ class _TritonOps:
 
     def select_outputs(self, x: Tensor | _Residual) -> Tensor:
         return _settled(x).index_select(0, self._batch.output_rows)
+
+    def reduce(self, x: Tensor, total: Total, add_to: Tensor | _Residual | None = None) -> Tensor | _Residual:
+        return total(x) if add_to is None else _Residual(_settled(add_to).float(), total(x))
 
 
 class TritonBackend(ReferenceBackend):

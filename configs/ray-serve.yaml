@@ -1,0 +1,12 @@
+# serve run configs/ray-serve.yaml
+http_options:
+  host: 127.0.0.1
+  port: 8000
+applications:
+  - name: microengine
+    import_path: microengine.ray:build_app
+    args:
+      model: HuggingFaceTB/SmolLM2-135M-Instruct
+      num_replicas: 2
+      # Left to themselves, replicas on one machine would each count on half of its free memory.
+      num_kv_blocks: 2048

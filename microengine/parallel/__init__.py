@@ -1,0 +1,1 @@
+"""Tensor parallelism. The rest of the engine sees only a `Shard`."""
