@@ -1,4 +1,4 @@
-"""A small LLM inference engine. The names listed here are its public interface; the submodules are private."""
+"""A small LLM inference engine. The names listed here and in `microengine.ray` are public; the rest is private."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -27,7 +27,9 @@ def serving(model, engine=None, **options):
         )
     )
     with _listen(ServeOptions(port=0)) as listener, contextlib.closing(driver):
-        server = uvicorn.Server(uvicorn.Config(create_app(driver, "tiny", ServeOptions(**options)), log_config=None))
+        server = uvicorn.Server(
+            uvicorn.Config(create_app(driver, "tiny", ServeOptions(**options)), loop="asyncio", log_config=None)
+        )
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         address = listener.getsockname()

@@ -29,7 +29,7 @@ ENDLESS = {"max_tokens": 60000, "extra_body": {"ignore_eos": True}}
 @pytest.fixture(scope="module")
 def cluster():
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    ray.init("local", num_cpus=4, include_dashboard=False, object_store_memory=1 << 28, log_to_driver=False)
+    ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28, log_to_driver=False)
     yield
     ray.shutdown()
 
@@ -45,9 +45,9 @@ def served(cluster, tiny):
         port = free.getsockname()[1]
     (example,) = yaml.safe_load((Path(__file__).parents[1] / "configs/ray-serve.yaml").read_text())["applications"]
     model = str(tiny(max_position_embeddings=65536))
-    args = {"model": model, "served_model_name": "tiny", "api_key": "key", "num_kv_blocks": 20000, "max_num_seqs": 8}
+    args = {"model": model, "served_model_name": "tiny", "api_key": "key", "num_kv_blocks": 20000, "max_num_seqs": 12}
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(build_app(example["args"] | args | {"max_body_bytes": 9999}))
+    serve.run(build_app(example["args"] | args | {"max_body_bytes": 9999, "num_threads": 1}))
     with (
         httpx.Client(base_url=f"http://127.0.0.1:{port}", headers={"Authorization": "Bearer key"}) as http,
         openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, timeout=60) as client,
@@ -90,14 +90,14 @@ class TestServe:
                 served.client.completions.create(prompt="a", timeout=1, **GREEDY, **ENDLESS)
 
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(leave, range(24)))
+            list(pool.map(leave, range(32)))
         assert served.client.completions.create(prompt="a", **GREEDY).choices[0].finish_reason
 
     def test_a_killed_replica_fails_its_own_requests_aloud(self, served):
-        """Twelve streams at once also show that Ray's limit of 5 for a replica is lifted."""
+        """Twelve streams of one prompt also pass Ray's usual limit of 5, and spill over to the second replica."""
         started, enough = threading.Semaphore(0), threading.Event()
 
-        def listen(index):
+        def listen():
             try:
                 with served.client.completions.create(prompt="b", stream=True, **GREEDY, **ENDLESS) as stream:
                     for count, _ in enumerate(stream):
@@ -111,8 +111,10 @@ class TestServe:
 
         with ThreadPoolExecutor(12) as pool:
             try:
-                outcomes = [pool.submit(listen, index) for index in range(12)]
-                assert all(started.acquire(timeout=60) for _ in range(11))
+                outcomes = []
+                for _ in range(12):
+                    outcomes.append(pool.submit(listen))
+                    assert started.acquire(timeout=60)
                 actors("ServeReplica:default:Replica")[0].kill()
                 wait_until(lambda: any(outcome.done() for outcome in outcomes))
             finally:
@@ -125,8 +127,8 @@ def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tin
     rows = [{"id": index, "prompt": f"row {index}", "sampling_params": {"seed": index}} for index in range(1000)]
     bad = [{"id": 1000, "prompt": "", "sampling_params": {"seed": 0}}]
     params, results = SamplingParams(max_tokens=12), []
-    dataset = ray.data.from_items(rows + bad, override_num_blocks=40)
-    for row in generate(dataset, str(tiny()), params, num_replicas=2, batch_size=25).iter_rows():
+    dataset = ray.data.from_items(rows + bad, override_num_blocks=40).map(lambda row: row)  # which needs a CPU too
+    for row in generate(dataset, str(tiny()), params, num_replicas=2, num_threads=1, batch_size=25).iter_rows():
         if not results:
             actors("_Generate")[0].kill()
         results.append(row)

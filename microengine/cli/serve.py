@@ -45,7 +45,9 @@ def serve(values: dict[str, Any]) -> int:
                 _log.warning("anyone who can reach this address may use the server: set --api-key")
             app, patience = create_app(driver, config.model, options), options.shutdown_timeout
             server = uvicorn.Server(
-                uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=patience)
+                uvicorn.Config(
+                    app, loop="asyncio", log_level="warning", lifespan="off", timeout_graceful_shutdown=patience
+                )
             )
             # uvicorn raises the signal again once it has drained, which would otherwise kill the process.
             signal.signal(signal.SIGTERM, server.handle_exit)

@@ -83,7 +83,7 @@ class Group(Shard):
         """The ranks may have stopped at different collectives, so this is the end of them."""
         if self.workers and isinstance(error, RuntimeError):
             self.workers.failed.wait(2)  # for a better reason than a broken connection
-        self._failure = self.failure or f"the tensor-parallel ranks stopped: {super().step_failed(error)}"
+        self._failure = self.failure or f"a tensor-parallel rank failed or was lost: {super().step_failed(error)}"
         self._backends.pop("orders", None)
         self.close()
         return self._failure

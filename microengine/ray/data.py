@@ -41,6 +41,7 @@ def generate(
     if params:
         _require_one_reply(params)
     config, resources = reserve(EngineConfig(model=model, **options), num_replicas)
+    resources["num_cpus"] -= 1  # Ray waits for ever if none is left to read and write
     stage: dict[str, Any] = {"compute": ActorPoolStrategy(size=num_replicas), "batch_format": "pyarrow", **resources}
     return dataset.map_batches(_Generate, fn_constructor_args=(config, params), batch_size=batch_size, **stage)
 

@@ -41,7 +41,7 @@ def check_devices(holder: object, device: torch.device) -> None:
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Made only by `build_batch`. All tensors are int32."""
+    """Made only by `place_batch`. All tensors are int32."""
 
     device: torch.device
     state: AttentionState
