@@ -11,8 +11,9 @@ INSTALLED := .venv/installed
 run: $(INSTALLED)
 	$(BIN)/microengine serve $(MODEL) $(ARGS)
 
+# Two processes share the cores, so torch's idle threads must not spin.
 test: $(INSTALLED)
-	$(BIN)/pytest -q $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
+import contextlib
 import random
 import time
+
+import psutil
 
 from microengine import SamplingParams
 from microengine_kernels import available_instruction_sets
@@ -41,3 +44,12 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def descendants(text, process=None):
+    """The live processes below `process` whose command line holds `text`."""
+    found = []
+    for child in (process or psutil.Process()).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] * (text in " ".join(child.cmdline()))
+    return found

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 
-from helpers import greedy, random_prompts, replies, reply, wait_until
+from helpers import descendants, greedy, random_prompts, replies, reply, wait_until
 from microengine import Engine, InvalidInputError, ModelLoadError, SamplingParams
 from on_ranks import run_case
 from serving import GREEDY, serving
@@ -101,7 +101,11 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tin
 
 
 def workers(process=None):
-    return [child for child in (process or psutil.Process()).children() if "microengine.parallel" in child.cmdline()]
+    return sorted(descendants("microengine.parallel", process), key=lambda each: (each.create_time(), each.pid))
+
+
+def listening(*processes):
+    return {each.laddr for process in processes for each in process.net_connections() if each.status == "LISTEN"}
 
 
 def test_a_rank_that_cannot_start_is_reported(tiny, monkeypatch):
@@ -111,12 +115,12 @@ def test_a_rank_that_cannot_start_is_reported(tiny, monkeypatch):
 
 
 def test_four_ranks_are_exact_and_private_and_all_end_when_one_is_killed(tiny):
+    earlier = listening(psutil.Process())
     with Engine(tiny(dtype=torch.bfloat16), tensor_parallel_size=4, enable_prefix_caching=False) as engine:
         prompts, params = random_prompts([40, 3, 17]), SamplingParams(seed=1, max_tokens=8, logprobs=3)
         assert replies(engine, prompts, params) == [reply(engine, prompt, params) for prompt in prompts]
         others = workers()
-        listening = [c for p in (psutil.Process(), *others) for c in p.net_connections() if c.status == "LISTEN"]
-        assert len(others) == 3 and {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+        assert len(others) == 3 and {ip for ip, _ in listening(psutil.Process(), *others) - earlier} == {"127.0.0.1"}
 
         stream = engine.stream([1], greedy(2000))
         next(stream)

@@ -9,14 +9,13 @@ from types import SimpleNamespace
 
 import httpx
 import openai
-import psutil
 import pyarrow
 import pytest
 import ray
 import yaml
 from ray import serve
 
-from helpers import greedy, reply, wait_until
+from helpers import descendants, greedy, reply, wait_until
 from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
 from microengine.ray import build_app, generate
 from microengine.ray.data import _Generate
@@ -32,11 +31,6 @@ def cluster():
     ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=1 << 28, log_to_driver=False)
     yield
     ray.shutdown()
-
-
-def actors(title):
-    found = psutil.Process().children(recursive=True)
-    return [each for each in found if each.status() != psutil.STATUS_ZOMBIE and title in " ".join(each.cmdline())]
 
 
 @pytest.fixture(scope="class")
@@ -115,7 +109,7 @@ class TestServe:
                 for _ in range(12):
                     outcomes.append(pool.submit(listen))
                     assert started.acquire(timeout=60)
-                actors("ServeReplica:default:Replica")[0].kill()
+                descendants("ServeReplica:default:Replica")[0].kill()
                 wait_until(lambda: any(outcome.done() for outcome in outcomes))
             finally:
                 enough.set()
@@ -130,7 +124,7 @@ def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tin
     dataset = ray.data.from_items(rows + bad, override_num_blocks=40).map(lambda row: row)  # which needs a CPU too
     for row in generate(dataset, str(tiny()), params, num_replicas=2, num_threads=1, batch_size=25).iter_rows():
         if not results:
-            actors("_Generate")[0].kill()
+            descendants("_Generate")[0].kill()
         results.append(row)
     *results, refused = sorted(results, key=lambda row: row["id"])
     expected = Engine(tiny()).generate([row["prompt"] for row in rows], [params.replace(seed=i) for i in range(1000)])
