@@ -179,6 +179,16 @@ def test_the_cost_model_shrugs_off_a_stall():
     assert [cost.seconds(shape) for shape in shapes] == pytest.approx(list(map(true_seconds, shapes)), rel=0.2)
 
 
+def test_no_step_is_predicted_to_be_free_however_wild_the_times():
+    rng = random.Random(0)
+    for _ in range(500):
+        cost = CostModel()
+        for _ in range(6):
+            tokens, length = rng.randint(1, 40), rng.randint(1, 60)
+            cost.observe(Shape(tokens, rng.randint(0, tokens), length, length * tokens), 10 ** rng.uniform(-3, 0))
+            assert cost.seconds(Shape(1, 0, 1, 1)) > 0
+
+
 def test_neither_the_scheduler_nor_the_command_line_imports_torch():
     code = "import sys, microengine.scheduler.scheduler, microengine.cli.main; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

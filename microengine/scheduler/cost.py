@@ -84,4 +84,5 @@ class CostModel:
             del used[solution.argmin()]
         weights = numpy.zeros(len(scales))
         weights[used] = solution / scales[used]
+        weights[0] = max(weights[0], samples[:, -1].min() / 100)  # or noise could make some step look free
         self._weights, self._steps_to_refit = weights.tolist(), _REFIT_EVERY
