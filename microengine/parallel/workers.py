@@ -1,5 +1,6 @@
 """Starts the other ranks on this machine, and ends them all when one ends."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -34,7 +35,7 @@ class Workers:
             )
             self.processes.append(process)
             assert process.stdin
-            with process.stdin:
+            with contextlib.suppress(BrokenPipeError), process.stdin:  # its watcher reports an early death
                 process.stdin.write(msgspec.msgpack.encode(Assignment(config, rank, port, os.getpid())))
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self._watch, args=(rank, process), name="microengine-rank", daemon=True).start()
