@@ -9,7 +9,7 @@ from .options import Options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Name = Annotated[str, Meta(min_length=1)]
 
 DeviceOption = Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")]
@@ -36,11 +36,11 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = "auto"
     quantization: Annotated[Literal["int8"] | None, Meta(description="quantise the weights at load")] = None
     max_model_len: Annotated[
-        _Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
+        Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
     ] = None
-    max_num_seqs: Annotated[_Count, Meta(description="the most requests that run at once")] = 256
+    max_num_seqs: Annotated[Count, Meta(description="the most requests that run at once")] = 256
     max_num_batched_tokens: Annotated[
-        _Count | None, Meta(description="the token budget of one step (default: 512, or 4096 on CUDA)")
+        Count | None, Meta(description="the token budget of one step (default: 512, or 4096 on CUDA)")
     ] = None
     max_step_ms: Annotated[
         Annotated[float, Meta(ge=0)] | None,
@@ -50,7 +50,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         int, Meta(ge=2, le=4096, multiple_of=2, description="tokens in a KV block, an even number")
     ] = 16
     num_kv_blocks: Annotated[
-        _Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
+        Count | None, Meta(description="blocks in the KV pool (default: sized from free memory)")
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,

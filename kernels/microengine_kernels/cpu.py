@@ -33,17 +33,20 @@ class CpuBackend:
         dtype = torch.int8 if self.int8 else weights[0].dtype
         layout = module.Matrix(self._kernels.dtypes[dtype], channels // 2 if gated else channels, inputs, gated)
 
+        columns = layout.panels() * module.PANEL
+
         def by_column(values: Tensor) -> Tensor:
-            ordered = torch.zeros(layout.panels() * module.PANEL, dtype=torch.float32)
-            ordered[[layout.column(channel) for channel in range(channels)] if gated else slice(channels)] = (
-                values.float()
-            )
+            ordered = torch.zeros(columns, dtype=torch.float32)
+            places = [layout.column(channel) for channel in range(channels)] if gated else slice(channels)
+            ordered[places] = values.float()
             return ordered
 
-        scales = torch.zeros(layout.panels() * module.PANEL, dtype=torch.float32) if layout.integer_sums() else None
+        scales: Tensor | None
         if self.int8:
             weights, parts = zip(*map(quantize, weights), strict=True)
             scales = by_column(torch.cat(parts))
+        else:  # `fill` works them out, if they are needed
+            scales = torch.zeros(columns, dtype=torch.float32) if layout.integer_sums() else None
         memory, first = self._arena.take(layout.bytes()), 0
         layout.place(memory.data_ptr(), address(scales, torch.float32))
         for weight in weights:
@@ -73,10 +76,8 @@ class CpuBackend:
         return out
 
     def attender(self, batch: Batch) -> Attender:
-        step, rotary = (
-            step_fields(batch),
-            functools.cache(lambda width: no_rotation(1, width, self.device).expand(2, -1)),
-        )
+        step = step_fields(batch)
+        rotary = functools.cache(lambda width: no_rotation(1, width, self.device).expand(2, -1))
 
         def attend(qkv: Tensor, cache: PagedCache, head_dim: int, window: int | None, softcap: float | None) -> Tensor:
             if softcap:

@@ -76,11 +76,8 @@ def _split_mlp(block: nn.Module, shard: Shard) -> None:
 
 def _split_deltanet(module: Any, shard: Shard) -> None:
     key_heads, heads, key_dim, value_dim = module.num_k_heads, module.num_v_heads, module.key_dim, module.value_dim
-    keys, values, own = (
-        _channels(shard, key_dim, key_heads),
-        _channels(shard, value_dim, heads),
-        _channels(shard, heads),
-    )
+    keys, values = _channels(shard, key_dim, key_heads), _channels(shard, value_dim, heads)
+    own = _channels(shard, heads)
     mixed, own_key_heads = torch.cat([keys, key_dim + keys, 2 * key_dim + values]), len(keys) // module.head_k_dim
 
     def interleaved(*parts: tuple[int, Tensor]) -> Tensor:

@@ -1,13 +1,12 @@
 """A Ray Data stage that answers a dataset's prompts."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import pyarrow
-from msgspec import Meta
 from ray.data import ActorPoolStrategy, Dataset
 
-from ..config import DEFAULT_MODEL, EngineConfig
+from ..config import DEFAULT_MODEL, Count, EngineConfig
 from ..errors import InvalidInputError
 from ..options import checked
 from ..sampling.params import SamplingParams
@@ -37,7 +36,7 @@ def generate(
 ) -> Dataset:
     """Adds each row's reply to its `prompt` or `messages`. A row's `sampling_params` override `params`."""
     for name, value in (("num_replicas", num_replicas), ("batch_size", batch_size)):
-        checked(name, value, Annotated[int, Meta(ge=1)])
+        checked(name, value, Count)
     if params:
         _require_one_reply(params)
     config, resources = reserve(EngineConfig(model=model, **options), num_replicas)

@@ -2,9 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.config import RequestRouterConfig
@@ -13,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
-from ..config import EngineConfig
+from ..config import Count, EngineConfig
 from ..errors import InvalidInputError
 from ..options import checked, pick, reject_unknown
 from ..server.options import ServeOptions, serving_defaults
@@ -29,10 +28,7 @@ def build_app(args: dict[str, Any]) -> Any:
     reject_unknown(args, ["num_replicas", *EngineConfig.__struct_fields__, *ServeOptions.__struct_fields__])
     if misplaced := args.keys() & {"host", "port"}:
         raise InvalidInputError(f"{min(misplaced)} belongs in Ray Serve's http_options", min(misplaced))
-    count, values = (
-        checked("num_replicas", args.get("num_replicas", 1), Annotated[int, Meta(ge=1)]),
-        serving_defaults() | args,
-    )
+    count, values = checked("num_replicas", args.get("num_replicas", 1), Count), serving_defaults() | args
     options = ServeOptions(**pick(values, ServeOptions))
     config, resources = reserve(EngineConfig(**pick(values, EngineConfig)), count)
     # Ray's default of 5 would starve batching. Twice the server's own limit leaves it to send the 429.
