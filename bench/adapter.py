@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from microengine import Engine
+from microengine.bench.workloads import WORKLOADS
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.workloads import WORKLOADS
 from transformers_batching import continuous_batching, padded_batch
 
 WORKLOAD = WORKLOADS["batch"]
@@ -22,16 +22,30 @@ def main() -> None:
     arguments = parser.parse_args()
     engine = Engine(arguments.model)
     tokens_per_second(engine, WORKLOAD, repeat=0)
-    runs: dict[str, list[float]] = {"microengine": [], "padded_batch": [], "continuous_batching": []}
+    runs: dict[str, list[float]] = {
+        "microengine": [],
+        "padded_batch": [],
+        "continuous_batching": [],
+    }
     for repeat in range(1, 1 + arguments.repeats):
         runs["microengine"].append(tokens_per_second(engine, WORKLOAD, repeat))
         for way in (padded_batch, continuous_batching):
-            model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+            model = transformers.AutoModelForCausalLM.from_pretrained(
+                arguments.model, dtype=torch.float32
+            )
             started = time.perf_counter()
-            way(model, WORKLOAD.prompts(engine.vocab_size, repeat), [n for _, n in WORKLOAD.lengths], WORKLOAD.sampling)
+            way(
+                model,
+                WORKLOAD.prompts(engine.vocab_size, repeat),
+                [n for _, n in WORKLOAD.lengths],
+                WORKLOAD.sampling,
+            )
             runs[way.__name__].append(WORKLOAD.tokens / (time.perf_counter() - started))
     ours, *theirs = medians = [statistics.median(speeds) for speeds in runs.values()]
-    print(", ".join(f"{name} {speed:.0f}" for name, speed in zip(runs, medians, strict=True)), "tokens/s")
+    print(
+        ", ".join(f"{name} {speed:.0f}" for name, speed in zip(runs, medians, strict=True)),
+        "tokens/s",
+    )
     print(f"{ours / max(theirs):.1f}x transformers' best")
 
 

@@ -14,15 +14,20 @@ from matplotlib.figure import Figure
 
 import roofline
 from microengine import Engine
+from microengine.bench.workloads import WORKLOADS, Workload
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.workloads import WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
 from microengine.models.checkpoint import open_checkpoint
-from microengine.models.files import ModelFiles
-from microengine.runner.host import usable_cores
+from microengine.weights.hub import ModelFiles
+from microengine.worker.host import usable_cores
 
 # Which of a peer's settings is fastest depends on the CPU and the workload, so each runs in two.
-PEERS = [("llama.cpp", "float16"), ("llama.cpp", "bfloat16"), ("OpenVINO", "f16 cache"), ("OpenVINO", "u8 cache")]
+PEERS = [
+    ("llama.cpp", "float16"),
+    ("llama.cpp", "bfloat16"),
+    ("OpenVINO", "f16 cache"),
+    ("OpenVINO", "u8 cache"),
+]
 PEERS += [("transformers", "float32")]
 INT8_PEERS = [("llama.cpp", "Q8_0"), ("OpenVINO", "int8")]
 SETTLE_SECONDS = 0.5  # for the last engine's threads to stop spinning
@@ -30,20 +35,32 @@ SETTLE_SECONDS = 0.5  # for the last engine's threads to stop spinning
 
 class Peer:
     def __init__(self, environment: Path, model: str, name: str, variant: str) -> None:
-        source, cache = ModelFiles(model, None).folder, environment / "models" / model.replace("/", "--")
+        source, cache = (
+            ModelFiles(model, None).folder,
+            environment / "models" / model.replace("/", "--"),
+        )
         self._log = environment / f"{name}-{variant}.log"
         # The peers' environment pins an older transformers.
         python = sys.executable if name == "transformers" else environment / "bin/python"
         command = [python, Path(__file__).with_name("peer.py"), name, variant, source, cache]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
-                [*map(str, command), str(usable_cores())], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+                [*map(str, command), str(usable_cores())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
             )
-        self.tokens_per_second(Workload([(4, 1)], {"temperature": 0.0}), 16, 0)  # waits until it has loaded
+        self.tokens_per_second(
+            Workload([(4, 1)], {"temperature": 0.0}), 16, 0
+        )  # waits until it has loaded
 
     def tokens_per_second(self, workload: Workload, vocab_size: int, repeat: int) -> float:
         lengths = [output for _, output in workload.lengths]
-        job = {"prompts": workload.prompts(vocab_size, repeat), "lengths": lengths, "sampling": workload.sampling}
+        job = {
+            "prompts": workload.prompts(vocab_size, repeat),
+            "lengths": lengths,
+            "sampling": workload.sampling,
+        }
         assert self._process.stdin and self._process.stdout
         self._process.stdin.write(json.dumps(job).encode() + b"\n")
         self._process.stdin.flush()
@@ -74,14 +91,22 @@ class Race(NamedTuple):
 
 def table(races: dict[str, Race]) -> str:
     def cell(speeds: list[float] | None) -> str:
-        return f"{statistics.median(speeds):.0f} ({min(speeds):.0f} to {max(speeds):.0f})" if speeds else ""
+        return (
+            f"{statistics.median(speeds):.0f} ({min(speeds):.0f} to {max(speeds):.0f})"
+            if speeds
+            else ""
+        )
 
     rows = [["Tokens/s, median (range)", *races], ["---"] * (1 + len(races))]
     for engine in dict.fromkeys(engine for race in races.values() for engine in race.runs):
         rows.append([engine, *(cell(race.runs.get(engine)) for race in races.values())])
     rows.append(["The machine's limit", *(cell(race.limits) for race in races.values())])
-    rows.append(["microengine / the fastest peer", *(f"**{race.lead:.2f}x**" for race in races.values())])
-    rows.append(["microengine / the limit", *(f"{race.share_of_limit:.0%}" for race in races.values())])
+    rows.append(
+        ["microengine / the fastest peer", *(f"**{race.lead:.2f}x**" for race in races.values())]
+    )
+    rows.append(
+        ["microengine / the limit", *(f"{race.share_of_limit:.0%}" for race in races.values())]
+    )
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
@@ -91,20 +116,33 @@ def chart(races: dict[str, Race], path: Path) -> None:
         title = f"{name}: {race.lead:.2f}x the best peer, {race.share_of_limit:.0%} of the limit"
         axes = figure.add_subplot(-(-len(races) // 2), 2, index, xlabel="tokens/s")
         axes.set_title(title, fontsize=10)
-        axes.barh(list(race.medians), list(race.medians.values()), color=["C0"] + ["silver"] * len(race.runs))
+        axes.barh(
+            list(race.medians),
+            list(race.medians.values()),
+            color=["C0"] + ["silver"] * len(race.runs),
+        )
         axes.axvline(statistics.median(race.limits), color="grey", linestyle=":")
         axes.invert_yaxis()
     figure.savefig(path, dpi=100)
 
 
-def run_race(workload: Workload, int8: bool, peers: dict[str, Peer], arguments: argparse.Namespace) -> Race:
-    spec, race = open_checkpoint(arguments.model, None).spec, Race({name: [] for name in ["microengine", *peers]}, [])
+def run_race(
+    workload: Workload, int8: bool, peers: dict[str, Peer], arguments: argparse.Namespace
+) -> Race:
+    spec, race = (
+        open_checkpoint(arguments.model, None).spec,
+        Race({name: [] for name in ["microengine", *peers]}, []),
+    )
     assert spec
-    with Engine(arguments.model, speculation="off", quantization="int8" if int8 else None) as engine:
+    with Engine(
+        arguments.model, speculation="off", quantization="int8" if int8 else None
+    ) as engine:
         for repeat in range(1 + arguments.repeats):
             machine = roofline.measure(arguments.peers)
             print(machine, file=sys.stderr)
-            race.limits.extend([roofline.limit(spec, workload, machine, 1 if int8 else 2)] if repeat else [])
+            race.limits.extend(
+                [roofline.limit(spec, workload, machine, 1 if int8 else 2)] if repeat else []
+            )
             for label, results in race.runs.items():
                 time.sleep(SETTLE_SECONDS)
                 if label in peers:
@@ -119,12 +157,18 @@ def run_race(workload: Workload, int8: bool, peers: dict[str, Peer], arguments: 
 def main() -> None:
     names = [*WORKLOADS, "single-int8"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt")
+    parser.add_argument(
+        "--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a SmolLM2 model")
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--without", choices=sorted({name for name, _ in PEERS}), help="a peer to leave out")
+    parser.add_argument(
+        "--without", choices=sorted({name for name, _ in PEERS}), help="a peer to leave out"
+    )
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path(".peers/compare"), help="gets .md, .json and .png")
+    parser.add_argument(
+        "--output", type=Path, default=Path(".peers/compare"), help="gets .md, .json and .png"
+    )
     arguments = parser.parse_args()
 
     start = functools.cache(functools.partial(Peer, arguments.peers, arguments.model))
@@ -132,12 +176,16 @@ def main() -> None:
     for name in arguments.workloads:
         int8 = name.endswith("-int8")
         peers = {
-            ", ".join(peer): start(*peer) for peer in (INT8_PEERS if int8 else PEERS) if peer[0] != arguments.without
+            ", ".join(peer): start(*peer)
+            for peer in (INT8_PEERS if int8 else PEERS)
+            if peer[0] != arguments.without
         }
         races[name] = run_race(WORKLOADS[name.removesuffix("-int8")], int8, peers, arguments)
     print(text := table(races))
     arguments.output.with_suffix(".md").write_text(text + "\n")
-    arguments.output.with_suffix(".json").write_text(json.dumps({name: race._asdict() for name, race in races.items()}))
+    arguments.output.with_suffix(".json").write_text(
+        json.dumps({name: race._asdict() for name, race in races.items()})
+    )
     chart(races, arguments.output.with_suffix(".png"))
 
 

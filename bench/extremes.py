@@ -11,8 +11,8 @@ from pathlib import Path
 
 import roofline
 from microengine import Engine
+from microengine.bench.workloads import WORKLOADS, Workload
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.workloads import WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
 from microengine.models.checkpoint import open_checkpoint
 
@@ -25,7 +25,10 @@ FIRST_TOKEN = {
 
 def report(what: str, ratio: Callable[[int], float], repeats: int) -> None:
     ratios = [ratio(repeat) for repeat in range(1 + repeats)][1:]
-    print(f"{what}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})", flush=True)
+    print(
+        f"{what}: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+        flush=True,
+    )
 
 
 def context(model: str, repeats: int) -> None:
@@ -38,7 +41,12 @@ def context(model: str, repeats: int) -> None:
             deltas = engine.stream(workload.prompts(engine.vocab_size, 0)[0], workload.params()[0])
             next(deltas)
             started, steps = time.perf_counter(), sum(len(delta.token_ids) for delta in deltas)
-            return steps * roofline.bytes_read(spec, 8032, 2) / (time.perf_counter() - started) / bandwidth
+            return (
+                steps
+                * roofline.bytes_read(spec, 8032, 2)
+                / (time.perf_counter() - started)
+                / bandwidth
+            )
 
         report("decoding at 8,000 tokens, as a share of bandwidth", share, repeats)
 
@@ -57,11 +65,16 @@ def queue(model: str, repeats: int) -> None:
 
 
 def avx2(model: str, repeats: int) -> None:
-    with Engine(model, speculation="off") as best, Engine(model, speculation="off", cpu_kernels="avx2") as narrow:
+    with (
+        Engine(model, speculation="off") as best,
+        Engine(model, speculation="off", cpu_kernels="avx2") as narrow,
+    ):
         for name, workload in WORKLOADS.items():
 
             def share(repeat: int, workload: Workload = workload) -> float:
-                return tokens_per_second(narrow, workload, repeat) / tokens_per_second(best, workload, repeat)
+                return tokens_per_second(narrow, workload, repeat) / tokens_per_second(
+                    best, workload, repeat
+                )
 
             report(f"`{name}` with AVX2, as a share of its speed", share, repeats)
 
@@ -70,12 +83,24 @@ def start(model: str, repeats: int) -> None:
     folder = open_checkpoint(model, None).folder
 
     def seconds(code: str) -> float:
-        started, script = time.time(), f"import sys, time; model = sys.argv[1]; {code}; print(time.time())"
-        return float(subprocess.check_output([sys.executable, "-c", script, folder], stderr=subprocess.PIPE)) - started
+        started, script = (
+            time.time(),
+            f"import sys, time; model = sys.argv[1]; {code}; print(time.time())",
+        )
+        return (
+            float(
+                subprocess.check_output(
+                    [sys.executable, "-c", script, folder], stderr=subprocess.PIPE
+                )
+            )
+            - started
+        )
 
     ours, theirs = FIRST_TOKEN.values()
     report(
-        "a new process's first token, against transformers' time", lambda _: seconds(ours) / seconds(theirs), repeats
+        "a new process's first token, against transformers' time",
+        lambda _: seconds(ours) / seconds(theirs),
+        repeats,
     )
 
 

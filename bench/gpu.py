@@ -17,12 +17,12 @@ import torch
 import transformers
 
 from microengine import Engine, EngineConfig, SamplingParams
+from microengine.bench.workloads import Workload
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.workloads import Workload
-from microengine.runner.devices import place
 from microengine.sampling.sampler import Sampler
 from microengine.sampling.state import SamplingState
-from microengine.transfer import send
+from microengine.worker.devices import place
+from microengine_kernels.transfer import send
 from random_model import QWEN3_06B, TOY, save_model
 
 
@@ -49,7 +49,9 @@ def idle_share(engine: Engine, workload: Workload) -> float | None:
     """Of 30 decode steps, the time in which no kernel or copy ran."""
     core = engine._core
     prompts = workload.prompts(engine.vocab_size, repeat=99)
-    requests = [core.inputs.requests(*job)[0] for job in zip(prompts, workload.params(), strict=True)]
+    requests = [
+        core.inputs.requests(*job)[0] for job in zip(prompts, workload.params(), strict=True)
+    ]
     for request in requests:
         core.submit(request, lambda _: None)
     while not all(request.sampling.output for request in requests):
@@ -63,7 +65,9 @@ def idle_share(engine: Engine, workload: Workload) -> float | None:
         events = json.loads(Path(path).read_text())["traceEvents"]
     core.abort(requests)
     busy = sorted(
-        (e["ts"], e["ts"] + e["dur"]) for e in events if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
+        (e["ts"], e["ts"] + e["dur"])
+        for e in events
+        if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
     )
     if not busy:
         return None
@@ -72,7 +76,9 @@ def idle_share(engine: Engine, workload: Workload) -> float | None:
 
 
 def report_sampler(device: torch.device, size: int, rows: int, offload: bool) -> None:
-    placement = place(EngineConfig(device=str(device), sampler_device="cpu" if offload else "model"))
+    placement = place(
+        EngineConfig(device=str(device), sampler_device="cpu" if offload else "model")
+    )
     logits = (torch.randn(rows, size, device=device) * 3).bfloat16()
     params = SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
     draws = [(SamplingState(params, random.sample(range(size), 500)), ()) for _ in range(rows)]
@@ -92,34 +98,59 @@ def report_sampler(device: torch.device, size: int, rows: int, offload: bool) ->
     print(line, flush=True)
 
 
-def transformers_speed(folder: str, device: torch.device, workload: Workload, vocab_size: int) -> float:
+def transformers_speed(
+    folder: str, device: torch.device, workload: Workload, vocab_size: int
+) -> float:
     """`generate_batch` takes one length for all, so each request gets the mean."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, attn_implementation="sdpa"
     )
     model.to(device)
     temperature, length = workload.sampling["temperature"], workload.tokens // len(workload.lengths)
-    sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
-    config = transformers.GenerationConfig(max_new_tokens=length, eos_token_id=-1, pad_token_id=0, **sampling)
-    sizes: dict[str, Any] = {} if device.type == "cuda" else {"num_blocks": 16, "max_batch_tokens": 256}
+    sampling = (
+        {"do_sample": True, "temperature": temperature, "top_k": 0}
+        if temperature
+        else {"do_sample": False}
+    )
+    config = transformers.GenerationConfig(
+        max_new_tokens=length, eos_token_id=-1, pad_token_id=0, **sampling
+    )
+    sizes: dict[str, Any] = (
+        {} if device.type == "cuda" else {"num_blocks": 16, "max_batch_tokens": 256}
+    )
     limits = transformers.ContinuousBatchingConfig(**sizes)
     started = time.perf_counter()
-    results = model.generate_batch(workload.prompts(vocab_size, 1), config, limits, progress_bar=False)
-    return sum(len(result.generated_tokens) for result in results.values()) / (time.perf_counter() - started)
+    results = model.generate_batch(
+        workload.prompts(vocab_size, 1), config, limits, progress_bar=False
+    )
+    return sum(len(result.generated_tokens) for result in results.values()) / (
+        time.perf_counter() - started
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
-    parser.add_argument("--toy", action="store_true", help="a tiny model and short workloads, to try the script")
+    parser.add_argument(
+        "--toy", action="store_true", help="a tiny model and short workloads, to try the script"
+    )
     parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)  # FOLDER WORKLOAD, in a process that can time out
+    parser.add_argument(
+        "--peer", nargs=2, help=argparse.SUPPRESS
+    )  # FOLDER WORKLOAD, in a process that can time out
     arguments = parser.parse_args()
-    device, shape, scale = arguments.device, TOY if arguments.toy else QWEN3_06B, 32 if arguments.toy else 1
+    device, shape, scale = (
+        arguments.device,
+        TOY if arguments.toy else QWEN3_06B,
+        32 if arguments.toy else 1,
+    )
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("there is no CUDA card; --device cpu --toy tries the script without one")
     rng = random.Random(0)
-    lengths = [(rng.randint(100, 1024) // scale, rng.randint(100, 1024) // scale) for _ in range(256 // scale)]
+    lengths = [
+        (rng.randint(100, 1024) // scale, rng.randint(100, 1024) // scale)
+        for _ in range(256 // scale)
+    ]
     workloads = {
         "gpu-batch": Workload(lengths, {"temperature": 0.6}),
         "gpu-single": Workload([(128 // scale, 512 // scale)], {"temperature": 0.0}),
@@ -129,11 +160,17 @@ def main() -> None:
         return print(transformers_speed(folder, device, workloads[name], shape["vocab_size"]))
 
     tests = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
-    status = 0 if arguments.skip_tests else subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode
+    status = (
+        0
+        if arguments.skip_tests
+        else subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode
+    )
     memory = torch.zeros(2**30 // scale, device=device)
     bandwidth = memory.nbytes / median_seconds(memory.sum, device)
     del memory
-    print(f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device} reads {bandwidth / 1e9:.0f} GB/s")
+    print(
+        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device} reads {bandwidth / 1e9:.0f} GB/s"
+    )
     for rows, offload in itertools.product((1, 256), (False, True)):
         report_sampler(device, shape["vocab_size"], rows, offload)
 
@@ -141,16 +178,27 @@ def main() -> None:
         save_model(folder, shape)
         with Engine(folder, device=str(device), speculation="off") as engine:
             for name, workload in workloads.items():
-                speed = statistics.median([tokens_per_second(engine, workload, repeat) for repeat in range(4)][1:])
-                limit, idle = workload.tokens * bandwidth / bytes_read(engine, workload), idle_share(engine, workload)
+                speed = statistics.median(
+                    [tokens_per_second(engine, workload, repeat) for repeat in range(4)][1:]
+                )
+                limit, idle = (
+                    workload.tokens * bandwidth / bytes_read(engine, workload),
+                    idle_share(engine, workload),
+                )
                 idling = "" if idle is None else f"; the device idles {idle:.1%} of a decode step"
-                print(f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the bandwidth limit{idling}", flush=True)
+                print(
+                    f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the bandwidth limit{idling}",
+                    flush=True,
+                )
         for name in workloads:
             command = [sys.executable, __file__, *sys.argv[1:], "--peer", folder, name]
             try:
-                peer = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=100, check=True)
+                peer = subprocess.run(
+                    command, stdout=subprocess.PIPE, text=True, timeout=100, check=True
+                )
                 print(
-                    f"{name}, transformers' generate_batch: {float(peer.stdout.split()[-1]):,.0f} tokens/s", flush=True
+                    f"{name}, transformers' generate_batch: {float(peer.stdout.split()[-1]):,.0f} tokens/s",
+                    flush=True,
                 )
             except subprocess.TimeoutExpired:
                 print(f"{name}, transformers' generate_batch: not finished in 100 s", flush=True)

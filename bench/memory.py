@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 from microengine import Engine
+from microengine.bench.workloads import WORKLOADS
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.workloads import WORKLOADS
 from microengine.config import DEFAULT_MODEL
-from microengine.models.files import ModelFiles
+from microengine.weights.hub import ModelFiles
 
 
 def megabytes(field: str) -> float:
@@ -27,7 +27,9 @@ def main() -> None:
     libraries = megabytes("VmRSS")
     checkpoint = sum(path.stat().st_size for path in ModelFiles(model, None).fetch_weights()) / 1e6
     tokens_per_second(
-        Engine(model, speculation="off", quantization=arguments.quantization), WORKLOADS["single"], repeat=0
+        Engine(model, speculation="off", quantization=arguments.quantization),
+        WORKLOADS["single"],
+        repeat=0,
     )
     peak = megabytes("VmHWM")
     print(f"libraries {libraries:.0f} MB, checkpoint {checkpoint:.0f} MB, peak {peak:.0f} MB")

@@ -32,8 +32,12 @@ class LlamaCpp:
         self._api, self._threads = llama_cpp, threads
         path = converted(cache / f"{weights}.gguf", lambda to: write_gguf(source, to, weights))
         llama_cpp.llama_backend_init()
-        self._model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
-        self._vocab_size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        self._model = llama_cpp.llama_model_load_from_file(
+            bytes(path), llama_cpp.llama_model_default_params()
+        )
+        self._vocab_size = llama_cpp.llama_vocab_n_tokens(
+            llama_cpp.llama_model_get_vocab(self._model)
+        )
         self._contexts: dict[tuple[int, int], Any] = {}
 
     def _context(self, sequences: int, tokens: int) -> Any:
@@ -54,8 +58,12 @@ class LlamaCpp:
         stages = [api.llama_sampler_init_greedy()]
         if sampling["temperature"]:
             stages = [
-                api.llama_sampler_init_top_k(40),  # in its favour: the stages after are slow over a whole vocabulary
-                api.llama_sampler_init_penalties(self._vocab_size, 64, sampling["repetition_penalty"], 0, 0),
+                api.llama_sampler_init_top_k(
+                    40
+                ),  # in its favour: the stages after are slow over a whole vocabulary
+                api.llama_sampler_init_penalties(
+                    self._vocab_size, 64, sampling["repetition_penalty"], 0, 0
+                ),
                 api.llama_sampler_init_temp(sampling["temperature"]),
                 api.llama_sampler_init_top_p(sampling["top_p"], 1),
                 api.llama_sampler_init_dist(seed),
@@ -75,7 +83,11 @@ class LlamaCpp:
             row, last_rows = 0, {}
             for seq, tokens in pending.items():
                 for token in tokens:
-                    batch.token[row], batch.pos[row], batch.logits[row] = token, positions[seq], False
+                    batch.token[row], batch.pos[row], batch.logits[row] = (
+                        token,
+                        positions[seq],
+                        False,
+                    )
                     batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
                     positions[seq] += 1
                     row += 1
@@ -100,14 +112,26 @@ class OpenVino:
     def __init__(self, source: Path, cache: Path, threads: int, variant: str) -> None:
         import openvino_genai
 
-        weights, kv_cache = ("int8", "u8") if variant == "int8" else ("fp16", variant.removesuffix(" cache"))
-        export = [str(Path(sys.executable).with_name("optimum-cli")), "export", "openvino", "--model", str(source)]
+        weights, kv_cache = (
+            ("int8", "u8") if variant == "int8" else ("fp16", variant.removesuffix(" cache"))
+        )
+        export = [
+            str(Path(sys.executable).with_name("optimum-cli")),
+            "export",
+            "openvino",
+            "--model",
+            str(source),
+        ]
         export += ["--task", "text-generation-with-past", "--weight-format", weights]
-        path = converted(cache / f"openvino-{weights}", lambda to: subprocess.run([*export, str(to)], check=True))
+        path = converted(
+            cache / f"openvino-{weights}", lambda to: subprocess.run([*export, str(to)], check=True)
+        )
         scheduler = openvino_genai.SchedulerConfig()
         scheduler.cache_size, scheduler.max_num_batched_tokens = 1, 2048
         properties = {"INFERENCE_NUM_THREADS": threads, "KV_CACHE_PRECISION": kv_cache}
-        self._pipeline = openvino_genai.ContinuousBatchingPipeline(path, scheduler, "CPU", properties)
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(
+            path, scheduler, "CPU", properties
+        )
 
     def run(self, job: Job) -> float:
         import numpy
@@ -116,9 +140,12 @@ class OpenVino:
 
         sampling = job["sampling"] | {"do_sample": True} if job["sampling"]["temperature"] else {}
         configs = [
-            openvino_genai.GenerationConfig(max_new_tokens=n, ignore_eos=True, **sampling) for n in job["lengths"]
+            openvino_genai.GenerationConfig(max_new_tokens=n, ignore_eos=True, **sampling)
+            for n in job["lengths"]
         ]
-        prompts = [openvino.Tensor(numpy.array([prompt], dtype=numpy.int64)) for prompt in job["prompts"]]
+        prompts = [
+            openvino.Tensor(numpy.array([prompt], dtype=numpy.int64)) for prompt in job["prompts"]
+        ]
         started = time.perf_counter()
         results = self._pipeline.generate(prompts, configs)
         seconds = time.perf_counter() - started
@@ -141,7 +168,11 @@ class Transformers:
         import transformers_batching
 
         several = len(job["prompts"]) > 1
-        way = transformers_batching.continuous_batching if several else transformers_batching.padded_batch
+        way = (
+            transformers_batching.continuous_batching
+            if several
+            else transformers_batching.padded_batch
+        )
         started = time.perf_counter()
         way(self._model, job["prompts"], job["lengths"], job["sampling"])
         return time.perf_counter() - started
@@ -151,7 +182,11 @@ def main() -> None:
     name, variant, source, cache, threads = sys.argv[1:]
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the libraries print too
-    kinds: dict[str, Any] = {"llama.cpp": LlamaCpp, "OpenVINO": OpenVino, "transformers": Transformers}
+    kinds: dict[str, Any] = {
+        "llama.cpp": LlamaCpp,
+        "OpenVINO": OpenVino,
+        "transformers": Transformers,
+    }
     peer = kinds[name](Path(source), Path(cache), int(threads), variant)
     for line in sys.stdin:
         print(peer.run(json.loads(line)), file=replies, flush=True)

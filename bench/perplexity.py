@@ -10,10 +10,16 @@ from microengine.config import DEFAULT_MODEL
 
 
 def perplexity(engine: Engine) -> float:
-    ids = engine._core.inputs.tokenizer.encode(" ".join(" ".join(topics.values()).split())[:100_000])
+    ids = engine._core.inputs.tokenizer.encode(
+        " ".join(" ".join(topics.values()).split())[:100_000]
+    )
     windows = [ids[start : start + 2000] for start in range(0, 10_000, 2000)]
-    results = engine.generate(windows, SamplingParams(max_tokens=0, prompt_logprobs=0), progress=False)
-    return math.exp(-statistics.mean(e.logprob for result in results for e in result.prompt_logprobs or () if e))
+    results = engine.generate(
+        windows, SamplingParams(max_tokens=0, prompt_logprobs=0), progress=False
+    )
+    return math.exp(
+        -statistics.mean(e.logprob for result in results for e in result.prompt_logprobs or () if e)
+    )
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from typing import Any
 from unittest import mock
 
 from microengine import Engine
+from microengine.bench.sampler_case import SamplerCase, seconds_per_call
+from microengine.bench.workloads import WORKLOADS
 from microengine.cli.bench import tokens_per_second
-from microengine.cli.sampler_case import SamplerCase, seconds_per_call
-from microengine.cli.workloads import WORKLOADS
 from microengine.sampling.sampler import Sampler, Samples
 from microengine.sampling.state import SamplingState
 
@@ -31,7 +31,12 @@ def share_of_batch(engine: Engine, repeat: int) -> float:
         return mock.patch.object(owner, name, wrapper)
 
     workload = WORKLOADS["batch"]
-    with timed(Sampler, "prepare"), timed(Sampler, "__call__"), timed(Samples, "wait"), timed(SamplingState, "record"):
+    with (
+        timed(Sampler, "prepare"),
+        timed(Sampler, "__call__"),
+        timed(Samples, "wait"),
+        timed(SamplingState, "record"),
+    ):
         speed = tokens_per_second(engine, workload, repeat)
     return spent * speed / workload.tokens
 
@@ -44,9 +49,15 @@ def main() -> None:
     prose = " ".join(" ".join(topics.values()).split())  # Python's reference manual
     text = engine._core.inputs.tokenizer.encode(prose[:60_000])
     for rows in (1, 32):
-        short, long = (SamplerCase("peaked", rows, engine.vocab_size, text[:length]) for length in (100, 8000))
-        ratio = statistics.median(seconds_per_call(long.sampler) / seconds_per_call(short.sampler) for _ in range(15))
-        print(f"{rows} rows: a step at 8,000 tokens ({len(set(text[:8000]))} distinct) costs {ratio:.2f}x one at 100")
+        short, long = (
+            SamplerCase("peaked", rows, engine.vocab_size, text[:length]) for length in (100, 8000)
+        )
+        ratio = statistics.median(
+            seconds_per_call(long.sampler) / seconds_per_call(short.sampler) for _ in range(15)
+        )
+        print(
+            f"{rows} rows: a step at 8,000 tokens ({len(set(text[:8000]))} distinct) costs {ratio:.2f}x one at 100"
+        )
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 
 from microengine import Engine, SamplingParams
 from microengine.config import DEFAULT_MODEL
-from microengine.request import Request
+from microengine.engine.request import Request
 from microengine.sampling.sampler import Sample
 from microengine.scheduler.blocks import BlockPool
 from microengine.scheduler.cost import CostModel, Shape
@@ -23,8 +23,22 @@ from microengine.scheduler.scheduler import Scheduler
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PROSE = " ".join(" ".join(topics.values()).split())  # Python's reference manual
-SUBJECTS = ["the sea", "learning to cook", "ancient Rome", "black holes", "friendship", "bicycles", "jazz", "sleep"]
-ASKS = ["Write a short story about {}.", "Tell me about {}.", "Why do people care about {}?", "Write a poem on {}."]
+SUBJECTS = [
+    "the sea",
+    "learning to cook",
+    "ancient Rome",
+    "black holes",
+    "friendship",
+    "bicycles",
+    "jazz",
+    "sleep",
+]
+ASKS = [
+    "Write a short story about {}.",
+    "Tell me about {}.",
+    "Why do people care about {}?",
+    "Write a poem on {}.",
+]
 
 
 def excerpt(engine: Engine, length: int, rng: random.Random) -> list[int]:
@@ -32,7 +46,9 @@ def excerpt(engine: Engine, length: int, rng: random.Random) -> list[int]:
     return engine._core.inputs.tokenizer.encode(PROSE[start : start + 10 * length])[:length]
 
 
-def seconds_in_turns(engines: list[Engine], texts: list[str], params: SamplingParams) -> list[float]:
+def seconds_in_turns(
+    engines: list[Engine], texts: list[str], params: SamplingParams
+) -> list[float]:
     """The time that each engine takes. Whichever is behind runs next, so both meet the machine's same moods."""
     deltas: list[list[object]] = [[] for _ in engines]
     seconds, busy = [0.0 for _ in engines], list(range(len(engines)))
@@ -50,7 +66,9 @@ def seconds_in_turns(engines: list[Engine], texts: list[str], params: SamplingPa
     return seconds
 
 
-def against_off(name: str, jobs: list[tuple[list[str], SamplingParams]], model: str, **options: Any) -> None:
+def against_off(
+    name: str, jobs: list[tuple[list[str], SamplingParams]], model: str, **options: Any
+) -> None:
     """Runs each job with and without speculation. The first job warms up."""
     with tempfile.TemporaryDirectory() as folder:
         trace, ratios = Path(folder, "on.json"), []
@@ -91,13 +109,18 @@ def editing(pairs: int) -> None:
     source = Path(textwrap.__file__).read_text()
     code = source[source.index("def indent(") : source.index('if __name__ == "__main__"')].strip()
     ask = f"Rename the variable `text` to `content` in this code, and repeat all of it:\n\n```python\n{code}\n```"
-    against_off("editing, ngram", [([ask], SamplingParams(temperature=0))] * (1 + pairs), DEFAULT_MODEL)
+    against_off(
+        "editing, ngram", [([ask], SamplingParams(temperature=0))] * (1 + pairs), DEFAULT_MODEL
+    )
 
 
 def chat(pairs: int) -> None:
     texts = [ask.format(subject) for ask in ASKS for subject in SUBJECTS]
     for requests, count in ((1, 2 * pairs), (32, pairs)):
-        params = [SamplingParams(temperature=0.7, top_p=0.9, seed=seed, max_tokens=96) for seed in range(1 + count)]
+        params = [
+            SamplingParams(temperature=0.7, top_p=0.9, seed=seed, max_tokens=96)
+            for seed in range(1 + count)
+        ]
         jobs = [(random.Random(each.seed).sample(texts, requests), each) for each in params]
         against_off(f"chat x{requests}, ngram", jobs, DEFAULT_MODEL)
         against_off(f"chat x{requests}, draft", jobs, LARGER_MODEL, draft_model=DEFAULT_MODEL)
@@ -114,13 +137,18 @@ def prefix(_: int) -> None:
                 engine.generate(prompts, SamplingParams(max_tokens=1), progress=False)
                 seconds.append(time.perf_counter() - started)
             ratios.append(seconds[0] / seconds[1])
-    print(f"shared prefix: {statistics.median(ratios):.1f}x faster ({min(ratios):.1f} to {max(ratios):.1f})")
+    print(
+        f"shared prefix: {statistics.median(ratios):.1f}x faster ({min(ratios):.1f} to {max(ratios):.1f})"
+    )
 
 
 def interrupted_streams(engine: Engine, rng: random.Random) -> list[float]:
     """The times of a stream's tokens, from when a long prompt arrives until its first token."""
     core, times = engine._core, []
-    streams = [core.inputs.requests(excerpt(engine, 64, rng), SamplingParams(ignore_eos=True))[0] for _ in range(4)]
+    streams = [
+        core.inputs.requests(excerpt(engine, 64, rng), SamplingParams(ignore_eos=True))[0]
+        for _ in range(4)
+    ]
     for stream in streams:
         core.submit(stream, lambda _: None)
     for _ in range(16):
@@ -139,7 +167,10 @@ def pacing(pairs: int) -> None:
     from matplotlib import pyplot
 
     common: dict[str, Any] = {"speculation": "off", "enable_prefix_caching": False}
-    engines = {"max_step_ms=150": Engine(max_step_ms=150, **common), "a fixed budget of 512": Engine(**common)}
+    engines = {
+        "max_step_ms=150": Engine(max_step_ms=150, **common),
+        "a fixed budget of 512": Engine(**common),
+    }
     runs: dict[str, list[list[float]]] = {name: [] for name in engines}
     for seed, (name, engine) in itertools.product(range(pairs), engines.items()):
         runs[name].append(interrupted_streams(engine, random.Random(seed)))
@@ -148,10 +179,20 @@ def pacing(pairs: int) -> None:
         gaps = [1e3 * (b - a) for times in timelines for a, b in itertools.pairwise([0, *times])]
         first_token = statistics.median(times[-1] for times in timelines)
         p99 = statistics.quantiles(gaps, n=100, method="inclusive")[98]
-        print(f"{name}: p99 gap {p99:.0f} ms over {len(gaps)} gaps, first token after {first_token:.2f} s")
-        axes.plot([moment for times in timelines for moment in times], gaps, ".", color=f"C{color}", label=name)
+        print(
+            f"{name}: p99 gap {p99:.0f} ms over {len(gaps)} gaps, first token after {first_token:.2f} s"
+        )
+        axes.plot(
+            [moment for times in timelines for moment in times],
+            gaps,
+            ".",
+            color=f"C{color}",
+            label=name,
+        )
     axes.axhline(150, color="grey", linewidth=0.8)
-    axes.set(xlabel="seconds since a 4,096-token prompt arrived", ylabel="gap between tokens, ms", ylim=0)
+    axes.set(
+        xlabel="seconds since a 4,096-token prompt arrived", ylabel="gap between tokens, ms", ylim=0
+    )
     axes.legend()
     figure.savefig(Path(__file__).parent.parent / "docs/pacing.png", dpi=110)
 
@@ -162,7 +203,9 @@ def overhead(_: int) -> None:
     def microseconds(waiting: int) -> Iterator[float]:
         scheduler = Scheduler(BlockPool(10**6, 16), 256, 8192, Request.accept)
         for _ in range(256 + waiting):
-            (request,) = inputs.requests(rng.choices(range(9, 999), k=100), SamplingParams(repetition_penalty=1.1))
+            (request,) = inputs.requests(
+                rng.choices(range(9, 999), k=100), SamplingParams(repetition_penalty=1.1)
+            )
             request.listener = lambda _: None
             scheduler.add(request)
         while True:
@@ -171,9 +214,13 @@ def overhead(_: int) -> None:
             scheduler.commit(scheduler.plan(), samples)
             yield (time.perf_counter() - started) / 256 * 1e6
 
-    steps = list(itertools.islice(zip(microseconds(100), microseconds(10_000), strict=True), 8, 200))
+    steps = list(
+        itertools.islice(zip(microseconds(100), microseconds(10_000), strict=True), 8, 200)
+    )
     few, many = map(statistics.mean, zip(*steps, strict=True))
-    print(f"plan and commit at 256 running: {few:.1f} us a request with 100 waiting, {many:.1f} us with 10,000")
+    print(
+        f"plan and commit at 256 running: {few:.1f} us a request with 100 waiting, {many:.1f} us with 10,000"
+    )
 
 
 def main() -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from microengine.cli.sampler_case import SamplerCase
+from microengine.bench.sampler_case import SamplerCase
 
 
 @pytest.mark.parametrize("way", ["sampler", "transformers", "read"])

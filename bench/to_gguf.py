@@ -29,9 +29,17 @@ def write_gguf(source: Path, target: Path, weights: str) -> None:
     out.add_tokenizer_model("gpt2")
     out.add_tokenizer_pre("smollm")
     out.add_token_list(vocab)
-    out.add_token_types([gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL for i in range(len(vocab))])
+    out.add_token_types(
+        [
+            gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL
+            for i in range(len(vocab))
+        ]
+    )
     out.add_token_merges(
-        [merge if isinstance(merge, str) else " ".join(merge) for merge in tokenizer["model"]["merges"]]
+        [
+            merge if isinstance(merge, str) else " ".join(merge)
+            for merge in tokenizer["model"]["merges"]
+        ]
     )
     out.add_bos_token_id(config["bos_token_id"])
     out.add_eos_token_id(config["eos_token_id"])
@@ -41,17 +49,23 @@ def write_gguf(source: Path, target: Path, weights: str) -> None:
     for name, weight in load_file(source / "model.safetensors").items():
         if rotated := heads if "q_proj" in name else kv_heads if "k_proj" in name else 0:
             # GGUF rotates neighbouring pairs, HuggingFace the two halves of a head.
-            weight = weight.view(rotated, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+            weight = (
+                weight.view(rotated, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+            )
         stored = names.get_name(name, (".weight",))
         if weight.ndim == 1:
             out.add_tensor(stored, weight.float().numpy())
         elif weights == "bfloat16":
             out.add_tensor(
-                stored, weight.bfloat16().view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+                stored,
+                weight.bfloat16().view(torch.uint8).numpy(),
+                raw_dtype=gguf.GGMLQuantizationType.BF16,
             )
         elif weights == "Q8_0":
             kind = gguf.GGMLQuantizationType.Q8_0
-            out.add_tensor(stored, gguf.quants.quantize(weight.float().numpy(), kind), raw_dtype=kind)
+            out.add_tensor(
+                stored, gguf.quants.quantize(weight.float().numpy(), kind), raw_dtype=kind
+            )
         else:
             out.add_tensor(stored, weight.half().numpy())
     out.write_header_to_file()

@@ -9,4 +9,6 @@ from microengine.ray import generate
 
 source, target = sys.argv[1:]
 params = SamplingParams(temperature=0.7, max_tokens=64, seed=1)
-generate(ray.data.read_json(source), params=params, num_replicas=2, num_kv_blocks=2048).write_json(target)
+generate(ray.data.read_json(source), params=params, num_replicas=2, num_kv_blocks=2048).write_json(
+    target
+)

@@ -9,8 +9,8 @@ from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob
 from .sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from .async_engine import AsyncEngine
-    from .engine import Engine
+    from .engine.async_engine import AsyncEngine
+    from .engine.engine import Engine
     from .sampling.standalone import apply_penalties, sample
 
 __all__ = [
@@ -32,8 +32,8 @@ __all__ = [
 
 # These import torch, which takes seconds that `--help` should not wait for.
 _DEFERRED = {
-    "AsyncEngine": ".async_engine",
-    "Engine": ".engine",
+    "AsyncEngine": ".engine.async_engine",
+    "Engine": ".engine.engine",
     "apply_penalties": ".sampling.standalone",
     "sample": ".sampling.standalone",
 }

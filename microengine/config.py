@@ -1,50 +1,176 @@
 """The engine's options. Each is an `Engine` keyword, a `--flag` and a TOML key."""
 
-from typing import Annotated, Literal
+import difflib
+import functools
+import math
+import operator
+import reprlib
+from collections.abc import Collection, Iterable, Sequence
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 from msgspec import Meta
 
 from .errors import InvalidInputError
-from .options import Options
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Name = Annotated[str, Meta(min_length=1)]
 
-DeviceOption = Annotated[str, Meta(description="a torch device; auto is CUDA if present, else the CPU")]
+DeviceOption = Annotated[
+    str, Meta(description="a torch device; auto is CUDA if present, else the CPU")
+]
 CpuKernelsOption = Annotated[
     Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference"],
     Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
 ]
 SamplerDeviceOption = Annotated[
     Literal["auto", "model", "cpu"],
-    Meta(description="where penalties and sampling run; auto is the model's device if it has a fast kernel"),
+    Meta(
+        description="where penalties and sampling run; auto is the model's device if it has a fast kernel"
+    ),
 ]
 
 
+def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+            hint = (
+                f"did you mean {nearest[0]!r}?"
+                if nearest
+                else f"the options are {', '.join(sorted(known))}"
+            )
+            raise InvalidInputError(f"unknown option {reprlib.repr(name)}; {hint}", name)
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's and torch's scalars and arrays as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type, or an error that names the field, the value and the limit."""
+    value = (
+        [_plain(item) for item in value]
+        if isinstance(value, list | tuple | range)
+        else _plain(value)
+    )
+    if isinstance(value, dict):  # JSON and TOML have only strings for keys
+        value = {str(_plain(key)): _plain(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InvalidInputError(f"{name} must be a finite number, got {value}", name)
+    try:
+        return msgspec.convert(value, annotation, str_keys=True)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        kind = msgspec.inspect.type_info(annotation)
+        choices = getattr(
+            kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind, "values", None
+        )
+        reason = (
+            f"expected one of {', '.join(choices)}"
+            if choices
+            else str(error).replace("Expected", "expected")
+        )
+        raise InvalidInputError(
+            f"{name}={reprlib.repr(value)} is invalid: {reason}", name
+        ) from None
+
+
+def as_list(value: Any) -> Any:
+    """Arrays, tensors and other sequences as lists; anything else as it is."""
+    value = _plain(value)
+    return (
+        list(value)
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+        else value
+    )
+
+
+def token_ids(
+    tokens: Iterable[Any], vocab_size: int, field: str, param: str | None = None
+) -> list[int]:
+    ids = []
+    for token in tokens:
+        try:
+            index = operator.index(token)
+        except TypeError:
+            index = -1
+        if isinstance(token, bool) or not 0 <= index < vocab_size:
+            raise InvalidInputError(
+                f"{field} holds {reprlib.repr(token)}, but the vocabulary's ids are 0 to {vocab_size - 1}",
+                param or field,
+            )
+        ids.append(index)
+    return ids
+
+
+@functools.cache
+def fields(struct: type[msgspec.Struct]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    return msgspec.structs.fields(struct)
+
+
+class _RejectsUnknown(msgspec.StructMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        reject_unknown(kwargs, cls.__struct_fields__)
+        return super().__call__(*args, **kwargs)
+
+
+class Options(msgspec.Struct, frozen=True, metaclass=_RejectsUnknown):
+    def __post_init__(self) -> None:
+        for field in fields(type(self)):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                msgspec.structs.force_setattr(
+                    self, field.name, checked(field.name, value, field.type)
+                )
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed, checked like a new one."""
+        return type(self)(**msgspec.structs.asdict(self) | changes)
+
+
+def pick(values: dict[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
+
+
 class EngineConfig(Options, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = DEFAULT_MODEL
-    revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = None
+    model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = (
+        DEFAULT_MODEL
+    )
+    revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = (
+        None
+    )
     chat_template: Annotated[
         _Name | None, Meta(description="a Jinja template, or its file, in place of the model's")
     ] = None
     device: DeviceOption = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
-        Meta(description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"),
+        Meta(
+            description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"
+        ),
     ] = "auto"
-    quantization: Annotated[Literal["int8"] | None, Meta(description="quantise the weights at load")] = None
+    quantization: Annotated[
+        Literal["int8"] | None, Meta(description="quantise the weights at load")
+    ] = None
     max_model_len: Annotated[
-        Count | None, Meta(description="the most tokens of prompt and output in a request (default: the model's)")
+        Count | None,
+        Meta(
+            description="the most tokens of prompt and output in a request (default: the model's)"
+        ),
     ] = None
     max_num_seqs: Annotated[Count, Meta(description="the most requests that run at once")] = 256
     max_num_batched_tokens: Annotated[
-        Count | None, Meta(description="the token budget of one step (default: 512, or 4096 on CUDA)")
+        Count | None,
+        Meta(description="the token budget of one step (default: 512, or 4096 on CUDA)"),
     ] = None
     max_step_ms: Annotated[
         Annotated[float, Meta(ge=0)] | None,
-        Meta(description="the pace that running streams keep while prompts are read; 0 is off (serve: 250 by default)"),
+        Meta(
+            description="the pace that running streams keep while prompts are read; 0 is off (serve: 250 by default)"
+        ),
     ] = None
     block_size: Annotated[
         int, Meta(ge=2, le=4096, multiple_of=2, description="tokens in a KV block, an even number")
@@ -56,17 +182,25 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1)] | None,
         Meta(description="the share of a device's memory that the engine may take (default: 0.9)"),
     ] = None
-    enable_prefix_caching: Annotated[bool, Meta(description="reuse the KV blocks of text seen before")] = True
+    enable_prefix_caching: Annotated[
+        bool, Meta(description="reuse the KV blocks of text seen before")
+    ] = True
     speculation: Annotated[
         Literal["auto", "off", "ngram", "draft", "mtp"],
-        Meta(description="where drafts come from; auto is ngram if the output is exact to the bit, else off"),
+        Meta(
+            description="where drafts come from; auto is ngram if the output is exact to the bit, else off"
+        ),
     ] = "auto"
-    draft_model: Annotated[_Name | None, Meta(description="a smaller model with the same tokenizer")] = None
+    draft_model: Annotated[
+        _Name | None, Meta(description="a smaller model with the same tokenizer")
+    ] = None
     num_speculative_tokens: Annotated[
-        Annotated[int, Meta(ge=1, le=64)] | None, Meta(description="drafts in a step (default: as many as pay)")
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        Meta(description="drafts in a step (default: as many as pay)"),
     ] = None
     num_threads: Annotated[
-        Annotated[int, Meta(ge=1, le=1024)] | None, Meta(description="CPU threads (default: the usable cores)")
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Meta(description="CPU threads (default: the usable cores)"),
     ] = None
     tensor_parallel_size: Annotated[
         int, Meta(ge=1, le=1024, description="the devices or CPU processes to split the model over")
@@ -76,19 +210,33 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0, le=64)]] | None,
-        Meta(description="the most media of each kind in a request (default: 4 images, 2 audio clips, 1 video)"),
+        Meta(
+            description="the most media of each kind in a request (default: 4 images, 2 audio clips, 1 video)"
+        ),
     ] = None
-    allowed_media_domains: Annotated[tuple[_Name, ...], Meta(description="a host that media may be fetched from")] = ()
-    allowed_local_media_path: Annotated[_Name | None, Meta(description="a folder that file: URLs may name")] = None
-    trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = None
+    allowed_media_domains: Annotated[
+        tuple[_Name, ...], Meta(description="a host that media may be fetched from")
+    ] = ()
+    allowed_local_media_path: Annotated[
+        _Name | None, Meta(description="a folder that file: URLs may name")
+    ] = None
+    trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.speculation == "draft" and self.draft_model is None:
             raise InvalidInputError("speculation='draft' needs a draft_model", "draft_model")
         if self.draft_model and self.speculation in ("off", "ngram", "mtp"):
-            raise InvalidInputError(f"draft_model has no effect with speculation={self.speculation!r}", "draft_model")
+            raise InvalidInputError(
+                f"draft_model has no effect with speculation={self.speculation!r}", "draft_model"
+            )
         if self.num_speculative_tokens and self.speculation == "off":
-            raise InvalidInputError("num_speculative_tokens has no effect with speculation='off'", "speculation")
+            raise InvalidInputError(
+                "num_speculative_tokens has no effect with speculation='off'", "speculation"
+            )
         if self.gpu_memory_utilization and self.num_kv_blocks:
-            raise InvalidInputError("give gpu_memory_utilization or num_kv_blocks, not both", "gpu_memory_utilization")
+            raise InvalidInputError(
+                "give gpu_memory_utilization or num_kv_blocks, not both", "gpu_memory_utilization"
+            )

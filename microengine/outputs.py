@@ -52,6 +52,8 @@ def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
         last,
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],
-        logprobs=None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
+        logprobs=None
+        if last.logprobs is None
+        else [entry for delta in deltas for entry in delta.logprobs or ()],
         prompt_logprobs=deltas[0].prompt_logprobs,
     )

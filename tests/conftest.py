@@ -13,7 +13,7 @@ import tiny_families
 from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
-from microengine_kernels import gpu
+from microengine_kernels import cuda
 
 transformers.logging.disable_progress_bar()
 
@@ -21,13 +21,17 @@ transformers.logging.disable_progress_bar()
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Returns the folder of a tiny checkpoint, which tests share and must not change."""
-    return functools.cache(lambda *args, **kwargs: tiny_checkpoints.save(tmp_path_factory.mktemp("m"), *args, **kwargs))
+    return functools.cache(
+        lambda *args, **kwargs: tiny_checkpoints.save(tmp_path_factory.mktemp("m"), *args, **kwargs)
+    )
 
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """The same for the families that take the adapter."""
-    return functools.cache(lambda name, *args: tiny_families.save(name, tmp_path_factory.mktemp(name), *args))
+    return functools.cache(
+        lambda name, *args: tiny_families.save(name, tmp_path_factory.mktemp(name), *args)
+    )
 
 
 @pytest.fixture
@@ -64,11 +68,13 @@ def run(capsys, monkeypatch):
 def interpreted_triton(monkeypatch):
     """CPU tensors take the Triton kernels, in Triton's interpreter."""
     pytest.importorskip("triton")
-    monkeypatch.setattr(gpu, "runs_triton", lambda device: True)
+    monkeypatch.setattr(cuda, "runs_triton", lambda device: True)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="run the tests that need a CUDA card, and only those")
+    parser.addoption(
+        "--gpu", action="store_true", help="run the tests that need a CUDA card, and only those"
+    )
 
 
 def pytest_configure(config):

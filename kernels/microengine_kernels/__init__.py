@@ -2,19 +2,29 @@
 
 import torch
 
-from . import gpu
-from .backend import Backend, Batch, Norm, PagedAttention
-from .cpu import CpuBackend
-from .native import CpuKernels, available_instruction_sets
-from .reference import ReferenceBackend
+from . import cuda
+from .cpu.backend import CpuBackend
+from .cpu.native import CpuKernels, available_instruction_sets
+from .interface import Backend, Batch, Norm, PagedAttention
+from .reference.backend import ReferenceBackend
 
-__all__ = ["Backend", "Batch", "CpuKernels", "Norm", "PagedAttention", "available_instruction_sets", "select_backend"]
+__all__ = [
+    "Backend",
+    "Batch",
+    "CpuKernels",
+    "Norm",
+    "PagedAttention",
+    "available_instruction_sets",
+    "select_backend",
+]
 
 
-def select_backend(device: torch.device, cpu_kernels: CpuKernels | None, int8: bool = False) -> Backend:
+def select_backend(
+    device: torch.device, cpu_kernels: CpuKernels | None, int8: bool = False
+) -> Backend:
     """The fastest implementation for weights on `device`."""
-    if gpu.runs_triton(device):
-        from .gpu.backend import TritonBackend
+    if cuda.runs_triton(device):
+        from .cuda.backend import TritonBackend
 
         return TritonBackend(device, int8)
     if device.type == "cpu" and cpu_kernels is not None:

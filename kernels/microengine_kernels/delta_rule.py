@@ -3,12 +3,17 @@
 import torch
 from torch import Tensor
 
-from . import gpu
-from .native import CpuKernels, address
+from . import cuda
+from .cpu.native import CpuKernels, address
 
 
 def delta_rule(
-    inputs: Tensor, runs: Tensor, states: Tensor, key_heads: int, most_rows: int, kernels: CpuKernels | None
+    inputs: Tensor,
+    runs: Tensor,
+    states: Tensor,
+    key_heads: int,
+    most_rows: int,
+    kernels: CpuKernels | None,
 ) -> Tensor:
     """Returns `[rows, value_heads * value_dim]`, which is undefined for rows outside every run.
 
@@ -18,8 +23,8 @@ def delta_rule(
     """
     _, value_heads, key_dim, value_dim = states.shape
     out = inputs.new_empty(inputs.shape[0], value_heads * value_dim)
-    if gpu.runs_triton(inputs.device):
-        from .gpu.delta_rule import scan
+    if cuda.runs_triton(inputs.device):
+        from .cuda.delta_rule import scan
 
         scan(inputs, runs, states, out, key_heads)
     elif kernels is not None and inputs.is_cpu:
@@ -31,10 +36,14 @@ def delta_rule(
     return out
 
 
-def _reference(inputs: Tensor, runs: Tensor, states: Tensor, key_heads: int, most_rows: int) -> Tensor:
+def _reference(
+    inputs: Tensor, runs: Tensor, states: Tensor, key_heads: int, most_rows: int
+) -> Tensor:
     _, heads, key_dim, value_dim = states.shape
     first, count, kept, seats = runs.long().unbind(1)
-    out = inputs.new_empty(inputs.shape[0] + 1, heads * value_dim)  # the last row takes what is not wanted
+    out = inputs.new_empty(
+        inputs.shape[0] + 1, heads * value_dim
+    )  # the last row takes what is not wanted
     state = saved = states[seats]
     for turn in range(most_rows):
         row = (first + turn).clamp(max=inputs.shape[0] - 1)
@@ -42,7 +51,8 @@ def _reference(inputs: Tensor, runs: Tensor, states: Tensor, key_heads: int, mos
             [key_heads * key_dim] * 2 + [heads * value_dim, heads, heads], 1
         )
         query, key = (
-            x.reshape(-1, key_heads, key_dim, 1).repeat_interleave(heads // key_heads, 1) for x in (query, key)
+            x.reshape(-1, key_heads, key_dim, 1).repeat_interleave(heads // key_heads, 1)
+            for x in (query, key)
         )
         state = state * decay[..., None, None]
         change = (value.reshape(-1, heads, value_dim) - (state * key).sum(2)) * rate[..., None]

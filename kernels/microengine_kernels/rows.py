@@ -3,6 +3,7 @@
 import struct
 from typing import NamedTuple
 
+import numpy
 from torch import Tensor
 
 NO_TOKEN = -1
@@ -14,7 +15,30 @@ UNSEEN = -1  # the count of a token that has a bias, and is in neither prompt no
 FIXED_SETTINGS = struct.Struct("=6fi8s")
 # The output position; start and length in `entries`; start and length in `recent`; the row of `masks`.
 STEP_SETTINGS = struct.Struct("=6i")
-NUM_SETTINGS = (FIXED_SETTINGS.size + STEP_SETTINGS.size) // 4
+
+# What the kernels need to know about one row of logits. Every field has 32 bits.
+ROW_SETTINGS = numpy.dtype(
+    [
+        ("inverse_temperature", numpy.float32),  # 0 means greedy
+        ("log_min_p", numpy.float32),
+        ("top_p", numpy.float32),
+        ("repetition_penalty", numpy.float32),
+        ("frequency_penalty", numpy.float32),
+        ("presence_penalty", numpy.float32),
+        ("top_k", numpy.int32),  # 0 means off
+        ("key_low", numpy.int32),  # the two halves of the noise key
+        ("key_high", numpy.int32),
+        ("position", numpy.int32),  # of the token to draw, in the output
+        ("entries_start", numpy.int32),  # the row's run of `SamplingRows.entries`
+        ("num_entries", numpy.int32),
+        ("recent_start", numpy.int32),  # the row's run of `SamplingRows.recent`
+        ("num_recent", numpy.int32),
+        ("mask_index", numpy.int32),  # into `SamplingRows.masks`, or NO_MASK
+    ]
+)
+# Each field's column, when the settings are seen as int32 `[rows, NUM_SETTINGS]`.
+SETTING_COLUMNS = {name: column for column, name in enumerate(ROW_SETTINGS.names or ())}
+NUM_SETTINGS = len(SETTING_COLUMNS)
 
 
 class SamplingRows(NamedTuple):

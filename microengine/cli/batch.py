@@ -12,11 +12,10 @@ from typing import Any, BinaryIO
 import msgspec
 from tqdm import tqdm
 
-from ..config import EngineConfig
-from ..core import EngineCore
-from ..driver import Driver
+from ..config import EngineConfig, reject_unknown
+from ..engine.core import EngineCore
+from ..engine.thread import Driver
 from ..errors import InvalidInputError
-from ..options import reject_unknown
 from ..server.api import Api
 from ..server.protocol import Json, decode_json
 from ..server.wire import describe_error
@@ -28,7 +27,10 @@ _DEFAULT_MAX_TOKENS = 256
 
 def _record_id(record: Record) -> str:
     """Ties a line of output to its input, so that a resumed run can tell that it has the same file."""
-    return "batch_req_" + hashlib.blake2b(f"{record.line} {record.text}".encode(), digest_size=12).hexdigest()
+    return (
+        "batch_req_"
+        + hashlib.blake2b(f"{record.line} {record.text}".encode(), digest_size=12).hexdigest()
+    )
 
 
 def _skip_finished(output: BinaryIO, records: Iterator[Record]) -> tuple[int, int]:
@@ -42,7 +44,9 @@ def _skip_finished(output: BinaryIO, records: Iterator[Record]) -> tuple[int, in
         with contextlib.suppress(InvalidInputError):
             result = decode_json(line)
         if record is None or not isinstance(result, dict) or result.get("id") != _record_id(record):
-            raise InvalidInputError(f"cannot resume: line {done + 1} of {output.name} is not from this input", "resume")
+            raise InvalidInputError(
+                f"cannot resume: line {done + 1} of {output.name} is not from this input", "resume"
+            )
         done, failed, size = done + 1, failed + (result.get("error") is not None), size + len(line)
     output.truncate(size)
     return done, failed
@@ -69,7 +73,10 @@ async def _answer(api: Api, record: Record, chat: bool, defaults: Json) -> Json:
         else:
             if chat and "prompt" in body and "messages" not in body:
                 body["messages"] = [{"role": "user", "content": body.pop("prompt")}]
-            handle, api = Api.chat if "messages" in body else Api.completion, Api(api.driver, api.model, defaults)
+            handle, api = (
+                Api.chat if "messages" in body else Api.completion,
+                Api(api.driver, api.model, defaults),
+            )
         if isinstance(body, dict):
             body.pop("model", None)  # the command line names the model
         call = await asyncio.to_thread(handle, api, body)
@@ -81,14 +88,28 @@ async def _answer(api: Api, record: Record, chat: bool, defaults: Json) -> Json:
             raise
         return result | {"error": describe_error(error)[1]}
     if is_batch_line:
-        return result | {"response": {"status_code": 200, "request_id": reply["id"], "body": reply}, "error": None}
+        return result | {
+            "response": {"status_code": 200, "request_id": reply["id"], "body": reply},
+            "error": None,
+        }
     first = reply["choices"][0]
     text = first["message"]["content"] if "message" in first else first["text"]
-    return result | {"text": text, "choices": reply["choices"], "usage": reply["usage"], "error": None}
+    return result | {
+        "text": text,
+        "choices": reply["choices"],
+        "usage": reply["usage"],
+        "error": None,
+    }
 
 
 async def _answer_all(
-    api: Api, records: Iterator[Record], output: BinaryIO, bar: "tqdm[Any]", chat: bool, window: int, defaults: Json
+    api: Api,
+    records: Iterator[Record],
+    output: BinaryIO,
+    bar: "tqdm[Any]",
+    chat: bool,
+    window: int,
+    defaults: Json,
 ) -> int:
     """Returns how many failed."""
     pending: deque[asyncio.Task[Json]] = deque()
@@ -108,13 +129,26 @@ async def _answer_all(
 
 
 def run_batch(
-    source: Path, target: Path, config: EngineConfig, sampling: Json, *, form: str, chat: bool, resume: bool
+    source: Path,
+    target: Path,
+    config: EngineConfig,
+    sampling: Json,
+    *,
+    form: str,
+    chat: bool,
+    resume: bool,
 ) -> int:
-    total = sum(1 for _ in read_records(source, form)) if source.is_file() or not source.exists() else None
+    total = (
+        sum(1 for _ in read_records(source, form))
+        if source.is_file() or not source.exists()
+        else None
+    )
     if total == 0:
         raise InvalidInputError(f"{source} holds no prompts", "input")
     if target.is_file() and target.stat().st_size and (not resume or target.samefile(source)):
-        raise InvalidInputError(f"{target} exists: give --resume to go on with it, or name a new file", "output")
+        raise InvalidInputError(
+            f"{target} exists: give --resume to go on with it, or name a new file", "output"
+        )
     records = read_records(source, form)
     try:
         with target.open("a+b" if resume else "ab") as output:
@@ -125,7 +159,9 @@ def run_batch(
             ):
                 defaults = {"max_tokens": _DEFAULT_MAX_TOKENS} | sampling
                 api, window = Api(driver, config.model, sampling), 4 * config.max_num_seqs
-                failed += asyncio.run(_answer_all(api, records, output, bar, chat, window, defaults))
+                failed += asyncio.run(
+                    _answer_all(api, records, output, bar, chat, window, defaults)
+                )
     except OSError as error:
         raise InvalidInputError(
             f"cannot write {target}: {error.strerror}; --resume goes on from it", "output"

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ..config import EngineConfig
+from ..config import EngineConfig, Options, pick
 from ..errors import InvalidInputError
-from ..options import Options, pick
 from ..sampling.params import SamplingParams
 from .generate import escape_unprintable
 
@@ -19,7 +18,10 @@ class ChatCommandOptions(Options, frozen=True, kw_only=True):
 
 def chat(values: dict[str, Any]) -> int:
     """Talk with a model. Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves."""
-    options, sampling = ChatCommandOptions(**pick(values, ChatCommandOptions)), pick(values, SamplingParams)
+    options, sampling = (
+        ChatCommandOptions(**pick(values, ChatCommandOptions)),
+        pick(values, SamplingParams),
+    )
     if unshown := sorted(sampling.keys() & {"n", "logprobs", "prompt_logprobs"}):
         raise InvalidInputError(f"chat cannot show {unshown[0]}: use generate", unshown[0])
     escape_unprintable()
@@ -27,7 +29,7 @@ def chat(values: dict[str, Any]) -> int:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives input() line editing
 
-    from ..engine import Engine
+    from ..engine.engine import Engine
 
     opening = [{"role": "system", "content": options.system}] if options.system else []
     messages = list(opening)

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
+from ..config import Options, pick, reject_unknown
 from ..errors import InvalidInputError
-from ..options import Options, pick, reject_unknown
 from ..text.encoding import decode_text
 
 _PARSERS = {inspect.IntType: int, inspect.FloatType: float}
@@ -21,14 +21,18 @@ def add_flags(parser: argparse.ArgumentParser, title: str, options: type[Options
     struct = inspect.type_info(options)
     assert isinstance(struct, inspect.StructType)
     for field in struct.fields:
-        if not isinstance(field.type, inspect.Metadata):  # it has no description, being only for Python
+        if not isinstance(
+            field.type, inspect.Metadata
+        ):  # it has no description, being only for Python
             continue
         description = (field.type.extra_json_schema or {})["description"]
         if field.default not in (None, ()) and field.default is not False:
             description += f" (default: {field.default})"
         description = description.replace("%", "%%")
         flag = "--" + field.name.replace("_", "-")
-        group.add_argument(flag, help=description, default=argparse.SUPPRESS, **_parsing(field.type.type))
+        group.add_argument(
+            flag, help=description, default=argparse.SUPPRESS, **_parsing(field.type.type)
+        )
 
 
 def _json(text: str) -> Any:
@@ -66,7 +70,9 @@ def read_config(path: Path, structs: list[type[Options]]) -> dict[str, Any]:
         for key, value in table.items():
             name = key.replace("-", "_")
             if isinstance(value, dict) and name not in known:
-                raise InvalidInputError(f"options go at the top level, not in a table such as [{key}]")
+                raise InvalidInputError(
+                    f"options go at the top level, not in a table such as [{key}]"
+                )
             if name in values:
                 raise InvalidInputError(f"{name} is given twice")
             values[name] = value

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..config import EngineConfig
+from ..bench.load import LoadOptions, load
+from ..config import EngineConfig, Options, pick, reject_unknown
 from ..errors import InvalidInputError
-from ..options import Options, pick, reject_unknown
 from ..sampling.params import SamplingParams
 from ..server.options import ServeOptions
 from .bench import BenchOptions, SamplerBenchOptions, sampler, throughput
@@ -18,7 +18,6 @@ from .chat import ChatCommandOptions, chat
 from .doctor import DoctorOptions, doctor
 from .flags import add_flags, read_config
 from .generate import GenerateOptions, generate
-from .load import LoadOptions, load
 from .serve import serve
 
 
@@ -31,12 +30,19 @@ class _Parser(argparse.ArgumentParser):
         raise InvalidInputError(f"{message} (see `{self.prog} --help`)")
 
 
-def _add_command(commands: Any, name: str, run: Callable[[dict[str, Any]], int], **groups: type[Options]) -> None:
+def _add_command(
+    commands: Any, name: str, run: Callable[[dict[str, Any]], int], **groups: type[Options]
+) -> None:
     usage = "%(prog)s [MODEL] [options]" if "engine" in groups else "%(prog)s [options]"
     parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, usage=usage)
     if "engine" in groups:
         parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of these options; flags override it")
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="a TOML file of these options; flags override it",
+    )
     for title, options in groups.items():
         add_flags(parser, f"{title} options", options)
     parser.set_defaults(run=run, structs=list(groups.values()))
@@ -46,8 +52,22 @@ def _parser() -> _Parser:
     parser = _Parser(prog="microengine", description="A small LLM inference engine.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_command(commands, "serve", serve, server=ServeOptions, engine=EngineConfig)
-    _add_command(commands, "generate", generate, input=GenerateOptions, sampling=SamplingParams, engine=EngineConfig)
-    _add_command(commands, "chat", chat, chat=ChatCommandOptions, sampling=SamplingParams, engine=EngineConfig)
+    _add_command(
+        commands,
+        "generate",
+        generate,
+        input=GenerateOptions,
+        sampling=SamplingParams,
+        engine=EngineConfig,
+    )
+    _add_command(
+        commands,
+        "chat",
+        chat,
+        chat=ChatCommandOptions,
+        sampling=SamplingParams,
+        engine=EngineConfig,
+    )
     _add_command(commands, "doctor", doctor, doctor=DoctorOptions)
     bench = commands.add_parser("bench", help="Measure the engine's speed.")
     kinds = bench.add_subparsers(required=True, metavar="KIND")
@@ -72,8 +92,10 @@ def _run(argv: Sequence[str] | None) -> int:
     for struct in arguments.structs:
         values |= pick(vars(arguments), struct)
         struct(**pick(values, struct))  # refuses a bad value before the model is loaded
-    if values.get("tensor_parallel_size", 1) > 1:  # before a second rank takes the port or the output file
-        from ..parallel.roles import follow_under_torchrun
+    if (
+        values.get("tensor_parallel_size", 1) > 1
+    ):  # before a second rank takes the port or the output file
+        from ..distributed.roles import follow_under_torchrun
 
         follow_under_torchrun(EngineConfig(**pick(values, EngineConfig)))
     status: int = arguments.run(values)

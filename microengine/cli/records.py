@@ -31,7 +31,9 @@ def _open(path: Path) -> tuple[TextIO, str]:
     assert isinstance(file, io.BufferedReader)
     head = file.peek(_CHUNK)
     encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if encoding is None and head.count(0) > len(head) / 4:  # UTF-16 with no mark: most of its zeros are high bytes
+    if (
+        encoding is None and head.count(0) > len(head) / 4
+    ):  # UTF-16 with no mark: most of its zeros are high bytes
         encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
     # Bytes that are not UTF-8 become surrogates, which fail their own record only.
     settings = (encoding, "surrogatepass") if encoding else ("utf-8-sig", "surrogateescape")
@@ -56,7 +58,9 @@ def read_records(path: Path, form: str) -> Iterator[Record]:
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}", "input") from None
     except UnicodeDecodeError as error:
-        raise InvalidInputError(f"{path} is not valid {error.encoding}: {error.reason}", "input") from None
+        raise InvalidInputError(
+            f"{path} is not valid {error.encoding}: {error.reason}", "input"
+        ) from None
 
 
 def _lines(file: TextIO, is_json: bool) -> Iterator[Record]:
@@ -88,7 +92,12 @@ def _values(file: TextIO) -> Iterator[Record]:
                 if chunk is not None and len(text) - at < _LONGEST_VALUE:
                     break
                 reason = getattr(error, "msg", "it is nested too deeply")
-                yield Record(line, "", True, f"not valid JSON ({reason}), so the rest of the file was not read")
+                yield Record(
+                    line,
+                    "",
+                    True,
+                    f"not valid JSON ({reason}), so the rest of the file was not read",
+                )
                 return
             if end == len(text) and chunk is not None:  # a number may go on
                 break

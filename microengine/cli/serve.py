@@ -8,9 +8,8 @@ import signal
 import socket
 from typing import Any
 
-from ..config import EngineConfig
+from ..config import EngineConfig, pick
 from ..errors import InvalidInputError, one_line
-from ..options import pick
 from ..server.options import ServeOptions, serving_defaults
 
 _log = logging.getLogger(__name__)
@@ -21,7 +20,9 @@ def _listen(options: ServeOptions) -> socket.socket:
     try:
         listener = socket.create_server((options.host, options.port), family=family, backlog=4096)
     except (OSError, TypeError) as error:
-        raise InvalidInputError(f"cannot listen on {options.host}:{options.port}: {one_line(error)}", "port") from None
+        raise InvalidInputError(
+            f"cannot listen on {options.host}:{options.port}: {one_line(error)}", "port"
+        ) from None
     # Connections inherit this. Without it a small event can wait 40 ms for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
@@ -30,12 +31,15 @@ def _listen(options: ServeOptions) -> socket.socket:
 def serve(values: dict[str, Any]) -> int:
     """Serve a model over the OpenAI HTTP API."""
     values = serving_defaults() | values
-    options, config = ServeOptions(**pick(values, ServeOptions)), EngineConfig(**pick(values, EngineConfig))
+    options, config = (
+        ServeOptions(**pick(values, ServeOptions)),
+        EngineConfig(**pick(values, EngineConfig)),
+    )
     with _listen(options) as listener:  # first, so that a busy port does not wait for the model
         import uvicorn
 
-        from ..core import EngineCore
-        from ..driver import Driver
+        from ..engine.core import EngineCore
+        from ..engine.thread import Driver
         from ..server.app import create_app
 
         with contextlib.closing(Driver(EngineCore(config))) as driver:
@@ -46,7 +50,11 @@ def serve(values: dict[str, Any]) -> int:
             app, patience = create_app(driver, config.model, options), options.shutdown_timeout
             server = uvicorn.Server(
                 uvicorn.Config(
-                    app, loop="asyncio", log_level="warning", lifespan="off", timeout_graceful_shutdown=patience
+                    app,
+                    loop="asyncio",
+                    log_level="warning",
+                    lifespan="off",
+                    timeout_graceful_shutdown=patience,
                 )
             )
             # uvicorn raises the signal again once it has drained, which would otherwise kill the process.

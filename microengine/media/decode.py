@@ -17,7 +17,10 @@ FRAMES_PER_SECOND = 2
 FRAME_EDGE = 640  # pixels on a kept frame's longer side
 
 # Playlist formats could name other files and hosts.
-_CONTAINERS = {"format_whitelist": "wav,mp3,flac,ogg,mov,mp4,matroska,webm", "protocol_whitelist": "none"}
+_CONTAINERS = {
+    "format_whitelist": "wav,mp3,flac,ogg,mov,mp4,matroska,webm",
+    "protocol_whitelist": "none",
+}
 
 
 def _limit(value: float, most: int, unit: str) -> None:
@@ -32,7 +35,9 @@ def image(content: bytes) -> Image.Image:
     if upright.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
         upright = Image.fromarray((numpy.asarray(upright) >> 8).astype(numpy.uint8))
     if upright.has_transparency_data:
-        upright = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright.convert("RGBA"))
+        upright = Image.alpha_composite(
+            Image.new("RGBA", upright.size, "white"), upright.convert("RGBA")
+        )
     return upright.convert("RGB")
 
 
@@ -53,7 +58,9 @@ def audio(content: bytes, rate: int) -> numpy.ndarray:
         for frame in _then_none(stream.container.decode(stream)):
             for resampled in resampler.resample(frame):
                 parts.append(resampled.to_ndarray().mean(axis=0))
-                _limit((count := count + resampled.samples) / rate - 0.5, MAX_AUDIO_SECONDS, "seconds")
+                _limit(
+                    (count := count + resampled.samples) / rate - 0.5, MAX_AUDIO_SECONDS, "seconds"
+                )
     if count < rate / 10:
         raise ValueError("it is shorter than a tenth of a second")
     samples: numpy.ndarray = numpy.nan_to_num(numpy.concatenate(parts), posinf=1, neginf=-1)

@@ -44,16 +44,26 @@ class Fetcher(urllib.request.HTTPRedirectHandler):
         except InvalidInputError:
             raise
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise InvalidInputError(f"cannot get {field} from {reprlib.repr(url)}: {one_line(error)}", field) from None
+            raise InvalidInputError(
+                f"cannot get {field} from {reprlib.repr(url)}: {one_line(error)}", field
+            ) from None
 
-    def redirect_request(self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
+    def redirect_request(
+        self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str
+    ) -> Any:
         self._check_host(newurl)
         return super().redirect_request(req, fp, code, msg, headers, newurl)
 
     def _check_host(self, url: str) -> None:
         parts = urllib.parse.urlsplit(url)
-        if parts.scheme not in ("http", "https") or "@" in parts.netloc or parts.hostname not in self._domains:
-            raise ValueError(f"{parts.hostname or 'it'} is not in allowed_media_domains; send a data: URL")
+        if (
+            parts.scheme not in ("http", "https")
+            or "@" in parts.netloc
+            or parts.hostname not in self._domains
+        ):
+            raise ValueError(
+                f"{parts.hostname or 'it'} is not in allowed_media_domains; send a data: URL"
+            )
 
     def _download(self, url: str) -> bytes:
         self._check_host(url)

@@ -1,0 +1,1 @@
+"""The models: a registry of families, their layers, and an adapter for the rest."""

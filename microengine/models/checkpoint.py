@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from ..errors import ModelLoadError
-from .files import ModelFiles, read_json
+from ..weights.hub import ModelFiles, read_json
 from .spec import MEDIA_KINDS, DecoderSpec, read_spec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -39,19 +39,39 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         defaults["temperature"] = 0.0
     text = getattr(config, "thinker_config", config).get_text_config()
     nested = raw_config.get("thinker_config", raw_config).get("text_config") or {}
-    eos_token_ids = frozenset().union(*(_eos_token_ids(model, each) for each in (raw_config, nested, generation)))
+    eos_token_ids = frozenset().union(
+        *(_eos_token_ids(model, each) for each in (raw_config, nested, generation))
+    )
     sizes = text.vocab_size, spec.max_positions if spec else _max_positions(model, text)
     kinds = MEDIA_KINDS.get(config.model_type, ())
-    return Checkpoint(model, files.folder, config, spec, *sizes, kinds, files.fetch_weights(), eos_token_ids, defaults)
+    return Checkpoint(
+        model,
+        files.folder,
+        config,
+        spec,
+        *sizes,
+        kinds,
+        files.fetch_weights(),
+        eos_token_ids,
+        defaults,
+    )
 
 
 def _max_positions(model: str, config: Any) -> int:
     """Past their first context, longrope and dynamic RoPE follow the batch's longest sequence, so that is the limit."""
-    rope, most = getattr(config, "rope_parameters", None) or {}, getattr(config, "max_position_embeddings", None)
+    rope, most = (
+        getattr(config, "rope_parameters", None) or {},
+        getattr(config, "max_position_embeddings", None),
+    )
     if not most:
-        raise ModelLoadError(f"{model} ({config.model_type}) is not supported: it declares no context length", "model")
+        raise ModelLoadError(
+            f"{model} ({config.model_type}) is not supported: it declares no context length",
+            "model",
+        )
     if rope.get("rope_type") == "longrope":
-        return int(rope.get("original_max_position_embeddings") or config.original_max_position_embeddings)
+        return int(
+            rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+        )
     return int(most)
 
 
@@ -60,6 +80,7 @@ def _eos_token_ids(model: str, config: dict[str, Any]) -> frozenset[int]:
     ids = declared if isinstance(declared, list) else [] if declared is None else [declared]
     if not all(isinstance(token, int) for token in ids):
         raise ModelLoadError(
-            f"{model} declares eos_token_id={declared!r}, which must be an id or a list of ids", "model"
+            f"{model} declares eos_token_id={declared!r}, which must be an id or a list of ids",
+            "model",
         )
     return frozenset(ids)

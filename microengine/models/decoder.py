@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from microengine_kernels.backend import Activation, Backend, LayerCache, Matrix, Norm, Ops
+from microengine_kernels.interface import Activation, Backend, LayerCache, Matrix, Norm, Ops
 
+from ..weights.safetensors import Weights
+from ..weights.shard import Shard
 from .model import Forward, Model
-from .shard import Shard
 from .spec import DecoderSpec
-from .weights import Weights
 
 
 class _Layer(NamedTuple):
@@ -35,10 +35,17 @@ class Decoder(Model):
         self.backend, self.dtype, self.weight_bytes = backend, weights.dtype, weights.size
         self.shard, self._vocab_size, self.media_width = shard, spec.vocab_size, spec.hidden_size
         self.cache_dtype = (
-            torch.float32 if weights.cache_dtype == torch.float32 else backend.half_cache_dtype(self.dtype)
+            torch.float32
+            if weights.cache_dtype == torch.float32
+            else backend.half_cache_dtype(self.dtype)
         )
-        hidden, kv_heads = spec.hidden_size, len(range(spec.num_kv_heads)[shard.part(spec.num_kv_heads)])
-        self.token_bytes = spec.num_layers * 2 * kv_heads * spec.head_dim * self.cache_dtype.itemsize
+        hidden, kv_heads = (
+            spec.hidden_size,
+            len(range(spec.num_kv_heads)[shard.part(spec.num_kv_heads)]),
+        )
+        self.token_bytes = (
+            spec.num_layers * 2 * kv_heads * spec.head_dim * self.cache_dtype.itemsize
+        )
         self._heads = kv_heads, spec.head_dim
         # Each as groups of channels that stay on one rank.
         queries, keys = (spec.num_heads, spec.head_dim), (spec.num_kv_heads, spec.head_dim)
@@ -58,16 +65,24 @@ class Decoder(Model):
             return backend.pack(parts, torch.cat(biases) if biases else None, gated=gated)
 
         def to_hidden(prefix: str, name: str, inputs: tuple[int, int]) -> Matrix:
-            weight = weights.read(f"{prefix}{name}.weight", hidden, math.prod(inputs))[:, shard.part(*inputs)]
+            weight = weights.read(f"{prefix}{name}.weight", hidden, math.prod(inputs))[
+                :, shard.part(*inputs)
+            ]
             biased = name in spec.biased and shard.rank == 0  # the ranks' results are summed
-            return backend.pack([weight.contiguous()], weights.read(f"{prefix}{name}.bias", hidden) if biased else None)
+            return backend.pack(
+                [weight.contiguous()],
+                weights.read(f"{prefix}{name}.bias", hidden) if biased else None,
+            )
 
         def layer(prefix: str, window: int | None) -> _Layer:
             attention = f"{prefix}self_attn."
             return _Layer(
                 attention_norm=norm(f"{prefix}input_layernorm"),
                 qkv=from_hidden(attention, q_proj=queries, k_proj=keys, v_proj=keys),
-                qk_norm=(norm(f"{attention}q_norm", spec.head_dim), norm(f"{attention}k_norm", spec.head_dim))
+                qk_norm=(
+                    norm(f"{attention}q_norm", spec.head_dim),
+                    norm(f"{attention}k_norm", spec.head_dim),
+                )
                 if spec.qk_norm
                 else None,
                 window=window,
@@ -79,13 +94,19 @@ class Decoder(Model):
 
         # The largest tensors come first, while there is room for a second copy.
         self._embedding, self._head = _embedding_and_head(spec, weights, backend, shard)
-        self.layers = [layer(f"model.layers.{index}.", window) for index, window in enumerate(spec.windows)]
+        self.layers = [
+            layer(f"model.layers.{index}.", window) for index, window in enumerate(spec.windows)
+        ]
         self._final_norm = norm("model.norm")
-        self._frequencies, self._rope_scale = spec.rope_frequencies.to(backend.device), spec.rope_scale
+        self._frequencies, self._rope_scale = (
+            spec.rope_frequencies.to(backend.device),
+            spec.rope_scale,
+        )
 
     def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
         self.kv_cache = [
-            self.backend.new_cache(num_blocks, block_size, *self._heads, self.cache_dtype) for _ in self.layers
+            self.backend.new_cache(num_blocks, block_size, *self._heads, self.cache_dtype)
+            for _ in self.layers
         ]
         forward = self.backend.compile(functools.partial(self.forward, kv_cache=self.kv_cache))
         return forward if self.shard.size == 1 else functools.partial(self._as_rank, forward)
@@ -98,7 +119,9 @@ class Decoder(Model):
         for layer, cache in zip(self.layers, kv_cache, strict=True):
             qkv = ops.linear(hidden, layer.qkv, norm=layer.attention_norm)
             attended = ops.attention(qkv, rotary, cache, qk_norm=layer.qk_norm, window=layer.window)
-            if layer is self.layers[-1]:  # the other rows have filled the cache, and nothing else reads them
+            if (
+                layer is self.layers[-1]
+            ):  # the other rows have filled the cache, and nothing else reads them
                 hidden, attended = ops.select_outputs(hidden), ops.select_outputs(attended)
             hidden = self._add(ops, attended, layer.attention_out, hidden)
             gated = ops.linear(hidden, layer.gate_up, norm=layer.mlp_norm)
@@ -112,11 +135,17 @@ class Decoder(Model):
 
     def _as_rank(self, forward: Forward, batch: Any) -> Tensor:
         ids = self.shard.own_ids(batch.token_ids, self._vocab_size)
-        media = torch.zeros_like(batch.media) if self.shard.rank else batch.media  # embeddings are summed
-        return self.shard.join_logits(forward(dataclasses.replace(batch, token_ids=ids, media=media)), self._vocab_size)
+        media = (
+            torch.zeros_like(batch.media) if self.shard.rank else batch.media
+        )  # embeddings are summed
+        return self.shard.join_logits(
+            forward(dataclasses.replace(batch, token_ids=ids, media=media)), self._vocab_size
+        )
 
 
-def _embedding_and_head(spec: DecoderSpec, weights: Weights, backend: Backend, shard: Shard) -> tuple[Matrix, Matrix]:
+def _embedding_and_head(
+    spec: DecoderSpec, weights: Weights, backend: Backend, shard: Shard
+) -> tuple[Matrix, Matrix]:
     """A tied checkpoint may store either tensor or both. Two that differ are both used, as transformers does."""
     names = ["model.embed_tokens.weight", "lm_head.weight"]
     if spec.tied:

@@ -3,14 +3,14 @@
 from typing import Any, NamedTuple
 
 from microengine_kernels import CpuKernels
-from microengine_kernels.backend import Backend
+from microengine_kernels.interface import Backend
 
 from ..errors import ModelLoadError
+from ..weights.safetensors import Weights
+from ..weights.shard import Shard
 from .checkpoint import Checkpoint
 from .decoder import Decoder
 from .model import Model
-from .shard import Shard
-from .weights import Weights
 
 
 class Models(NamedTuple):
@@ -20,21 +20,28 @@ class Models(NamedTuple):
 
 
 def load_models(
-    checkpoint: Checkpoint, weights: Weights, backend: Backend, kernels: CpuKernels | None, mtp: bool, shard: Shard
+    checkpoint: Checkpoint,
+    weights: Weights,
+    backend: Backend,
+    kernels: CpuKernels | None,
+    mtp: bool,
+    shard: Shard,
 ) -> Models:
     if checkpoint.spec is not None and mtp:
         raise ModelLoadError(f"{checkpoint.name} has no MTP head", "speculation")
     if checkpoint.spec is not None and (shard.rank or not checkpoint.media_kinds):
         return Models(Decoder(checkpoint.spec, weights, backend, shard))
 
-    from .adapter import Adapter
-    from .mtp import MtpHead, load_mtp
-    from .pretrained import load_pretrained
-    from .split import split_layers, split_vocabulary
+    from .hf.adapter import Adapter
+    from .hf.mtp import MtpHead, load_mtp
+    from .hf.pretrained import load_pretrained
+    from .hf.split import split_layers, split_vocabulary
 
     if checkpoint.spec is not None:
         return Models(
-            Decoder(checkpoint.spec, weights, backend, shard), None, load_pretrained(checkpoint, weights.dtype)
+            Decoder(checkpoint.spec, weights, backend, shard),
+            None,
+            load_pretrained(checkpoint, weights.dtype),
         )
     options = {} if backend.device.type == "cuda" else {"experts_implementation": "eager"}
     with shard.in_turn():  # or the host would hold a whole model for each rank
@@ -45,4 +52,6 @@ def load_models(
             for layers in (pretrained.get_decoder(), *(head.layers if head else ())):
                 split_layers(layers, shard)
     adapter = Adapter(checkpoint, pretrained, weights, backend, kernels, shard)
-    return Models(adapter, head and MtpHead(head, adapter), pretrained if checkpoint.media_kinds else None)
+    return Models(
+        adapter, head and MtpHead(head, adapter), pretrained if checkpoint.media_kinds else None
+    )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from microengine_kernels.backend import Backend, LayerCache
+from microengine_kernels.interface import Backend, LayerCache
 
-from .shard import Shard
+from ..weights.shard import Shard
 
 Forward = Callable[[Any], Tensor]  # from a batch to its logits
 
@@ -29,7 +29,9 @@ class Model:
     reads_ahead = False  # whether position p takes token p + 1, as an MTP head does
     media_width = 0  # floats for each position that a medium fills
     rope_axes = 0  # of multimodal positions, if it takes them
-    expected: tuple[list[int], Tensor] | None = None  # ids and their logits, for a model that must prove itself
+    expected: tuple[list[int], Tensor] | None = (
+        None  # ids and their logits, for a model that must prove itself
+    )
 
     def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
         """Makes new caches, and returns the forward pass over them."""

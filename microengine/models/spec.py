@@ -10,14 +10,22 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..errors import ModelLoadError, one_line
-from .files import quantised
+from ..weights.hub import quantised
 
-MEDIA_KINDS = {"idefics3": ("image",)} | dict.fromkeys(["qwen2_5_omni", "qwen3_omni_moe"], ("image", "audio", "video"))
+MEDIA_KINDS = {"idefics3": ("image",)} | dict.fromkeys(
+    ["qwen2_5_omni", "qwen3_omni_moe"], ("image", "audio", "video")
+)
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 # The other kinds change their frequencies with the longest sequence, so a batch would change the answer.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _MAX_HEAD_DIM = 512
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "max_position_embeddings")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "max_position_embeddings",
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,9 @@ def read_spec(model: str, raw: dict[str, Any]) -> tuple[PreTrainedConfig, Decode
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise quantised(model, f"quantised ({str(method or 'unnamed method').upper()})")
     kind = raw.get("model_type")
-    if not isinstance(kind, str) or not (kind in MEDIA_KINDS or kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+    if not isinstance(kind, str) or not (
+        kind in MEDIA_KINDS or kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    ):
         raise ModelLoadError(
             f"{model} is not supported: transformers has no causal language model for its model_type {kind!r}, "
             "and no code from a model's repository is run",
@@ -57,20 +67,28 @@ def read_spec(model: str, raw: dict[str, Any]) -> tuple[PreTrainedConfig, Decode
     try:
         config = AutoConfig.for_model(**raw)
         for architecture in config.architectures or ():
-            if not architecture.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")):
-                raise ModelLoadError(f"{model} is not supported: its architecture is {architecture!r}", "model")
+            if not architecture.endswith(
+                ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")
+            ):
+                raise ModelLoadError(
+                    f"{model} is not supported: its architecture is {architecture!r}", "model"
+                )
         text = config.get_text_config() if kind == "idefics3" else config
         return config, _from_config(model, text) if text.model_type in _FAMILIES else None
     except ModelLoadError:
         raise
     except Exception as error:  # transformers' validation raises many unrelated types
-        raise ModelLoadError(f"{model} has an invalid config.json: {one_line(error)}", "model") from error
+        raise ModelLoadError(
+            f"{model} has an invalid config.json: {one_line(error)}", "model"
+        ) from error
 
 
 def _require(model: str, name: str, value: object, supported: tuple[object, ...]) -> None:
     if value not in supported:
         choices = ", ".join(map(str, supported))
-        raise ModelLoadError(f"{model} is not supported: its {name} is {value!r} (supported: {choices})", "model")
+        raise ModelLoadError(
+            f"{model} is not supported: its {name} is {value!r} (supported: {choices})", "model"
+        )
 
 
 def _from_config(model: str, config: Any) -> DecoderSpec:
@@ -88,12 +106,19 @@ def _from_config(model: str, config: Any) -> DecoderSpec:
         raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
 
     if rope["rope_type"] == "default":
-        frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim), 1.0
+        frequencies, scale = (
+            1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2).float() / head_dim),
+            1.0,
+        )
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
     max_positions = config.max_position_embeddings
-    if rope["rope_type"] == "yarn":  # Qwen's recipe adds the factor and leaves max_position_embeddings as it was
-        max_positions = max(max_positions, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1)))
+    if (
+        rope["rope_type"] == "yarn"
+    ):  # Qwen's recipe adds the factor and leaves max_position_embeddings as it was
+        max_positions = max(
+            max_positions, int(rope["original_max_position_embeddings"] * (rope["factor"] or 1))
+        )
 
     return DecoderSpec(
         vocab_size=config.vocab_size,

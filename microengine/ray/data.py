@@ -6,14 +6,13 @@ import msgspec
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
-from ..config import DEFAULT_MODEL, Count, EngineConfig
+from ..config import DEFAULT_MODEL, Count, EngineConfig, checked
 from ..errors import InvalidInputError
-from ..options import checked
 from ..sampling.params import SamplingParams
 from .resources import reserve
 
 if TYPE_CHECKING:
-    from ..front import Job
+    from ..engine.base import Job
 
 _RESULT = pyarrow.schema(
     {
@@ -41,13 +40,21 @@ def generate(
         _require_one_reply(params)
     config, resources = reserve(EngineConfig(model=model, **options), num_replicas)
     resources["num_cpus"] -= 1  # Ray waits for ever if none is left to read and write
-    stage: dict[str, Any] = {"compute": ActorPoolStrategy(size=num_replicas), "batch_format": "pyarrow", **resources}
-    return dataset.map_batches(_Generate, fn_constructor_args=(config, params), batch_size=batch_size, **stage)
+    stage: dict[str, Any] = {
+        "compute": ActorPoolStrategy(size=num_replicas),
+        "batch_format": "pyarrow",
+        **resources,
+    }
+    return dataset.map_batches(
+        _Generate, fn_constructor_args=(config, params), batch_size=batch_size, **stage
+    )
 
 
 def _require_one_reply(params: SamplingParams) -> None:
     if params.n != 1 or params.logprobs is not None or params.prompt_logprobs is not None:
-        raise InvalidInputError("a row has room for one reply: n, logprobs and prompt_logprobs cannot be used")
+        raise InvalidInputError(
+            "a row has room for one reply: n, logprobs and prompt_logprobs cannot be used"
+        )
 
 
 def _without_nulls(value: Any) -> Any:
@@ -59,7 +66,7 @@ def _without_nulls(value: Any) -> Any:
 
 class _Generate:
     def __init__(self, config: EngineConfig, params: SamplingParams | None) -> None:
-        from ..engine import Engine
+        from ..engine.engine import Engine
 
         self._engine = Engine(**msgspec.structs.asdict(config))
         self._params = params or self._engine.default_params
@@ -70,10 +77,16 @@ class _Generate:
         if not {"prompt", "messages"} & set(batch.column_names):
             raise InvalidInputError("the dataset has neither a 'prompt' nor a 'messages' column")
         inputs = batch.select(
-            [name for name in ("prompt", "messages", "sampling_params") if name in batch.column_names]
+            [
+                name
+                for name in ("prompt", "messages", "sampling_params")
+                if name in batch.column_names
+            ]
         )
         jobs = [self._job(_without_nulls(row)) for row in inputs.to_pylist()]
-        replies = iter(self._engine._run([job for job in jobs if not isinstance(job, str)], progress=False))
+        replies = iter(
+            self._engine._run([job for job in jobs if not isinstance(job, str)], progress=False)
+        )
         results: list[tuple[Any, ...]] = []
         for job in jobs:
             if isinstance(job, str):
@@ -82,7 +95,9 @@ class _Generate:
                 reply = next(replies).outputs[0]
                 results.append((reply.text, reply.token_ids, reply.finish_reason, reply.error))
         for index, field in enumerate(_RESULT):
-            batch = batch.append_column(field, pyarrow.array([result[index] for result in results], field.type))
+            batch = batch.append_column(
+                field, pyarrow.array([result[index] for result in results], field.type)
+            )
         return batch
 
     def _job(self, row: dict[str, Any]) -> "Job | str":
@@ -91,9 +106,15 @@ class _Generate:
         try:
             if ("prompt" in row) == ("messages" in row):
                 raise InvalidInputError("a row needs a prompt or messages, and not both")
-            params = self._params.replace(**checked("sampling_params", row.get("sampling_params", {}), dict))
+            params = self._params.replace(
+                **checked("sampling_params", row.get("sampling_params", {}), dict)
+            )
             _require_one_reply(params)
-            ids = inputs.encode(row["prompt"]) if "prompt" in row else inputs.encode_chat(row["messages"])
+            ids = (
+                inputs.encode(row["prompt"])
+                if "prompt" in row
+                else inputs.encode_chat(row["messages"])
+            )
             return self._engine._jobs([(None, ids)], params)[0]
         except InvalidInputError as error:
             return str(error)

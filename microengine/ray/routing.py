@@ -6,7 +6,10 @@ import msgspec
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 _PREFIX_BYTES = 256
-_SLACK, _SLACK_SHARE = 8, 0.25  # how many more requests than the idlest a replica may hold, for the cache's sake
+_SLACK, _SLACK_SHARE = (
+    8,
+    0.25,
+)  # how many more requests than the idlest a replica may hold, for the cache's sake
 
 
 class _Beginning(msgspec.Struct):
@@ -32,12 +35,19 @@ def favourite(prefix: bytes, loads: dict[str, int]) -> str:
 
 class PrefixRouter(RequestRouter):
     async def choose_replicas(
-        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
         if pending_request:
-            pending_request.routing_context.should_backoff = True  # or Ray would spin while all are full
+            pending_request.routing_context.should_backoff = (
+                True  # or Ray would spin while all are full
+            )
         if not (pending_request and candidate_replicas and (prefix := pending_request.args[0])):
             return [candidate_replicas]
         named = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
-        loads = {name: self.replica_queue_len_cache.get(replica.replica_id) or 0 for name, replica in named.items()}
+        loads = {
+            name: self.replica_queue_len_cache.get(replica.replica_id) or 0
+            for name, replica in named.items()
+        }
         return [[named[favourite(prefix, loads)]], candidate_replicas]

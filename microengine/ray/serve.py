@@ -12,9 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
-from ..config import Count, EngineConfig
+from ..config import Count, EngineConfig, checked, pick, reject_unknown
 from ..errors import InvalidInputError
-from ..options import checked, pick, reject_unknown
 from ..server.options import ServeOptions, serving_defaults
 from ..server.wire import END_OF_STREAM, error_event, error_response
 from .resources import reserve
@@ -25,10 +24,17 @@ _LOST = HTTPException(503, "the replica that held this request was lost")
 
 def build_app(args: dict[str, Any]) -> Any:
     """`args` holds `num_replicas`, and the options of `microengine serve`."""
-    reject_unknown(args, ["num_replicas", *EngineConfig.__struct_fields__, *ServeOptions.__struct_fields__])
+    reject_unknown(
+        args, ["num_replicas", *EngineConfig.__struct_fields__, *ServeOptions.__struct_fields__]
+    )
     if misplaced := args.keys() & {"host", "port"}:
-        raise InvalidInputError(f"{min(misplaced)} belongs in Ray Serve's http_options", min(misplaced))
-    count, values = checked("num_replicas", args.get("num_replicas", 1), Count), serving_defaults() | args
+        raise InvalidInputError(
+            f"{min(misplaced)} belongs in Ray Serve's http_options", min(misplaced)
+        )
+    count, values = (
+        checked("num_replicas", args.get("num_replicas", 1), Count),
+        serving_defaults() | args,
+    )
     options = ServeOptions(**pick(values, ServeOptions))
     config, resources = reserve(EngineConfig(**pick(values, EngineConfig)), count)
     # Ray's default of 5 would starve batching. Twice the server's own limit leaves it to send the 429.
@@ -55,8 +61,8 @@ def build_app(args: dict[str, Any]) -> Any:
 
 class _Replica:
     def __init__(self, config: EngineConfig, options: ServeOptions) -> None:
-        from ..core import EngineCore
-        from ..driver import Driver
+        from ..engine.core import EngineCore
+        from ..engine.thread import Driver
         from ..server.app import create_app
 
         self._driver = Driver(EngineCore(config))
@@ -93,14 +99,19 @@ class _Front:
             content += chunk
             if len(content) > self._max_body_bytes:  # enough for the replica to refuse
                 break
-        scope = {key: http.scope[key] for key in ("type", "method", "path", "root_path", "headers", "query_string")}
+        scope = {
+            key: http.scope[key]
+            for key in ("type", "method", "path", "root_path", "headers", "query_string")
+        }
         messages = self._replicas.respond.remote(prefix_of(body := bytes(content)), scope, body)
         try:
             start = await anext(messages)
             headers = {name.decode(): value.decode() for name, value in start["headers"]}
             if headers.get("content-type", "").startswith("text/event-stream"):
                 return StreamingResponse(_events(messages), start["status"], headers)
-            return Response(b"".join([message["body"] async for message in messages]), start["status"], headers)
+            return Response(
+                b"".join([message["body"] async for message in messages]), start["status"], headers
+            )
         except RayError:
             return error_response(_LOST)
         except asyncio.CancelledError:

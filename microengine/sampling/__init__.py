@@ -1,0 +1,1 @@
+"""Turns logits into tokens, with the penalties, masks and noise of each request."""

@@ -64,10 +64,24 @@ class GrammarCompiler:
         # llguidance takes any added token in angle brackets for a special one, but `<tool_call>` is text.
         if isinstance(vocabulary := definition["model"].get("vocab"), dict):
             added = definition["added_tokens"]
-            tags = [token for token in added if not token["special"] and re.fullmatch("<[!-~]+>", token["content"])]
-            vocabulary.update({token["content"]: token["id"] for token in added if token["special"] or token in tags})
+            tags = [
+                token
+                for token in added
+                if not token["special"] and re.fullmatch("<[!-~]+>", token["content"])
+            ]
+            vocabulary.update(
+                {
+                    token["content"]: token["id"]
+                    for token in added
+                    if token["special"] or token in tags
+                }
+            )
             definition["added_tokens"] = [token for token in added if token not in tags]
-        return LLTokenizer(json.dumps(definition), n_vocab=self._tokenizer.num_tokens, eos_token=self._eos_token_ids)
+        return LLTokenizer(
+            json.dumps(definition),
+            n_vocab=self._tokenizer.num_tokens,
+            eos_token=self._eos_token_ids,
+        )
 
     def compile(self, params: StructuredOutputsParams) -> Grammar:
         try:
@@ -76,5 +90,7 @@ class GrammarCompiler:
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
         except Exception as error:  # the GBNF converter raises plain Exception
-            raise InvalidInputError(f"structured_outputs is invalid: {one_line(error)}", "structured_outputs") from None
+            raise InvalidInputError(
+                f"structured_outputs is invalid: {one_line(error)}", "structured_outputs"
+            ) from None
         return Grammar(matcher, self._size)

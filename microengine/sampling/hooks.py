@@ -29,10 +29,14 @@ def run_hooks(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
                 result = hook(*prompt, list(state.output), row)
                 if result is not None:
                     if not isinstance(result, Tensor) or result.shape != row.shape:
-                        raise TypeError(f"it must return a tensor of shape {tuple(row.shape)}, or None")
+                        raise TypeError(
+                            f"it must return a tensor of shape {tuple(row.shape)}, or None"
+                        )
                     row.copy_(result.detach())
             except Exception as error:
-                state.error = f"a logits processor failed: {type(error).__name__}: {one_line(error)}"
+                state.error = (
+                    f"a logits processor failed: {type(error).__name__}: {one_line(error)}"
+                )
                 row.fill_(torch.nan)
                 break
     return logits

@@ -67,11 +67,15 @@ class Masks:
         banned = self._banned
         if self._banned_after:
             tail = (*output[-self._longest_lead :], *recent)
-            banned = banned.union(*(self._banned_after.get(tail[start:], ()) for start in range(len(tail))))
+            banned = banned.union(
+                *(self._banned_after.get(tail[start:], ()) for start in range(len(tail)))
+            )
         early = len(output) + len(recent) < self._min_tokens
         strictest = banned | self._banned_early if early else banned
         if self._grammar is None:
-            return _mask(self._size, self._allowed, strictest) if self._allowed or strictest else None
+            return (
+                _mask(self._size, self._allowed, strictest) if self._allowed or strictest else None
+            )
 
         legal = numpy.frombuffer(self._grammar.mask(recent), numpy.uint8)
         for ids in (strictest, banned):  # a grammar that can only end may do so before `min_tokens`

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from ..config import Options, token_ids
 from ..errors import InvalidInputError
-from ..options import Options, token_ids
 
 # Called as (output ids, logits) or (prompt ids, output ids, logits). It returns the logits, or edits them in place.
 LogitsProcessor = Callable[..., Any]
@@ -29,9 +29,14 @@ class StructuredOutputsParams(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if sum(value is not None and value is not False for value in msgspec.structs.astuple(self)) != 1:
+        if (
+            sum(value is not None and value is not False for value in msgspec.structs.astuple(self))
+            != 1
+        ):
             names = ", ".join(self.__struct_fields__)
-            raise InvalidInputError(f"structured_outputs needs exactly one of {names}", "structured_outputs")
+            raise InvalidInputError(
+                f"structured_outputs needs exactly one of {names}", "structured_outputs"
+            )
 
 
 class SamplingParams(Options, frozen=True, kw_only=True):
@@ -42,57 +47,99 @@ class SamplingParams(Options, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=0)] | None,
         Meta(description="the most tokens to generate; the context also ends a reply"),
     ] = 256
-    min_tokens: Annotated[int, Meta(ge=0, description="nothing stops the reply before this many tokens")] = 0
+    min_tokens: Annotated[
+        int, Meta(ge=0, description="nothing stops the reply before this many tokens")
+    ] = 0
     temperature: Annotated[float, Meta(ge=0, description="0 is greedy")] = 1.0
     top_k: Annotated[int, Meta(ge=-1, description="keep the k best tokens; 0 or -1 is off")] = 0
-    top_p: Annotated[float, Meta(gt=0, le=1, description="keep the best tokens that hold this much probability")] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1, description="drop tokens below this share of the best one's odds")] = 0.0
+    top_p: Annotated[
+        float, Meta(gt=0, le=1, description="keep the best tokens that hold this much probability")
+    ] = 1.0
+    min_p: Annotated[
+        float, Meta(ge=0, le=1, description="drop tokens below this share of the best one's odds")
+    ] = 0.0
     repetition_penalty: Annotated[
         float, Meta(gt=0, description="weakens tokens of the prompt and the output; 1 is off")
     ] = 1.0
-    frequency_penalty: Annotated[float, Meta(ge=-2, le=2, description="for each time a token was generated")] = 0.0
-    presence_penalty: Annotated[float, Meta(ge=-2, le=2, description="once a token has been generated")] = 0.0
+    frequency_penalty: Annotated[
+        float, Meta(ge=-2, le=2, description="for each time a token was generated")
+    ] = 0.0
+    presence_penalty: Annotated[
+        float, Meta(ge=-2, le=2, description="once a token has been generated")
+    ] = 0.0
     logit_bias: Annotated[
         dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None,
         Meta(description="what to add to the logits of these token ids"),
     ] = None
     allowed_token_ids: Annotated[
-        Annotated[tuple[_TokenId, ...], Meta(min_length=1)] | None, Meta(description="the only token ids to draw")
+        Annotated[tuple[_TokenId, ...], Meta(min_length=1)] | None,
+        Meta(description="the only token ids to draw"),
     ] = None
-    bad_words: Annotated[tuple[_Text, ...] | None, Meta(description="text whose tokens are never completed")] = ()
+    bad_words: Annotated[
+        tuple[_Text, ...] | None, Meta(description="text whose tokens are never completed")
+    ] = ()
     structured_outputs: Annotated[
-        StructuredOutputsParams | None, Meta(description="a json schema, json_object, regex, choice or grammar")
+        StructuredOutputsParams | None,
+        Meta(description="a json schema, json_object, regex, choice or grammar"),
     ] = None
     logits_processors: tuple[Any, ...] | None = ()
     seed: Annotated[int | None, Meta(description="makes the draws repeatable")] = None
     logprobs: Annotated[
-        _BestTokens | None, Meta(description="report each token's log-probability, and those of this many best tokens")
+        _BestTokens | None,
+        Meta(description="report each token's log-probability, and those of this many best tokens"),
     ] = None
-    prompt_logprobs: Annotated[_BestTokens | None, Meta(description="the same for the prompt's tokens")] = None
-    stop: Annotated[tuple[_Text, ...] | _Text | None, Meta(description="text that ends the reply")] = ()
-    stop_token_ids: Annotated[tuple[_TokenId, ...] | None, Meta(description="token ids that end the reply")] = ()
-    ignore_eos: Annotated[bool, Meta(description="keep going past the model's end-of-sequence tokens")] = False
-    include_stop_str_in_output: Annotated[bool, Meta(description="keep what stopped the reply in its text")] = False
-    skip_special_tokens: Annotated[bool, Meta(description="leave special tokens out of the text")] = True
+    prompt_logprobs: Annotated[
+        _BestTokens | None, Meta(description="the same for the prompt's tokens")
+    ] = None
+    stop: Annotated[
+        tuple[_Text, ...] | _Text | None, Meta(description="text that ends the reply")
+    ] = ()
+    stop_token_ids: Annotated[
+        tuple[_TokenId, ...] | None, Meta(description="token ids that end the reply")
+    ] = ()
+    ignore_eos: Annotated[
+        bool, Meta(description="keep going past the model's end-of-sequence tokens")
+    ] = False
+    include_stop_str_in_output: Annotated[
+        bool, Meta(description="keep what stopped the reply in its text")
+    ] = False
+    skip_special_tokens: Annotated[
+        bool, Meta(description="leave special tokens out of the text")
+    ] = True
     priority: Annotated[int, Meta(description="lower goes first")] = 0
-    cache_salt: Annotated[_Text | None, Meta(description="only requests with the same salt share cached text")] = None
+    cache_salt: Annotated[
+        _Text | None, Meta(description="only requests with the same salt share cached text")
+    ] = None
 
     def __post_init__(self) -> None:
         if isinstance(self.structured_outputs, dict):
-            given = {str(name): value for name, value in self.structured_outputs.items() if value is not None}
-            msgspec.structs.force_setattr(self, "structured_outputs", StructuredOutputsParams(**given))
+            given = {
+                str(name): value
+                for name, value in self.structured_outputs.items()
+                if value is not None
+            }
+            msgspec.structs.force_setattr(
+                self, "structured_outputs", StructuredOutputsParams(**given)
+            )
         super().__post_init__()
         for name in ("stop", "stop_token_ids", "bad_words", "logits_processors"):
             value = getattr(self, name)
-            msgspec.structs.force_setattr(self, name, (value,) if isinstance(value, str) else value or ())
+            msgspec.structs.force_setattr(
+                self, name, (value,) if isinstance(value, str) else value or ()
+            )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidInputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}", "min_tokens")
+            raise InvalidInputError(
+                f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}", "min_tokens"
+            )
         if self.ignore_eos and self.structured_outputs:
-            raise InvalidInputError("ignore_eos cannot go with structured_outputs, which ends on EOS", "ignore_eos")
+            raise InvalidInputError(
+                "ignore_eos cannot go with structured_outputs, which ends on EOS", "ignore_eos"
+            )
         for hook in self.logits_processors or ():
             if not callable(hook):
                 raise InvalidInputError(
-                    f"logits_processors holds {reprlib.repr(hook)}, which is not a Python callable", "logits_processors"
+                    f"logits_processors holds {reprlib.repr(hook)}, which is not a Python callable",
+                    "logits_processors",
                 )
 
 

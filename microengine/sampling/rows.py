@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from microengine_kernels.rows import NO_MASK, STEP_SETTINGS, SamplingRows
+from microengine_kernels.transfer import Words
 
-from ..transfer import Words
 from .state import SamplingState
 
 # A row of logits to draw from: its sequence's state, and the tokens between the recorded ones and this row.
@@ -20,7 +20,9 @@ _SMALLEST_RUN = 64
 
 
 class PackedRows(NamedTuple):
-    parts: list[Words]  # settings, recent tokens, masks, and the slots and values of changed entries
+    parts: list[
+        Words
+    ]  # settings, recent tokens, masks, and the slots and values of changed entries
     most_entries: int
     most_recent: int
 
@@ -55,21 +57,32 @@ class RowPacker:
             if recent and state.penalized:
                 recents.extend(recent)
                 most_recent = max(most_recent, num_recent := len(recent))
-            if state.masks is not None and (mask := state.masks.after(state.output, recent)) is not None:
+            if (
+                state.masks is not None
+                and (mask := state.masks.after(state.output, recent)) is not None
+            ):
                 mask_row = masks.setdefault(mask, len(masks))
             position = len(state.output) + len(recent)
-            step = STEP_SETTINGS.pack(position, start, count, len(recents) - num_recent, num_recent, mask_row)
+            step = STEP_SETTINGS.pack(
+                position, start, count, len(recents) - num_recent, num_recent, mask_row
+            )
             settings.append(state.settings + step)
-        return PackedRows([b"".join(settings), recents, b"".join(masks), slots, values], most_entries, most_recent)
+        return PackedRows(
+            [b"".join(settings), recents, b"".join(masks), slots, values], most_entries, most_recent
+        )
 
     def unpack(self, packed: PackedRows, parts: Sequence[Tensor]) -> SamplingRows:
         """Takes the packed parts once they are on the device."""
         settings, recent, masks, slots, values = parts
         if slots.shape[0]:
             self._table.index_put_((slots,), values.view(-1, 3))
-        return SamplingRows(settings, self._table, recent, masks, packed.most_entries, packed.most_recent)
+        return SamplingRows(
+            settings, self._table, recent, masks, packed.most_entries, packed.most_recent
+        )
 
-    def _place(self, state: SamplingState, count: int, slots: "array[int]", values: "array[int]") -> int:
+    def _place(
+        self, state: SamplingState, count: int, slots: "array[int]", values: "array[int]"
+    ) -> int:
         start, capacity = self._runs.get(state, (0, 0))
         if count <= capacity:
             changes = [(index, index + 1) for index in state.changed]
@@ -77,7 +90,9 @@ class RowPacker:
             start, changes = self._allocate(state, count), [(0, count)]
         for first, end in changes:
             if self._on_host is not None:
-                self._on_host[3 * (start + first) : 3 * (start + end)] = state.entries[3 * first : 3 * end]
+                self._on_host[3 * (start + first) : 3 * (start + end)] = state.entries[
+                    3 * first : 3 * end
+                ]
             else:
                 slots.extend(range(start + first, start + end))
                 values += state.entries[3 * first : 3 * end]

@@ -10,9 +10,9 @@ from torch import Tensor
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
 from microengine_kernels.rows import NO_TOKEN
+from microengine_kernels.transfer import HOST, Download, Words, can_pin, fill_unseen, send
 
 from ..outputs import TokenLogprob
-from ..transfer import HOST, Download, Words, can_pin, fill_unseen, send
 from .hooks import run_hooks
 from .rows import Draw, PackedRows, RowPacker
 from .state import SamplingState
@@ -37,7 +37,9 @@ class Work(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, num_tokens: int, kernels: CpuKernels | None, device: torch.device, offload: bool) -> None:
+    def __init__(
+        self, num_tokens: int, kernels: CpuKernels | None, device: torch.device, offload: bool
+    ) -> None:
         """Ids from `num_tokens` up are padding that the tokenizer cannot decode, and are never drawn."""
         self.offloaded = offload and device != HOST
         self.device = HOST if offload else device
@@ -47,10 +49,16 @@ class Sampler:
 
     def prepare(self, draws: Sequence[Draw], scores: Sequence[Score] = ()) -> Work:
         rows = self.packer.pack(draws)
-        wanted = {row: count for row, (state, _) in enumerate(draws) if (count := state.params.logprobs) is not None}
+        wanted = {
+            row: count
+            for row, (state, _) in enumerate(draws)
+            if (count := state.params.logprobs) is not None
+        }
         rows.parts.append(array("i", wanted))
         targets = array("i", [token for _, token in scores])
-        return Work(draws, scores, rows, wanted, [targets] if self.offloaded else [targets, *rows.parts])
+        return Work(
+            draws, scores, rows, wanted, [targets] if self.offloaded else [targets, *rows.parts]
+        )
 
     def __call__(
         self, logits: Tensor, work: Work, uploaded: Sequence[Tensor], unseen: Tensor | None = None
@@ -74,7 +82,10 @@ class Sampler:
         tokens = chosen = ops.sample(allowed, rows, self._kernels)
         if work.wanted:
             if len(work.wanted) < len(work.draws):
-                logits, chosen = logits.index_select(0, parts[-1]), tokens.index_select(0, parts[-1])
+                logits, chosen = (
+                    logits.index_select(0, parts[-1]),
+                    tokens.index_select(0, parts[-1]),
+                )
             results += ops.logprobs(logits, chosen, max(work.wanted.values()), self._kernels)
         return Samples(work, tokens, results)
 
@@ -83,7 +94,9 @@ class Sampler:
         size = logits.numel() * logits.element_size()
         if size > len(self._host_logits):
             capacity = 1 << (size - 1).bit_length()
-            self._host_logits = torch.empty(capacity, dtype=torch.uint8, device=HOST, pin_memory=can_pin(logits.device))
+            self._host_logits = torch.empty(
+                capacity, dtype=torch.uint8, device=HOST, pin_memory=can_pin(logits.device)
+            )
         return self._host_logits[:size].view(logits.dtype).view(logits.shape).copy_(logits)
 
 
@@ -100,10 +113,16 @@ class Samples:
         tokens = results.pop() if work.draws else []
         samples = [Sample(token) for token in tokens]
         if work.scores:
-            for (state, token), values, best in zip(work.scores, results[0], results[1], strict=True):
-                state.prompt_logprobs.append(_entry(token, values, best[: state.params.prompt_logprobs]))
+            for (state, token), values, best in zip(
+                work.scores, results[0], results[1], strict=True
+            ):
+                state.prompt_logprobs.append(
+                    _entry(token, values, best[: state.params.prompt_logprobs])
+                )
         if work.wanted:
-            for (row, count), values, best in zip(work.wanted.items(), results[-2], results[-1], strict=True):
+            for (row, count), values, best in zip(
+                work.wanted.items(), results[-2], results[-1], strict=True
+            ):
                 if tokens[row] != NO_TOKEN:
                     samples[row] = Sample(tokens[row], _entry(tokens[row], values, best[:count]))
         return samples

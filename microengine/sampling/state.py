@@ -21,9 +21,18 @@ def _within_float32(value: float) -> float:
 
 class SamplingState:
     def __init__(
-        self, params: SamplingParams, prompt_token_ids: Sequence[int], masks: Masks | None = None, choice: int = 0
+        self,
+        params: SamplingParams,
+        prompt_token_ids: Sequence[int],
+        masks: Masks | None = None,
+        choice: int = 0,
     ) -> None:
-        self.params, self.prompt_token_ids, self.masks, self.choice = params, prompt_token_ids, masks, choice
+        self.params, self.prompt_token_ids, self.masks, self.choice = (
+            params,
+            prompt_token_ids,
+            masks,
+            choice,
+        )
         self.output: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]  # nothing predicts the first token
         self.error: str | None = None
@@ -40,7 +49,9 @@ class SamplingState:
         )
         # Whether a draw needs the token before it on the host.
         self.reads_tokens = bool(params.logits_processors or (masks and masks.reads_tokens))
-        self.penalized = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
+        self.penalized = bool(
+            params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+        )
 
         # The layout of `SamplingRows.entries`, and the entries that the sampler's table has not seen.
         self.entries = array("i")
@@ -48,7 +59,9 @@ class SamplingState:
         self._index_of: dict[int, int] = {}
         counts = dict.fromkeys(prompt_token_ids if params.repetition_penalty != 1 else (), 0)
         for token, bias in (params.logit_bias or {}).items():
-            self._add(token, counts.pop(token, UNSEEN), *struct.unpack("=i", struct.pack("=f", bias)))
+            self._add(
+                token, counts.pop(token, UNSEEN), *struct.unpack("=i", struct.pack("=f", bias))
+            )
         for token in counts:
             self._add(token, 0)
 

@@ -23,7 +23,9 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._promised: dict[bytes, Sequence] = {}  # keys that a running sequence has yet to compute
+        self._promised: dict[
+            bytes, Sequence
+        ] = {}  # keys that a running sequence has yet to compute
 
     @property
     def num_free(self) -> int:
@@ -31,7 +33,9 @@ class BlockPool:
 
     def find(self, sequence: Sequence) -> list[int] | None:
         """The cached blocks that `sequence` can start from, or None if it should wait for another to add more."""
-        usable = (sequence.length - 1 - sequence.num_unscored) // self.block_size  # up to the first logit it needs
+        usable = (
+            sequence.length - 1 - sequence.num_unscored
+        ) // self.block_size  # up to the first logit it needs
         hits: list[int] = []
         for key in self._keys(sequence)[:usable]:
             if key not in self._block_of:
@@ -76,7 +80,9 @@ class BlockPool:
         for key in sequence.block_keys[sequence.num_published :]:
             if self._promised.get(key) is sequence:
                 del self._promised[key]
-        for block in reversed(sequence.blocks):  # an ending is useless without its beginning, so it is evicted first
+        for block in reversed(
+            sequence.blocks
+        ):  # an ending is useless without its beginning, so it is evicted first
             self._num_users[block] -= 1
             if self._num_users[block] == 0:
                 if block in self._key_of:
@@ -104,6 +110,12 @@ class BlockPool:
             parent = keys[-1] if keys else _root_key(sequence.cache_salt)
             tokens = array("I", sequence.token_ids[index * size : (index + 1) * size])
             media = sequence.media
-            digests = b"".join(media.digests[media.within(index * size, (index + 1) * size)]) if media else b""
-            keys.append(hashlib.blake2b(parent + tokens.tobytes() + digests, digest_size=32).digest())
+            digests = (
+                b"".join(media.digests[media.within(index * size, (index + 1) * size)])
+                if media
+                else b""
+            )
+            keys.append(
+                hashlib.blake2b(parent + tokens.tobytes() + digests, digest_size=32).digest()
+            )
         return keys

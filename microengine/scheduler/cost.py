@@ -34,7 +34,9 @@ class Shape(NamedTuple):
 
     def with_chunk(self, start: int, count: int) -> "Shape":
         pairs = count * (2 * start + count + 1) // 2
-        return Shape(self.tokens + count, self.outputs + 1, self.keys + start + count, self.pairs + pairs)
+        return Shape(
+            self.tokens + count, self.outputs + 1, self.keys + start + count, self.pairs + pairs
+        )
 
     def terms(self) -> tuple[int, ...]:
         # The first few tokens are nearly free, while the step still waits for the weights.
@@ -58,7 +60,10 @@ class CostModel:
         if seconds <= 0:
             return
         self.most_tokens = max(self.most_tokens, shape.tokens)
-        size, sample = (shape.tokens.bit_length(), shape.pairs.bit_length()), [*shape.terms(), seconds]
+        size, sample = (
+            (shape.tokens.bit_length(), shape.pairs.bit_length()),
+            [*shape.terms(), seconds],
+        )
         if old := self._samples.get(size):
             sample = [0.8 * before + 0.2 * now for before, now in zip(old, sample, strict=True)]
         self._samples[size] = sample
@@ -75,7 +80,9 @@ class CostModel:
 
     def _fit(self) -> None:
         samples = numpy.array(list(self._samples.values()))
-        terms = samples[:, :-1] / samples[:, -1:]  # relative errors, which also bounds the pull of a slow outlier
+        terms = (
+            samples[:, :-1] / samples[:, -1:]
+        )  # relative errors, which also bounds the pull of a slow outlier
         scales = numpy.linalg.norm(terms, axis=0).clip(min=1e-30)
         terms /= scales
         gram, target = terms.T @ terms + _RIDGE, terms.sum(axis=0)
@@ -84,5 +91,7 @@ class CostModel:
             del used[solution.argmin()]
         weights = numpy.zeros(len(scales))
         weights[used] = solution / scales[used]
-        weights[0] = max(weights[0], samples[:, -1].min() / 100)  # or noise could make some step look free
+        weights[0] = max(
+            weights[0], samples[:, -1].min() / 100
+        )  # or noise could make some step look free
         self._weights, self._steps_to_refit = weights.tolist(), _REFIT_EVERY

@@ -35,7 +35,11 @@ class Span(NamedTuple, Generic[S_co]):
     @property
     def tokens_ahead(self) -> tuple[int, ...]:
         """What follows the known tokens, until the next commit: drafts, or `-1 - row` for a token not yet seen."""
-        return (-1 - self.sequence.unseen_row,) if self.length > len(self.sequence.token_ids) else self.drafts
+        return (
+            (-1 - self.sequence.unseen_row,)
+            if self.length > len(self.sequence.token_ids)
+            else self.drafts
+        )
 
 
 Plan = abc.Sequence[Span[S_co]]

@@ -43,11 +43,17 @@ class Scheduler(Generic[S, T]):
         max_step_ms: float | None = None,
     ) -> None:
         self.pool, self.cost, self.budget = pool, CostModel(), max_num_batched_tokens
-        self.step_seconds = 0.9e-3 * max_step_ms if max_step_ms else math.inf  # a little is left for noise
-        self.num_preemptions = self.num_prompt_tokens = self.num_cached = self.num_drafted = self.num_accepted = 0
+        self.step_seconds = (
+            0.9e-3 * max_step_ms if max_step_ms else math.inf
+        )  # a little is left for noise
+        self.num_preemptions = self.num_prompt_tokens = self.num_cached = self.num_drafted = (
+            self.num_accepted
+        ) = 0
         self.running: list[S] = []  # by rank
         self.waiting: set[S] = set()
-        self._queue: list[tuple[tuple[int, int], S]] = []  # a heap of the waiting, and of some that were aborted
+        self._queue: list[
+            tuple[tuple[int, int], S]
+        ] = []  # a heap of the waiting, and of some that were aborted
         self._free_seats: list[int] = []
         self._arrivals = itertools.count()
         self._max_num_seqs, self._accept, self._on_finish = max_num_seqs, accept, on_finish
@@ -84,7 +90,9 @@ class Scheduler(Generic[S, T]):
             return spare
         shape, start = Shape.of(plan), max(prompt.num_computed for prompt in prompts)
         counts = range(1, min(spare, 2 * self.cost.most_tokens) + 1)
-        fitting = bisect.bisect(counts, self.step_seconds, key=lambda n: self.cost.seconds(shape.with_chunk(start, n)))
+        fitting = bisect.bisect(
+            counts, self.step_seconds, key=lambda n: self.cost.seconds(shape.with_chunk(start, n))
+        )
         return min(spare, max(fitting, MIN_PACED_CHUNK))
 
     def reserve_drafts(self, span: Span[S], count: int) -> int:
@@ -104,14 +112,20 @@ class Scheduler(Generic[S, T]):
                 over = sequence.finished or self._accept(sequence, samples[row])
                 if drafts:
                     taken = 0
-                    while not over and taken < len(drafts) and samples[row + taken].token == drafts[taken]:
+                    while (
+                        not over
+                        and taken < len(drafts)
+                        and samples[row + taken].token == drafts[taken]
+                    ):
                         taken += 1
                         over = self._accept(sequence, samples[row + taken])
                     sequence.num_computed = end = length + taken
                     self.num_drafted += len(drafts)
                     self.num_accepted += taken
                 row += 1 + len(drafts)
-            if sequence.blocks and admission == sequence.num_admissions:  # else it was preempted after this plan
+            if (
+                sequence.blocks and admission == sequence.num_admissions
+            ):  # else it was preempted after this plan
                 self.pool.publish(sequence, end)
             if over:
                 self.finish(sequence)
@@ -165,7 +179,9 @@ class Scheduler(Generic[S, T]):
             _, sequence = self._queue[0]
             if sequence.finished:
                 heapq.heappop(self._queue)
-            elif sequence.length >= sequence.max_length or (hits := self.pool.find(sequence)) is None:
+            elif (
+                sequence.length >= sequence.max_length or (hits := self.pool.find(sequence)) is None
+            ):
                 followers.append(heapq.heappop(self._queue))
             else:
                 cached = len(hits) * self.pool.block_size
@@ -200,7 +216,10 @@ class Scheduler(Generic[S, T]):
         chunks, scores = [], MAX_EXTRA_ROWS
         for sequence in prompts:
             start, length = sequence.num_computed, sequence.length
-            end, first_scored = min(length, start + budget - held_back), length - 1 - sequence.num_unscored
+            end, first_scored = (
+                min(length, start + budget - held_back),
+                length - 1 - sequence.num_unscored,
+            )
             if sequence.num_unscored > scores:
                 end = min(end, first_scored + scores)
             held_back = 0

@@ -21,7 +21,11 @@ class Media(NamedTuple):
 
 class Sequence:
     def __init__(
-        self, prompt_token_ids: Iterable[int], max_length: int, priority: int = 0, cache_salt: str | None = None
+        self,
+        prompt_token_ids: Iterable[int],
+        max_length: int,
+        priority: int = 0,
+        cache_salt: str | None = None,
     ) -> None:
         self.token_ids = list(prompt_token_ids)  # only ever appended to
         self.prompt_length = len(self.token_ids)
@@ -30,7 +34,9 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
         self.num_unseen = 0  # tokens that a planned step samples, and that are not committed yet
         self.unseen_row = 0  # the row of that step that draws the latest
-        self.num_unscored = 0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
+        self.num_unscored = (
+            0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
+        )
         self.num_cached = 0  # prompt tokens that the prefix cache supplied
         self.num_admissions = 0  # each brings new blocks
         self.media: Media | None = None

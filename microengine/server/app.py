@@ -16,7 +16,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..driver import Driver
+from ..engine.thread import Driver
 from . import responses
 from .api import Api
 from .call import Call
@@ -39,7 +39,10 @@ class _Routes:
         self._started = int(time.time())
         self._load = 0  # calls being read or checked, and choices being answered
         # Large bodies queue for a thread of their own, so that they hold up neither streams nor small requests.
-        self._for_large, self._for_small = ThreadPoolExecutor(1, "large-body"), ThreadPoolExecutor(4, "small-body")
+        self._for_large, self._for_small = (
+            ThreadPoolExecutor(1, "large-body"),
+            ThreadPoolExecutor(4, "small-body"),
+        )
 
     async def health(self, _: Request) -> Response:
         self._require_running()
@@ -50,10 +53,19 @@ class _Routes:
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(self, _: Request) -> Response:
-        card = {"id": self._api.model, "object": "model", "created": self._started, "owned_by": "microengine"}
-        return json_response({"object": "list", "data": [card | {"max_model_len": self._api.inputs.max_model_len}]})
+        card = {
+            "id": self._api.model,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "microengine",
+        }
+        return json_response(
+            {"object": "list", "data": [card | {"max_model_len": self._api.inputs.max_model_len}]}
+        )
 
-    def post(self, handle: Callable[[Any], Call | Json]) -> Callable[[Request], Awaitable[Response]]:
+    def post(
+        self, handle: Callable[[Any], Call | Json]
+    ) -> Callable[[Request], Awaitable[Response]]:
         async def route(http: Request) -> Response:
             try:
                 self._require_running()
@@ -105,7 +117,9 @@ class _Routes:
                         raise too_large
                     content += chunk
         except TimeoutError:
-            raise HTTPException(408, f"the body did not arrive in {responses.PATIENCE_SECONDS:g} seconds") from None
+            raise HTTPException(
+                408, f"the body did not arrive in {responses.PATIENCE_SECONDS:g} seconds"
+            ) from None
         except ClientDisconnect:
             raise HTTPException(400, "the body was cut short") from None
         return bytes(content)
@@ -120,7 +134,9 @@ def create_app(driver: Driver, model: str, options: ServeOptions) -> Starlette:
     routes, middleware = _Routes(api, options), [Middleware(LogRequests)]
     if options.allowed_origins:  # outside the key check, since a browser's preflight carries no key
         anything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        middleware.append(Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **anything))  # type: ignore[arg-type]
+        middleware.append(
+            Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **anything)  # type: ignore[arg-type]
+        )
     if options.api_key is not None:
         middleware.append(Middleware(RequireKey, options.api_key))
     posts = {

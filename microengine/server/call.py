@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Sequence
 
 import msgspec
 
-from ..driver import Driver
+from ..engine.request import Request
+from ..engine.thread import Driver
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, TokenLogprob, join_deltas
-from ..request import Request
 from .choices import ChoiceWriter
 from .protocol import GenerationBody, Json, StreamOptions
 from .wire import RequestFailedError
@@ -18,10 +18,19 @@ from .wire import RequestFailedError
 
 class Call:
     def __init__(
-        self, driver: Driver, model: str, body: GenerationBody, requests: list[Request], writers: Sequence[ChoiceWriter]
+        self,
+        driver: Driver,
+        model: str,
+        body: GenerationBody,
+        requests: list[Request],
+        writers: Sequence[ChoiceWriter],
     ) -> None:
         self.streamed, self.requests = body.stream, requests
-        self._driver, self._writers, self._options = driver, writers, body.stream_options or StreamOptions()
+        self._driver, self._writers, self._options = (
+            driver,
+            writers,
+            body.stream_options or StreamOptions(),
+        )
         self._head = {
             "id": f"{writers[0].id_prefix}-{uuid.uuid4().hex}",
             "object": writers[0].chunk_object if body.stream else writers[0].whole_object,
@@ -35,7 +44,10 @@ class Call:
             async for batch in batches:
                 for index, delta in batch:
                     parts[index].append(delta)
-        choices = [writer.write(join_deltas(part)) for writer, part in zip(self._writers, parts, strict=True)]
+        choices = [
+            writer.write(join_deltas(part))
+            for writer, part in zip(self._writers, parts, strict=True)
+        ]
         return self._head | {"choices": choices, "usage": self.usage()}
 
     async def chunks(self) -> AsyncGenerator[list[Json], None]:
@@ -59,7 +71,9 @@ class Call:
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(request.num_cached for request in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(request.num_cached for request in firsts)
+            },
         }
 
     async def _deltas(self) -> AsyncGenerator[list[tuple[int, CompletionOutput]], None]:
@@ -71,7 +85,11 @@ class Call:
             async for batch in batches:
                 for index, delta in batch:
                     if delta.error is not None:
-                        raise (InvalidInputError if self.requests[index].at_fault else RequestFailedError)(delta.error)
+                        raise (
+                            InvalidInputError
+                            if self.requests[index].at_fault
+                            else RequestFailedError
+                        )(delta.error)
                     if delta.prompt_logprobs is not None:
                         scores[index] = delta.prompt_logprobs
                 if scoring:
@@ -81,6 +99,8 @@ class Call:
                             held.append((index, delta))
                         else:
                             shared = None if index in started else own
-                            batch.append((index, msgspec.structs.replace(delta, prompt_logprobs=shared)))
+                            batch.append(
+                                (index, msgspec.structs.replace(delta, prompt_logprobs=shared))
+                            )
                             started.add(index)
                 yield batch

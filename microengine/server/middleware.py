@@ -25,7 +25,9 @@ class RequireKey:
             scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
             if not hmac.compare_digest(key, self._key) or scheme.lower() != b"bearer":
                 app = error_response(
-                    HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
+                    HTTPException(
+                        401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
+                    )
                 )
         await app(scope, receive, send)
 
@@ -37,7 +39,12 @@ class LogRequests:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, state, status, complete = time.perf_counter(), scope.setdefault("state", {}), 0, False
+        started, state, status, complete = (
+            time.perf_counter(),
+            scope.setdefault("state", {}),
+            0,
+            False,
+        )
 
         async def watch(message: Message) -> None:
             nonlocal status, complete
@@ -49,7 +56,14 @@ class LogRequests:
             await self._app(scope, receive, watch)
         finally:
             usage = state.get("usage")
-            tokens = f" {usage['prompt_tokens']}+{usage['completion_tokens']} tokens" if usage else ""
+            tokens = (
+                f" {usage['prompt_tokens']}+{usage['completion_tokens']} tokens" if usage else ""
+            )
             polled = status == 200 and scope["path"] in ("/health", "/metrics")
             line = f"{scope['method']} {quote(scope['path'][:100])} {status if complete else _CLIENT_LEFT}{tokens}"
-            _log.log(logging.DEBUG if polled else logging.INFO, "%s %.3f s", line, time.perf_counter() - started)
+            _log.log(
+                logging.DEBUG if polled else logging.INFO,
+                "%s %.3f s",
+                line,
+                time.perf_counter() - started,
+            )

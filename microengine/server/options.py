@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from ..options import Options
+from ..config import Options
 
 API_KEY_VARIABLE = "MICROENGINE_API_KEY"
 
@@ -14,13 +14,25 @@ _Text = Annotated[str, Meta(min_length=1)]
 
 class ServeOptions(Options, frozen=True, kw_only=True):
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535, description="the port to listen on; 0 takes a free one")] = 8000
-    served_model_name: Annotated[_Text | None, Meta(description="the name that clients use (default: MODEL)")] = None
-    api_key: Annotated[_Text | None, Meta(description=f"the key that clients must send, or ${API_KEY_VARIABLE}")] = None
-    allowed_origins: Annotated[tuple[_Text, ...], Meta(description="an origin that browsers may call from, or *")] = ()
-    max_queued_requests: Annotated[int, Meta(ge=1, description="the most requests held, running or waiting")] = 4096
+    port: Annotated[
+        int, Meta(ge=0, le=65535, description="the port to listen on; 0 takes a free one")
+    ] = 8000
+    served_model_name: Annotated[
+        _Text | None, Meta(description="the name that clients use (default: MODEL)")
+    ] = None
+    api_key: Annotated[
+        _Text | None, Meta(description=f"the key that clients must send, or ${API_KEY_VARIABLE}")
+    ] = None
+    allowed_origins: Annotated[
+        tuple[_Text, ...], Meta(description="an origin that browsers may call from, or *")
+    ] = ()
+    max_queued_requests: Annotated[
+        int, Meta(ge=1, description="the most requests held, running or waiting")
+    ] = 4096
     max_body_bytes: Annotated[int, Meta(ge=1, description="the largest request body")] = 16 << 20
-    shutdown_timeout: Annotated[int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")] = 300
+    shutdown_timeout: Annotated[
+        int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")
+    ] = 300
 
 
 def serving_defaults() -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta
 
+from ..config import checked, fields, reject_unknown
 from ..errors import InvalidInputError
-from ..options import checked, fields, reject_unknown
 from ..sampling.params import SamplingParams
 
 Json = dict[str, Any]
@@ -15,9 +15,19 @@ Json = dict[str, Any]
 MAX_DEPTH = 64
 MAX_CHOICES = 1024  # prompts times n
 _MAX_COUNTS = {"n": 128, "stop": 64, "bad_words": 1024, "stop_token_ids": 1024, "tools": 512}
-_MAX_BYTES = {"stop": 1 << 14, "bad_words": 1 << 16} | dict.fromkeys(["structured_outputs", "tools"], 1 << 19)
+_MAX_BYTES = {"stop": 1 << 14, "bad_words": 1 << 16} | dict.fromkeys(
+    ["structured_outputs", "tools"], 1 << 19
+)
 
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "request_id"}
+_HARMLESS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "request_id",
+}
 
 # Options of OpenAI's and vLLM's that are not supported, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -34,7 +44,9 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "truncate_prompt_tokens": (),
     "chat_template": (),
 }
-_GUIDED = {f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")}  # vLLM's older names
+_GUIDED = {
+    f"guided_{name}": name for name in ("json", "regex", "choice", "grammar")
+}  # vLLM's older names
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -83,12 +95,16 @@ class GenerationBody(Body, kw_only=True):
             self.constrain({"json_object": True}, "response_format")
         elif form is not None and form.type == "json_schema":
             if form.json_schema is None:
-                raise InvalidInputError("response_format needs json_schema.schema", "response_format")
+                raise InvalidInputError(
+                    "response_format needs json_schema.schema", "response_format"
+                )
             self.constrain({"json": form.json_schema.schema}, "response_format")
 
     def constrain(self, form: Json, param: str) -> None:
         if "structured_outputs" in self.sampling:
-            raise InvalidInputError(f"{param} sets the reply's form, and so does another field", param)
+            raise InvalidInputError(
+                f"{param} sets the reply's form, and so does another field", param
+            )
         self.sampling["structured_outputs"] = form
 
 
@@ -136,7 +152,9 @@ class DetokenizeBody(Body, kw_only=True):
 
 def decode_json(content: bytes | str) -> Any:
     try:
-        value = msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf") if isinstance(content, bytes) else content)
+        value = msgspec.json.decode(
+            content.removeprefix(b"\xef\xbb\xbf") if isinstance(content, bytes) else content
+        )
     except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidInputError(f"not valid JSON: {error}") from None
     except RecursionError:
@@ -146,16 +164,26 @@ def decode_json(content: bytes | str) -> Any:
         level = [item for item in level if isinstance(item, list | dict)]
         if not level:
             return value
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+        level = [
+            child for item in level for child in (item.values() if isinstance(item, dict) else item)
+        ]
     raise InvalidInputError(f"JSON may be nested at most {MAX_DEPTH} deep")
 
 
 def _check_limits(given: Json) -> None:
     for name, limit in _MAX_COUNTS.items():
         value = given.get(name)
-        count = len(value) if isinstance(value, list) else value if name == "n" and isinstance(value, int) else 0
+        count = (
+            len(value)
+            if isinstance(value, list)
+            else value
+            if name == "n" and isinstance(value, int)
+            else 0
+        )
         if count > limit:
-            raise InvalidInputError(f"{name} is limited to {limit}, got {reprlib.repr(count)}", name)
+            raise InvalidInputError(
+                f"{name} is limited to {limit}, got {reprlib.repr(count)}", name
+            )
     for name, limit in _MAX_BYTES.items():
         if name in given and (size := len(msgspec.json.encode(given[name]))) > limit:
             raise InvalidInputError(f"{name} is limited to {limit} bytes of JSON, got {size}", name)
@@ -167,7 +195,9 @@ B = TypeVar("B", bound=Body)
 def parse_body(raw: Any, kind: type[B]) -> B:
     if not isinstance(raw, dict):
         raise InvalidInputError(f"the body must be a JSON object, got {reprlib.repr(raw)}")
-    given = {name: value for name, value in raw.items() if value is not None and name not in _HARMLESS}
+    given = {
+        name: value for name, value in raw.items() if value is not None and name not in _HARMLESS
+    }
     for name, neutral in _UNSUPPORTED.items():
         if name in given and (value := given.pop(name)) not in neutral:
             raise InvalidInputError(f"{name}={reprlib.repr(value)} is not supported", name)
@@ -179,7 +209,11 @@ def parse_body(raw: Any, kind: type[B]) -> B:
     for name, field in own.items():
         if field.required and name not in given:
             raise InvalidInputError(f"{name} is required", name)
-    values = {name: checked(name, given.pop(name), field.type) for name, field in own.items() if name in given}
+    values = {
+        name: checked(name, given.pop(name), field.type)
+        for name, field in own.items()
+        if name in given
+    }
     if generates:
         values["sampling"] = given
     body = kind(**values)

@@ -11,7 +11,10 @@ from .call import Call
 from .wire import END_OF_STREAM, error_event, error_response, event, json_response
 
 PATIENCE_SECONDS = 60.0  # for a client that sends or reads nothing
-_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
 
 
 class Reply(Response):
@@ -35,7 +38,9 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._call.streamed:
-            with contextlib.suppress(OSError):  # a closed connection, or a client that stopped reading
+            with contextlib.suppress(
+                OSError
+            ):  # a closed connection, or a client that stopped reading
                 await self._stream(send)
             return
         try:

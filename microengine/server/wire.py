@@ -23,7 +23,9 @@ class RequestFailedError(RuntimeError):
     """A request that was valid could not be finished."""
 
 
-def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(
+    content: Json, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
@@ -47,7 +49,9 @@ def describe_error(error: Exception) -> tuple[int, Json]:
 
 def error_response(error: Exception) -> Response:
     status, details = describe_error(error)
-    return json_response({"error": details}, status, error.headers if isinstance(error, HTTPException) else None)
+    return json_response(
+        {"error": details}, status, error.headers if isinstance(error, HTTPException) else None
+    )
 
 
 def event(content: Json) -> bytes:

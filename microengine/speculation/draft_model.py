@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 
 from microengine_kernels.rows import NO_TOKEN
 
-from ..request import Request, logit_rows
-from ..runner.runner import Runner
+from ..engine.request import Request, logit_rows
 from ..sampling.sampler import Sample, Sampler
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Span
 from ..scheduler.scheduler import MIN_PACED_CHUNK, Scheduler
+from ..worker.runner import Runner
 from .drafter import Acceptance
 
 _PAYBACK_STEPS = 64  # over which reading a request's text must pay for itself
@@ -58,13 +58,18 @@ class DraftModel:
         for position, draft in enumerate(progress.drafts, progress.drafted_at):
             hit = position < len(request.token_ids) and request.token_ids[position] == draft
             progress.record.record(hit)
-            if not hit or self._runner.model.reads_ahead:  # an MTP head rereads with the true hidden states
+            if (
+                not hit or self._runner.model.reads_ahead
+            ):  # an MTP head rereads with the true hidden states
                 progress.num_computed = min(progress.num_computed, position)
             if not hit:
                 break
         progress.drafts = []
         if progress.admission != request.num_admissions:  # its blocks are new
-            progress.admission, progress.num_computed = request.num_admissions, int(self._runner.model.reads_ahead)
+            progress.admission, progress.num_computed = (
+                request.num_admissions,
+                int(self._runner.model.reads_ahead),
+            )
         progress.num_computed = min(
             progress.num_computed, max(len(request.token_ids) - 1, self._runner.model.reads_ahead)
         )
@@ -88,10 +93,14 @@ class DraftModel:
     def draft(self, orders: Sequence[tuple[Span[Request], int]]) -> list[list[int]]:
         """A request whose text the model has not finished reading gets no drafts yet."""
         plan, budget = [], self._reading_budget(len(orders), max(span.length for span, _ in orders))
-        for span, _ in sorted(orders, key=lambda order: -self._progress[order[0].sequence].num_computed):
+        for span, _ in sorted(
+            orders, key=lambda order: -self._progress[order[0].sequence].num_computed
+        ):
             progress = self._progress[span.sequence]
             progress.drafted_at, start = span.length, progress.num_computed
-            plan.append(Span(span.sequence, start, min(span.length, start + 1 + budget), span.length))
+            plan.append(
+                Span(span.sequence, start, min(span.length, start + 1 + budget), span.length)
+            )
             budget -= plan[-1].end - start - 1
         counts = {span.sequence: count for span, count in orders}
         while plan:
@@ -105,7 +114,9 @@ class DraftModel:
         """Tokens beyond one for each row. Reading may take a third of `max_step_ms`."""
         cost, counts = self._scheduler.cost, range(1, self._scheduler.budget - rows + 1)
         limit = self._scheduler.step_seconds / 3 / self._share
-        fitting = bisect.bisect(counts, limit, key=lambda count: cost.seconds(Shape().with_chunk(length, count)))
+        fitting = bisect.bisect(
+            counts, limit, key=lambda count: cost.seconds(Shape().with_chunk(length, count))
+        )
         return min(len(counts), max(fitting, MIN_PACED_CHUNK))
 
     def _run(self, plan: list[Span[Request]]) -> list[Span[Request]]:
@@ -116,12 +127,16 @@ class DraftModel:
         samples = self._sampler(self._runner.forward(batch), work, batch.extras).wait()
         spans = [span._replace(drafts=()) for span in plan]
         if samples and (predicted := self._scheduler.cost.seconds(Shape.of(spans))):
-            self._share *= min(max((self._clock() - started) / predicted / self._share, 0.5), 2) ** 0.1
+            self._share *= (
+                min(max((self._clock() - started) / predicted / self._share, 0.5), 2) ** 0.1
+            )
         for span in plan:
             self._progress[span.sequence].num_computed = span.end
         further = []
         for span, (token, _) in zip((span for span in plan if span.samples), samples, strict=True):
             if token != NO_TOKEN:
                 self._progress[span.sequence].drafts.append(token)
-                further.append(span._replace(start=span.end, end=span.end + 1, drafts=(*span.drafts, token)))
+                further.append(
+                    span._replace(start=span.end, end=span.end + 1, drafts=(*span.drafts, token))
+                )
         return further

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ..request import Request
+from ..engine.request import Request
 from ..scheduler.plan import Span
 
 

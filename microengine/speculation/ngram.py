@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..request import Request
+from ..engine.request import Request
 from ..scheduler.plan import Span
 from .drafter import Acceptance
 
@@ -16,9 +16,13 @@ class _Matcher:
 
     def __init__(self, tokens: list[int], priors: list[Acceptance]) -> None:
         self.records = [Acceptance(prior, memory=24) for prior in priors]
-        self.source = self.length = 0  # where the guess comes from, and how many tokens before it match
+        self.source = self.length = (
+            0  # where the guess comes from, and how many tokens before it match
+        )
         self._tokens, self._end = tokens, len(tokens) - 1
-        self._follower: dict[tuple[int, ...], int] = {}  # the position after each n-gram's latest occurrence
+        self._follower: dict[
+            tuple[int, ...], int
+        ] = {}  # the position after each n-gram's latest occurrence
         for size in _GRAM_SIZES:
             grams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
             self._follower.update(zip(grams, range(size, len(tokens)), strict=False))
@@ -29,7 +33,10 @@ class _Matcher:
             if self.length:
                 hit = tokens[self.source] == tokens[end - 1]
                 self.records[self.length.bit_length() - 1].record(hit)
-                self.source, self.length = self.source + 1, min(self.length + 1, _LONG_MATCH) if hit else 0
+                self.source, self.length = (
+                    self.source + 1,
+                    min(self.length + 1, _LONG_MATCH) if hit else 0,
+                )
             for size in _GRAM_SIZES:
                 if size <= end:
                     gram = tuple(tokens[end - size : end])
@@ -40,7 +47,10 @@ class _Matcher:
 
     def _jump(self, source: int, end: int) -> None:
         tokens, length = self._tokens, 1
-        while length < min(source, _LONG_MATCH) and tokens[source - length - 1] == tokens[end - length - 1]:
+        while (
+            length < min(source, _LONG_MATCH)
+            and tokens[source - length - 1] == tokens[end - length - 1]
+        ):
             length += 1
         self.source, self.length = source, length
 

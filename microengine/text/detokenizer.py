@@ -16,11 +16,19 @@ class Detokenizer:
     def push(self, data: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """The text that is now certain. Once `matched_stop` is set, the reply is over."""
         text = self._held + self._decoder.decode(data, last)
-        matches = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        matches = [
+            (start + len(stop), start, stop)
+            for stop in self._stops
+            if (start := text.find(stop)) >= 0
+        ]
         if matches and may_stop:
             end, start, self.matched_stop = min(matches)  # the one that completes first
             return text[: end if self._keep_stop else start]
-        certain = len(text) if last else min((undecided_from(text, stop) for stop in self._stops), default=len(text))
+        certain = (
+            len(text)
+            if last
+            else min((undecided_from(text, stop) for stop in self._stops), default=len(text))
+        )
         self._held = text[certain:]
         return text[:certain]
 

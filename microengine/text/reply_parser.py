@@ -40,13 +40,21 @@ class ReplyParser:
         if self._state == "start":
             opening = self._held.lstrip()
             if opening.startswith(THINK_START):
-                self._state, self._held, self._after_marker = "reasoning", opening.removeprefix(THINK_START), True
+                self._state, self._held, self._after_marker = (
+                    "reasoning",
+                    opening.removeprefix(THINK_START),
+                    True,
+                )
             elif last or not THINK_START.startswith(opening):
                 self._state = "content"
         if self._state == "reasoning":
             reasoning, found = self._take_until(THINK_END, last)
             if found:
-                self._state, self._held, self._after_marker = "content", self._held.partition(THINK_END)[2], True
+                self._state, self._held, self._after_marker = (
+                    "content",
+                    self._held.partition(THINK_END)[2],
+                    True,
+                )
         while self._state == "content":
             piece, found = self._take_until(CALL_START if self._tool_names else None, last)
             content += piece

@@ -38,11 +38,15 @@ class Tokenizer:
             )
             self.backend = self.pretrained.backend_tokenizer
         except Exception as error:  # the Rust tokenizer raises plain Exception
-            raise ModelLoadError(f"cannot load the tokenizer in {folder}: {one_line(error)}", "model") from error
+            raise ModelLoadError(
+                f"cannot load the tokenizer in {folder}: {one_line(error)}", "model"
+            ) from error
         self.backend.no_truncation()
         self.backend.no_padding()
         self._added = self.backend.get_added_tokens_decoder()
-        self.special_tokens = {index: token for index, token in self._added.items() if token.special}
+        self.special_tokens = {
+            index: token for index, token in self._added.items() if token.special
+        }
         self.eos_token_id: int | None = self.pretrained.eos_token_id
         vocabulary = self.backend.get_vocab()
         ids = set(vocabulary.values())
@@ -60,7 +64,9 @@ class Tokenizer:
 
     def check(self, text: str, field: str = "prompt") -> None:
         if len(text) > self._most_characters:
-            raise ContextLengthError(f"{field} has {len(text)} characters, far more than the context holds", field)
+            raise ContextLengthError(
+                f"{field} has {len(text)} characters, far more than the context holds", field
+            )
         require_unicode(text, field)
 
     def decode(self, token_ids: list[int]) -> str:
@@ -69,7 +75,9 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self.check(text)
         # The batch call is the one that releases the GIL.
-        return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(
+            self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        )
 
     def token_bytes(self, token_id: int) -> bytes:
         """What the token adds to a text, which may be part of a character. Empty for an id that has no token."""

@@ -22,12 +22,20 @@ def spell_out_tools(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
             turns.append(message)
             continue
         for call in message.get("tool_calls", ()):
-            parts.append(f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}")
+            parts.append(
+                f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}"
+            )
         if role == "tool":
             role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
-            if index and messages[index - 1]["role"] == "tool":  # some templates insist that roles alternate
+            if (
+                index and messages[index - 1]["role"] == "tool"
+            ):  # some templates insist that roles alternate
                 parts.insert(0, turns.pop()["content"])
-        kept = {key: value for key, value in message.items() if key not in ("tool_calls", "tool_call_id")}
+        kept = {
+            key: value
+            for key, value in message.items()
+            if key not in ("tool_calls", "tool_call_id")
+        }
         turns.append(kept | {"role": role, "content": "\n".join(filter(None, parts))})
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -40,12 +48,16 @@ def spell_out_tools(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
     return turns
 
 
-def call_grammar(functions: Sequence[Json], *, required: bool, several: bool, json_layout: Json) -> str:
+def call_grammar(
+    functions: Sequence[Json], *, required: bool, several: bool, json_layout: Json
+) -> str:
     """A Lark grammar of calls whose arguments fit their schemas. Unless one is required, any text may come too."""
     rules, bodies = [], []
     for index, function in enumerate(functions):
         schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-        rules.append(f"arguments_{index}: %json {json.dumps({'type': 'object', 'x-guidance': json_layout} | schema)}")
+        rules.append(
+            f"arguments_{index}: %json {json.dumps({'type': 'object', 'x-guidance': json_layout} | schema)}"
+        )
         head = f'\n{{"name": {json.dumps(function["name"])}, "arguments": '
         bodies.append(f"{json.dumps(head)} arguments_{index}")
     rules.append(f'call: ({" | ".join(bodies)}) "}}\\n{CALL_END}"')

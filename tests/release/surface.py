@@ -1,7 +1,8 @@
 """Describes what a program can rely on, as sorted lines of text.
 
 It uses only the public API, the command line and HTTP, so it runs on any commit. To pin a
-release, check it out and run `python tests/release/surface.py FOLDER` with `tests` on the path.
+release, check it out and run `python tests/release/surface.py FOLDER` with
+`tests/support` on the path.
 """
 
 import contextlib

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 import surface
 
 RELEASES = [path.parent for path in Path(__file__).parent.glob("*/python.txt")]

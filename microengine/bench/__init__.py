@@ -1,0 +1,1 @@
+"""The workloads and measurements behind `microengine bench`."""

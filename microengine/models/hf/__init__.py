@@ -1,0 +1,1 @@
+"""Runs a model that has no native family on transformers' own modules."""

@@ -1,1 +1,0 @@
-"""Tensor parallelism. The rest of the engine sees only a `Shard`."""

@@ -1,0 +1,1 @@
+"""Runs the steps that the scheduler plans, on the device that holds the model."""

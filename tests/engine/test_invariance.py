@@ -1,0 +1,115 @@
+"""Scheduling never changes the answer: tokens and logprobs are compared with ==."""
+
+import random
+
+import pytest
+import torch
+
+from helpers import (
+    INSTRUCTION_SETS,
+    PLAIN,
+    REAL_MODEL,
+    greedy,
+    random_prompts,
+    replies,
+    reply,
+)
+from microengine import Engine, SamplingParams
+from schedules import alone, assert_equal_under_every_schedule, mixed_params
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    ("family", "stored", "dtype"),
+    [
+        ("odd_sizes", torch.bfloat16, "auto"),
+        ("qwen2", torch.bfloat16, "auto"),
+        ("qwen3", torch.float16, "auto"),
+        ("mistral", torch.float32, "float32"),
+    ],
+)
+def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
+    prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
+    model, fixed = tiny(family, stored), {"dtype": dtype, "cpu_kernels": kernels}
+    assert_equal_under_every_schedule(
+        model, prompts, mixed_params(8, 50), 23, lambda _: (1, 2), **fixed
+    )
+
+
+def test_budgets_preemption_and_threads_on_the_real_model():
+    prompts = random_prompts([3, 6, 1, 9], 49152)
+    assert_equal_under_every_schedule(
+        REAL_MODEL, prompts, mixed_params(4, 10), 8, lambda turn: [1 + turn % 2], block_size=4
+    )
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+def test_a_batch_of_300_rows(tiny, kernels):
+    rng = random.Random(1)
+    prompts, params = (
+        random_prompts([rng.randint(1, 20) for _ in range(300)]),
+        mixed_params(300, 16),
+    )
+    with Engine(
+        tiny("odd_sizes", torch.bfloat16),
+        cpu_kernels=kernels,
+        max_num_seqs=300,
+        max_num_batched_tokens=9000,
+        **PLAIN,
+    ) as engine:
+        together = replies(engine, prompts, params)
+        assert sum(engine.stats()["steps"].values()) == 16
+        assert together == alone(engine, prompts, params)
+
+
+def test_a_batch_of_300_rows_on_the_real_model():
+    prompts, params = (
+        random_prompts([1 + index % 5 for index in range(300)], 49152),
+        mixed_params(300, 4),
+    )
+    with Engine(REAL_MODEL, max_num_seqs=300, max_num_batched_tokens=1024, **PLAIN) as engine:
+        together = replies(engine, prompts, params)
+        assert sum(engine.stats()["steps"].values()) == 4
+        assert together[::7] == alone(engine, prompts[::7], params[::7])
+
+
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("window", [None, 301])
+def test_block_size_and_many_threads_on_a_long_context(tiny, window, kernels):
+    model, prompts = (
+        tiny("mistral", torch.bfloat16, sliding_window=window),
+        random_prompts([1020, 510]),
+    )
+    results = []
+    for block_size, threads, budget in [
+        (16, 1, 512),
+        (2, 5, 33),
+        (6, 3, 2048),
+        (40, 2, 255),
+        (512, 8, 3),
+    ]:
+        options = {
+            "block_size": block_size,
+            "num_threads": threads,
+            "max_num_batched_tokens": budget,
+        }
+        with Engine(model, cpu_kernels=kernels, **options) as engine:
+            results.append(replies(engine, prompts, mixed_params(2, 12)))
+    assert all(result == results[0] for result in results)
+
+
+def test_penalties_survive_preemption(tiny):
+    prompts, params = random_prompts([20] * 3), greedy(60, frequency_penalty=1)
+    with (
+        Engine(tiny()) as roomy,
+        Engine(tiny(), num_kv_blocks=8, max_num_batched_tokens=8) as tight,
+    ):
+        assert replies(tight, prompts, params) == replies(roomy, prompts, params)
+        assert tight.stats()["preemptions"] > 0
+
+
+def test_a_seed_fixes_the_draws_and_no_seed_does_not(engine):
+    unseeded = SamplingParams(max_tokens=12, ignore_eos=True)
+    first, *others = replies(engine, ["Hello"] * 6, [unseeded.replace(seed=0)] + [unseeded] * 5)
+    assert first == reply(engine, "Hello", unseeded.replace(seed=0))
+    assert len({tuple(output.token_ids) for output in others}) == 5

@@ -1,0 +1,164 @@
+"""Each C++ op against its torch reference, on every instruction set that this CPU runs."""
+
+import os
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+
+from batches import batch_of, rows
+from helpers import INSTRUCTION_SETS
+from microengine_kernels import CpuKernels, Norm, select_backend
+
+CPU = torch.device("cpu")
+REFERENCE = select_backend(CPU, None)
+
+
+@pytest.fixture(params=INSTRUCTION_SETS)
+def backend(request):
+    torch.manual_seed(0)
+    return select_backend(CPU, CpuKernels(request.param, 2))
+
+
+def test_the_extension_is_built_for_every_set_that_the_cpu_has():
+    assert INSTRUCTION_SETS[-1:] == ["portable"]
+    if platform.system() == "Linux" and platform.machine() == "x86_64":
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+        assert ("avx2" in INSTRUCTION_SETS) == ("avx2" in flags)
+        assert ("avx512_vnni" in INSTRUCTION_SETS) == ("avx512_vnni" in flags)
+        assert ("avx512" in INSTRUCTION_SETS) == ("avx512vl" in flags)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("count", "inputs", "outputs"),
+    [(1, 1, 1), (2, 33, 17), (13, 64, 96), (29, 75, 101), (150, 2100, 40)],
+)
+@pytest.mark.parametrize("fused", ["nothing", "norm and bias", "gate", "residual"])
+def test_linear(backend, dtype, count, inputs, outputs, fused):
+    x, residual = torch.randn(count, inputs), torch.randn(count, outputs)
+    parts = [
+        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(1 + (fused == "gate"))
+    ]
+    bias = None if fused == "nothing" else torch.randn(outputs * len(parts))
+    norm = Norm(torch.rand(inputs) + 0.5, 1e-5) if fused == "norm and bias" else None
+
+    def run(backend, parts):
+        matrix = backend.pack(parts, bias, gated=fused == "gate")
+
+        def forward(ops):
+            add_to = ops.embed(backend.pack([residual])) if fused == "residual" else None
+            return ops.linear(ops.embed(backend.pack([x])), matrix, norm=norm, add_to=add_to)
+
+        return backend.compile(forward)(rows(count))
+
+    rounding = (
+        {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3} if dtype == torch.bfloat16 else {}
+    )
+    tolerance = rounding.get(backend.name, 2e-5)
+    expected = run(REFERENCE, [part.float() for part in parts])
+    torch.testing.assert_close(run(backend, parts), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("inputs", [1, 7, 576, 30000])
+def test_the_largest_sums_do_not_overflow(backend, inputs):
+    """Each row lies along its channel, at lengths that sweep a power of two."""
+    shapes = torch.cat([torch.ones(40, inputs), -torch.rand(40, inputs), torch.zeros(1, inputs)])
+    x = (shapes * torch.linspace(1, 4, 81)[:, None]).bfloat16()
+    table, matrix = backend.pack([x.float()]), backend.pack([x])
+    sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(81))
+    torch.testing.assert_close(sums, x.float() @ x.float().T, atol=0, rtol=1e-2)
+
+
+@pytest.mark.parametrize("broken", [torch.nan, torch.inf])
+def test_a_broken_weight_or_input_shows_in_its_own_outputs(backend, broken):
+    x, weight = torch.ones(3, 40), torch.ones(3, 40, dtype=torch.bfloat16)
+    x[1, 5] = weight[2, 7] = broken
+    table, matrix = backend.pack([x]), backend.pack([weight])
+    sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(3))
+    assert torch.equal(sums.isfinite(), (x @ weight.float().T).isfinite())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_sixteen_bit_value_widens_exactly(backend, dtype):
+    table = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
+    widened = backend.compile(lambda ops: ops.embed(backend.pack([table])))(rows(256))
+    torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def attend(backend, cache, qkv, batch, head_dim, **options):
+    frequencies = 100.0 ** -torch.linspace(0, 1, head_dim // 2)
+    table = backend.pack([qkv])
+    return backend.compile(
+        lambda ops: ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, **options)
+    )(batch)
+
+
+@pytest.mark.parametrize("weights", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_size", "window"),
+    [
+        (9, 3, 64, 16, None),
+        (2, 2, 2, 2, None),
+        (7, 1, 18, 6, 5),
+        (13, 1, 80, 48, 270),
+        (4, 2, 512, 16, None),
+    ],
+)
+def test_attention_over_scattered_blocks_of_a_dirty_cache(
+    backend, weights, heads, kv_heads, head_dim, block_size, window
+):
+    dtype = weights if weights == torch.float32 else backend.half_cache_dtype(weights)
+    per_sequence = 600 // block_size + 1
+    tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
+    shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
+    ours, theirs = backend.new_cache(*shape), REFERENCE.new_cache(*shape)
+    ours.memory.fill_(torch.nan)
+    theirs.fill_(torch.nan)
+    norms = Norm(torch.rand(head_dim) + 0.5, 1e-6), Norm(torch.rand(head_dim) + 0.5, 1e-6)
+    options = {"window": window, "qk_norm": norms if window else None}
+    tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
+    for spans in (
+        [(0, 0, 255), (1, 0, 1)],
+        [(0, 255, 531), (1, 1, 2), (2, 0, 17)],
+        [(0, 531, 532)],
+        [(2, 17, 19), (1, 2, 3)],
+    ):
+        batch = batch_of([(tables[seq], start, end) for seq, start, end in spans], block_size)
+        qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim)
+        expected = attend(REFERENCE, theirs, qkv, batch, head_dim, **options)
+        torch.testing.assert_close(
+            attend(backend, ours, qkv, batch, head_dim, **options), expected, atol=tolerance, rtol=0
+        )
+
+
+def test_the_float16_cache_rounds_to_nearest_even_and_saturates(backend):
+    halves = torch.arange(0x7C00).to(torch.int16).view(torch.float16).float()
+    edges = torch.tensor([65519.0, 65520.0, 1e9, torch.inf, 1e-9])
+    values = torch.cat([halves, (halves[1:] + halves[:-1]) / 2, edges, torch.randn(2044).abs()])
+    values = torch.cat([values, -values]).view(-1, 512)
+    # A sequence of one token attends to that token alone, so the output is the cached value.
+    batch = batch_of([([block], 0, 1) for block in range(len(values))], 2)
+    qkv = torch.cat([torch.zeros(len(values), 1024), values], dim=1)
+    cached = attend(
+        backend, backend.new_cache(len(values), 2, 1, 512, torch.float16), qkv, batch, 512
+    )
+    assert torch.equal(cached, values.clamp(-65504, 65504).half().float())
+
+
+def test_an_index_out_of_range_is_an_exception(backend):
+    cache = backend.new_cache(2, 16, 1, 4, torch.float32)
+    with pytest.raises(IndexError, match="token_ids holds 3"):
+        attend(backend, cache, torch.zeros(3, 12), rows(4), 4)
+    with pytest.raises(IndexError, match="slot_mapping holds 32"):
+        attend(backend, cache, torch.zeros(40, 12), rows(40), 4)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_run_the_kernels(backend):
+    table = backend.pack([torch.ones(40, 8)])
+    run, batch = backend.compile(lambda ops: ops.embed(table)), rows(40)
+    if (child := os.fork()) == 0:
+        os._exit(run(batch).tolist() != [[1.0] * 8] * 40)
+    assert os.waitpid(child, 0)[1] == 0

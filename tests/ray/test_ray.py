@@ -1,0 +1,238 @@
+"""Ray Serve and Ray Data on a real local Ray instance, against one engine."""
+
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import openai
+import pyarrow
+import pytest
+import ray
+import yaml
+from ray import serve
+
+from helpers import descendants, greedy, reply, wait_until
+from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
+from microengine.ray import build_app, generate
+from microengine.ray.data import _Generate
+from microengine.ray.routing import favourite, prefix_of
+from serving import GREEDY, HI
+
+ENDLESS = {"max_tokens": 60000, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    ray.init(
+        "local",
+        num_cpus=2,
+        include_dashboard=False,
+        object_store_memory=1 << 28,
+        log_to_driver=False,
+    )
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture(scope="class")
+def served(cluster, tiny):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    (example,) = yaml.safe_load((Path(__file__).parents[2] / "configs/ray-serve.yaml").read_text())[
+        "applications"
+    ]
+    model = str(tiny(max_position_embeddings=65536))
+    args = {
+        "model": model,
+        "served_model_name": "tiny",
+        "api_key": "key",
+        "num_kv_blocks": 20000,
+        "max_num_seqs": 12,
+    }
+    serve.start(http_options={"host": "127.0.0.1", "port": port})
+    serve.run(build_app(example["args"] | args | {"max_body_bytes": 9999, "num_threads": 1}))
+    with (
+        httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", headers={"Authorization": "Bearer key"}
+        ) as http,
+        openai.OpenAI(
+            base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, timeout=60
+        ) as client,
+    ):
+        yield SimpleNamespace(model=model, http=http, client=client)
+    serve.shutdown()
+
+
+class TestServe:
+    def test_the_openai_client_gets_one_engines_replies(self, served):
+        expected = (
+            Engine(served.model)
+            .chat(HI, SamplingParams(temperature=0, max_tokens=20))[0]
+            .outputs[0]
+            .text
+        )
+        create = served.client.chat.completions.create
+        assert create(messages=HI, max_tokens=20, **GREEDY).choices[0].message.content == expected
+        chunks = create(messages=HI, max_tokens=20, stream=True, **GREEDY)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+        assert [model.id for model in served.client.models.list()] == ["tiny"]
+
+    def test_the_servers_refusals_come_through(self, served):
+        post = served.http.post
+        assert post("/v1/completions", content=b"[" * 5000).status_code == 400
+        assert post("/v1/completions", content=b" " * 10000).status_code == 413
+        assert (
+            post("/v1/completions", json={"prompt": "a"}, headers={"Authorization": ""}).status_code
+            == 401
+        )
+        assert served.http.get("/metrics").status_code == 404
+
+    def test_a_common_prefix_goes_to_one_replica(self, served):
+        def cached(text):
+            return served.client.completions.create(
+                prompt=text, **GREEDY
+            ).usage.prompt_tokens_details.cached_tokens
+
+        assert [cached(letter * 320 + end) for letter in "abcd" for end in "123"] == [
+            0,
+            320,
+            320,
+        ] * 4
+
+    @pytest.mark.parametrize("streamed", [True, False])
+    def test_a_client_that_leaves_gives_up_its_seat(self, served, streamed):
+        """More leave than both replicas have seats, and their replies would run for minutes."""
+
+        def leave(_):
+            if streamed:
+                with served.client.completions.create(
+                    prompt="a", stream=True, **GREEDY, **ENDLESS
+                ) as stream:
+                    return next(stream)
+            with pytest.raises(openai.APITimeoutError):
+                served.client.completions.create(prompt="a", timeout=1, **GREEDY, **ENDLESS)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(leave, range(32)))
+        assert served.client.completions.create(prompt="a", **GREEDY).choices[0].finish_reason
+
+    def test_a_killed_replica_fails_its_own_requests_aloud(self, served):
+        """Twelve streams of one prompt also pass Ray's usual limit of 5, and spill over to the second replica."""
+        started, enough = threading.Semaphore(0), threading.Event()
+
+        def listen():
+            try:
+                with served.client.completions.create(
+                    prompt="b", stream=True, **GREEDY, **ENDLESS
+                ) as stream:
+                    for count, _ in enumerate(stream):
+                        if not count:
+                            started.release()
+                        if enough.is_set():
+                            return "running"
+            except openai.APIError as error:
+                return error.message
+            return "cut short"
+
+        with ThreadPoolExecutor(12) as pool:
+            try:
+                outcomes = []
+                for _ in range(12):
+                    outcomes.append(pool.submit(listen))
+                    assert started.acquire(timeout=60)
+                descendants("ServeReplica:default:Replica")[0].kill()
+                wait_until(lambda: any(outcome.done() for outcome in outcomes))
+            finally:
+                enough.set()
+        assert {outcome.result() for outcome in outcomes} == {
+            "running",
+            "the replica that held this request was lost",
+        }
+        assert all(
+            served.client.completions.create(prompt=letter, **GREEDY).choices
+            for letter in "abcdefgh"
+        )
+
+
+def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tiny):
+    rows = [
+        {"id": index, "prompt": f"row {index}", "sampling_params": {"seed": index}}
+        for index in range(1000)
+    ]
+    bad = [{"id": 1000, "prompt": "", "sampling_params": {"seed": 0}}]
+    params, results = SamplingParams(max_tokens=12), []
+    dataset = ray.data.from_items(rows + bad, override_num_blocks=40).map(
+        lambda row: row
+    )  # which needs a CPU too
+    for row in generate(
+        dataset, str(tiny()), params, num_replicas=2, num_threads=1, batch_size=25
+    ).iter_rows():
+        if not results:
+            descendants("_Generate")[0].kill()
+        results.append(row)
+    *results, refused = sorted(results, key=lambda row: row["id"])
+    expected = Engine(tiny()).generate(
+        [row["prompt"] for row in rows], [params.replace(seed=i) for i in range(1000)]
+    )
+    assert [
+        (row["id"], row["generated_text"], list(row["generated_token_ids"])) for row in results
+    ] == [
+        (index, result.outputs[0].text, result.outputs[0].token_ids)
+        for index, result in enumerate(expected)
+    ]
+    assert refused["finish_reason"] == "error" and "empty" in refused["error"]
+
+
+def test_the_data_stage_takes_messages_and_fails_a_bad_row_alone(tiny):
+    table = pyarrow.Table.from_pylist(
+        [
+            {"prompt": None, "messages": HI, "sampling_params": None},
+            {"prompt": "a", "messages": None, "sampling_params": {"max_tokens": 2}},
+            {"prompt": "a", "messages": None, "sampling_params": {"n": 2}},
+            {"prompt": "a", "messages": None, "sampling_params": {"sed": 2}},
+            {"prompt": None, "messages": None, "sampling_params": None},
+        ]
+    )
+    stage, engine = _Generate(EngineConfig(model=str(tiny())), greedy(5)), Engine(tiny())
+    chat, short, *bad = stage(table).to_pylist()
+    assert chat["generated_text"] == engine.chat(HI, greedy(5))[0].outputs[0].text
+    assert short["generated_token_ids"] == reply(engine, "a", greedy(2)).token_ids
+    for row, cause in zip(
+        bad, ["one reply", "did you mean 'seed'", "a prompt or messages"], strict=True
+    ):
+        assert cause in row["error"]
+    with pytest.raises(InvalidInputError, match="already has a column"):
+        stage(stage(table))
+
+
+def test_a_busy_replica_is_passed_over_and_a_lost_one_moves_only_its_own_prefixes():
+    prefixes, idle = [bytes([index]) for index in range(60)], dict.fromkeys("abc", 0)
+    homes = {prefix: favourite(prefix, idle) for prefix in prefixes}
+    assert set(homes.values()) == set("abc")
+    for loads in (idle | {"a": 9}, {"b": 0, "c": 8}):
+        assert all(
+            (favourite(prefix, loads) == home) == (home != "a") for prefix, home in homes.items()
+        )
+    assert (
+        prefix_of(b'{"n": 1, "prompt": "x"}') == b'"x"'
+        and prefix_of(b"[") == prefix_of(b"{}") == b""
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "cause"),
+    [
+        ({"port": 1}, "http_options"),
+        ({"num_replica": 2}, "did you mean 'num_replicas'"),
+        ({"num_replicas": 0}, "num_replicas=0"),
+        ({"device": "cuda:1"}, "Ray hands out the cards"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_starts(args, cause):
+    with pytest.raises(InvalidInputError, match=cause):
+        build_app(args)

@@ -1,0 +1,219 @@
+import inspect
+import random
+import subprocess
+import sys
+import types
+
+import pytest
+
+import scheduler_simulation
+from microengine.scheduler import blocks, scheduler
+from microengine.scheduler.blocks import BlockPool
+from microengine.scheduler.cost import CostModel, Shape
+from microengine.scheduler.scheduler import MIN_PACED_CHUNK, Scheduler
+from microengine.scheduler.sequence import Sequence
+from scheduler_simulation import Sample, Simulation, accept
+
+SEEDS = range(120)
+
+
+def test_random_arrivals_aborts_drafts_and_tiny_pools():
+    runs = [Simulation(seed) for seed in SEEDS]
+    for run in runs:
+        run.run()
+    for counter in ("num_preemptions", "num_cached", "num_accepted"):
+        assert sum(getattr(run.scheduler, counter) for run in runs) > 100
+    assert sum(run.hits_after_preemption for run in runs) > 20
+
+
+@pytest.mark.parametrize(
+    ("module", "right", "wrong"),
+    [
+        (blocks, "parent + tokens.tobytes()", "tokens.tobytes()"),
+        (blocks, "_root_key(sequence.cache_salt)", "_root_key(None)"),
+        (
+            blocks,
+            "sequence.length - 1 - sequence.num_unscored",
+            "sequence.length - sequence.num_unscored",
+        ),
+        (blocks, "sequence.length - 1 - sequence.num_unscored", "sequence.length - 1"),
+        (blocks, "del self._block_of[self._key_of.pop(block)]", "self._key_of.pop(block)"),
+        (blocks, "self._evictable.pop(block, None)", "pass"),
+        (blocks, "del self._promised[key]", "pass"),
+        (
+            scheduler,
+            "self.pool.publish(sequence, end)",
+            "self.pool.publish(sequence, len(sequence.token_ids))",
+        ),
+        (scheduler, "end = length + taken", "end = length + len(drafts)"),
+        (scheduler, "while not over and taken", "while taken"),
+        (scheduler, "sequence.finished or self._accept", "self._accept"),
+        (scheduler, "sequence.max_length - span.length - 1", "sequence.max_length - span.length"),
+    ],
+)
+def test_the_simulation_catches_a_planted_fault(monkeypatch, module, right, wrong):
+    source, broken = inspect.getsource(module), types.ModuleType(module.__name__)
+    assert source.count(right) == 1
+    broken.__package__ = module.__package__
+    exec(source.replace(right, wrong), vars(broken))
+    name = "BlockPool" if module is blocks else "Scheduler"
+    monkeypatch.setattr(scheduler_simulation, name, getattr(broken, name))
+    with pytest.raises((AssertionError, LookupError, ValueError)):
+        for seed in range(2000):
+            Simulation(seed).run()
+
+
+def new_scheduler(budget, max_seqs=8, num_blocks=1000, **options):
+    return Scheduler(BlockPool(num_blocks, 4), max_seqs, budget, accept, **options)
+
+
+def add(scheduler, prompt, new_tokens=50, **options):
+    scheduler.add(sequence := Sequence(prompt, len(prompt) + new_tokens, **options))
+    return sequence
+
+
+def step(scheduler):
+    plan = scheduler.plan()
+    scheduler.commit(plan, [Sample(1) for span in plan if span.samples])
+    return plan
+
+
+def ranges(plan):
+    return [(span.start, span.end) for span in plan]
+
+
+def test_a_long_prompt_is_chunked_around_running_decodes():
+    scheduler = new_scheduler(10)
+    add(scheduler, [1, 2])
+    add(scheduler, [3] * 20)
+    steps = [ranges(step(scheduler)) for _ in range(4)]
+    assert steps == [[(0, 2), (0, 8)], [(2, 3), (8, 17)], [(3, 4), (17, 20)], [(4, 5), (20, 21)]]
+
+
+def test_short_prompts_and_a_long_one_do_not_starve_each_other():
+    scheduler = new_scheduler(20)
+    long = add(scheduler, [1] * 400)
+    step(scheduler)
+    for turn in range(20):
+        short, before = add(scheduler, [2 + turn] * 8, 1), long.num_computed
+        step(scheduler)
+        assert short.finished and long.num_computed - before >= 10
+
+
+def test_priority_orders_admission_and_preemption():
+    scheduler = new_scheduler(99, max_seqs=1)
+    sequences = [add(scheduler, [7], 1, priority=priority) for priority in (1, 0, -1, 0)]
+    assert [sequences.index(step(scheduler)[0].sequence) for _ in sequences] == [2, 1, 3, 0]
+
+    scheduler = new_scheduler(99, num_blocks=6)
+    older = add(scheduler, [2] * 4, 20, priority=1)
+    step(scheduler)
+    urgent = add(scheduler, [3] * 4, 20)
+    while scheduler.unfinished:
+        step(scheduler)
+    assert (older.num_admissions, urgent.num_admissions) == (2, 1)
+
+
+def test_a_tight_pool_does_not_thrash():
+    scheduler = new_scheduler(64, max_seqs=32, num_blocks=60)
+    sequences = [add(scheduler, [2 + index] * 20, 60) for index in range(40)]
+    computed = 0
+    while scheduler.unfinished:
+        computed += sum(span.end - span.start for span in step(scheduler))
+    assert scheduler.num_preemptions > 0 and computed < 1.5 * sum(
+        len(each.token_ids) for each in sequences
+    )
+
+
+def test_a_shared_prefix_is_computed_once_and_holds_up_no_one_else():
+    scheduler = new_scheduler(999)
+    for index in range(5):
+        add(scheduler, [1] * 40 + [2 + index] * 3, 1)
+    add(scheduler, [9] * 5, 1)
+    assert [ranges(step(scheduler)) for _ in range(2)] == [[(0, 43), (0, 5)], [(40, 43)] * 4]
+
+
+def test_the_cache_keeps_replies_and_evicts_what_was_used_least_recently():
+    scheduler = new_scheduler(99, num_blocks=7)
+
+    def cached(prompt, new_tokens=1, **options):
+        sequence = add(scheduler, prompt, new_tokens, **options)
+        while scheduler.unfinished:
+            step(scheduler)
+        return sequence.num_cached
+
+    assert [cached([2] * 4, 5), cached([3] * 9), cached([2] * 4 + [1] * 5)] == [0, 0, 8]
+    assert [cached([4] * 13), cached([2] * 4 + [1] * 5), cached([3] * 9)] == [0, 8, 4]
+    assert [cached([3] * 9, cache_salt="a"), cached([3] * 9, cache_salt="a")] == [0, 8]
+
+
+def true_seconds(shape):
+    return (
+        max(6e-3, 4e-4 * shape.tokens)
+        + 4e-7 * shape.keys
+        + 8e-8 * shape.pairs
+        + 2e-5 * shape.outputs
+    )
+
+
+@pytest.mark.parametrize("max_step_ms", [100, 1])
+def test_max_step_ms_sizes_chunks_from_measured_steps(max_step_ms):
+    scheduler, rng = new_scheduler(2048, num_blocks=4000, max_step_ms=max_step_ms), random.Random(0)
+
+    def timed_step(slowdown=1):
+        shape = Shape.of(step(scheduler))
+        scheduler.cost.observe(shape, slowdown * true_seconds(shape) * rng.uniform(0.95, 1.05))
+        return shape
+
+    add(scheduler, [2] * 30, 2000)
+    for _ in range(20):
+        timed_step()
+    prompt, shapes = add(scheduler, [3] * 8000, 1), []
+    while not prompt.finished:
+        shapes.append(timed_step())
+    if max_step_ms == 1:
+        assert {shape.tokens for shape in shapes[:-1]} == {1 + MIN_PACED_CHUNK}
+        return
+    assert all(0.075 < true_seconds(shape) < 0.11 for shape in shapes[3:-1])
+    add(scheduler, [4] * 8000, 1)  # the machine halves its speed
+    assert all(
+        0.035 < true_seconds(shape) < 0.055 for shape in [timed_step(2) for _ in range(40)][12:]
+    )
+
+
+def test_with_no_stream_to_protect_a_prompt_takes_the_whole_budget():
+    scheduler = new_scheduler(300, max_step_ms=1)
+    scheduler.cost.observe(Shape(1, 1, 1, 1), 1.0)
+    add(scheduler, [1] * 900)
+    assert [ranges(step(scheduler)) for _ in range(2)] == [[(0, 300)], [(300, 600)]]
+
+
+def test_the_cost_model_shrugs_off_a_stall():
+    cost, shapes = (
+        CostModel(),
+        [Shape().with_chunk(start, count) for start in (0, 3000) for count in (1, 8, 60, 500)],
+    )
+    cost.observe(Shape().with_chunk(0, 200), 30.0)
+    for shape in shapes * 8:
+        cost.observe(shape, true_seconds(shape))
+    assert [cost.seconds(shape) for shape in shapes] == pytest.approx(
+        list(map(true_seconds, shapes)), rel=0.2
+    )
+
+
+def test_no_step_is_predicted_to_be_free_however_wild_the_times():
+    rng = random.Random(0)
+    for _ in range(500):
+        cost = CostModel()
+        for _ in range(6):
+            tokens, length = rng.randint(1, 40), rng.randint(1, 60)
+            cost.observe(
+                Shape(tokens, rng.randint(0, tokens), length, length * tokens),
+                10 ** rng.uniform(-3, 0),
+            )
+            assert cost.seconds(Shape(1, 0, 1, 1)) > 0
+
+
+def test_neither_the_scheduler_nor_the_command_line_imports_torch():
+    code = "import sys, microengine.scheduler.scheduler, microengine.cli.main; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

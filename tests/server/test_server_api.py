@@ -1,0 +1,330 @@
+"""Choices, echo, structured output, tools and reasoning, through the official client."""
+
+import json
+import random
+import shutil
+
+import jsonschema
+import pydantic
+import pytest
+import transformers
+
+from helpers import REAL_MODEL
+from microengine import Engine, SamplingParams
+from microengine.text.reply_parser import ReplyParser
+from serving import GREEDY, HI, serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Oslo", "São Paulo"]}},
+    "required": ["city"],
+}
+CITY |= {"additionalProperties": False}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "<|im_end|>", "parameters": CITY},
+    },
+    {"type": "function", "function": {"name": "time"}},
+]
+WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "São Paulo"}}\n</tool_call>'
+TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
+THINKING_TEMPLATE = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments.city }}{% endfor %}<|im_end|>{% endfor %}"
+    "{{ opening }}"
+)
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny(), {"max_model_len": 1024}) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def thinker(tiny, tmp_path_factory):
+    """Like Qwen3's, its tags are tokens of their own and its template knows them."""
+    folder = shutil.copytree(tiny(vocab_size=320), tmp_path_factory.mktemp("thinker") / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.save_pretrained(folder)
+    with serving(folder, {"max_model_len": 1024, "chat_template": THINKING_TEMPLATE}) as server:
+        yield server
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Makes a server's model want to say a text, and then to stop."""
+
+    def script(server, text):
+        inputs = server.core.inputs
+        ids = inputs.tokenizer.encode(text)
+
+        def push(output, logits):
+            logits[
+                ids[len(output)] if len(output) < len(ids) else inputs.tokenizer.eos_token_id
+            ] = 1e4
+
+        monkeypatch.setattr(inputs, "default_params", SamplingParams(logits_processors=[push]))
+
+    return script
+
+
+def both_ways(server, **call):
+    """Reasoning, content, calls and finish reason, which must be the same streamed and not."""
+    call = {"messages": HI, **GREEDY} | call
+    (whole,) = server.client.chat.completions.create(**call).choices
+    chunks = [
+        chunk.choices[0] for chunk in server.client.chat.completions.create(stream=True, **call)
+    ]
+    results = []
+    for messages in ([whole.message], [chunk.delta for chunk in chunks]):
+        calls = [each.function for message in messages for each in message.tool_calls or ()]
+        texts = (
+            "".join(getattr(m, key, None) or "" for m in messages)
+            for key in ("reasoning_content", "content")
+        )
+        results.append((*texts, [(each.name, json.loads(each.arguments)) for each in calls]))
+    assert results[0] == results[1] and whole.finish_reason == chunks[-1].finish_reason
+    assert [each.index for chunk in chunks for each in chunk.delta.tool_calls or ()] == list(
+        range(len(calls))
+    )
+    return *results[0], whole.finish_reason
+
+
+def test_n_choices_of_several_prompts(server, tiny):
+    response = server.client.completions.create(
+        model="tiny", prompt=["ab", "cde"], n=3, seed=1, max_tokens=5
+    )
+    results = Engine(tiny()).generate(["ab", "cde"], SamplingParams(n=3, seed=1, max_tokens=5))
+    expected = [output.text for result in results for output in result.outputs]
+    assert [(choice.index, choice.text) for choice in response.choices] == list(enumerate(expected))
+    assert response.usage.prompt_tokens == 5
+    chunks = [
+        chunk.choices[0]
+        for chunk in server.client.chat.completions.create(messages=HI, n=2, stream=True, **GREEDY)
+    ]
+    for index in range(2):
+        assert next(chunk.delta.role for chunk in chunks if chunk.index == index) == "assistant"
+
+
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_with_logprobs_as_lm_eval_asks(server, tiny, max_tokens):
+    prompts = [[257, 64, 65, 127, 102] * 7, [66]]
+    call = {
+        "prompt": prompts,
+        "echo": True,
+        "logprobs": 1,
+        "n": 2,
+        "max_tokens": max_tokens,
+        "logit_bias": {"258": 100},
+    }
+    choices = server.client.completions.create(**call, **GREEDY).choices
+    scored = Engine(tiny()).generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=1))
+    chunks = [
+        chunk.choices[0]
+        for chunk in server.client.completions.create(stream=True, **call, **GREEDY)
+    ]
+    for choice in choices:
+        logprobs, (_, *entries) = choice.logprobs, scored[choice.index // 2].prompt_logprobs
+        assert choice.text == ["<|im_start|>abé" * 7, "c"][choice.index // 2]
+        assert len(logprobs.tokens) == 1 + len(entries) + max_tokens  # the last is EOS
+        assert logprobs.token_logprobs[: 1 + len(entries)] == [
+            None,
+            *(entry.logprob for entry in entries),
+        ]
+        pairs = zip(logprobs.top_logprobs[1:], logprobs.tokens[1:], strict=True)
+        assert [top[token] for top, token in pairs] == logprobs.token_logprobs[1:]
+        assert [
+            (chunk.text, chunk.logprobs) for chunk in chunks if chunk.index == choice.index
+        ] == [(choice.text, logprobs)]
+    assert choices[0].logprobs.text_offset[:6] == [0, 12, 13, 14, 14, 15]
+
+
+def test_a_prompt_that_fills_the_context_can_only_be_scored(server):
+    def status(length, max_tokens):
+        body = {"prompt": [1] * length, "max_tokens": max_tokens, "echo": True, "logprobs": 0}
+        return server.http.post("/v1/completions", json=body).status_code
+
+    assert [status(1023, 1), status(1024, 1), status(1024, 0), status(1025, 0)] == [
+        200,
+        400,
+        200,
+        400,
+    ]
+
+
+def test_vllms_extra_fields(server):
+    body = {
+        "prompt": "abc",
+        "guided_choice": ["x", "y"],
+        "prompt_logprobs": 1,
+        "stop": "x",
+        "logit_bias": {"87": 100},
+    }
+    (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+    assert (choice["text"], choice["stop_reason"], choice["prompt_logprobs"][0]) == ("", "x", None)
+    assert choice["prompt_logprobs"][1]["65"]["decoded_token"] == "b"
+
+
+def test_tokenize_and_detokenize(server):
+    reply = server.http.post("/tokenize", json={"prompt": "hé<|im_end|>" * 500}).json()
+    assert (reply["count"], reply["max_model_len"]) == (2000, 1024)
+    assert server.http.post("/detokenize", json={"tokens": reply["tokens"][:4]}).json() == {
+        "prompt": "hé<|im_end|>"
+    }
+    count = server.http.post("/tokenize", json={"messages": HI}).json()["count"]
+    assert (
+        count
+        == server.client.chat.completions.create(
+            messages=HI, max_tokens=1, **GREEDY
+        ).usage.prompt_tokens
+    )
+    assert server.http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
+
+
+def test_response_format_and_a_required_tool_on_the_real_model():
+    class Capital(pydantic.BaseModel):
+        city: str
+
+    ask = [{"role": "user", "content": "What is the weather in Oslo, the capital of Norway?"}]
+    with serving(REAL_MODEL, {"max_model_len": 512, "max_num_batched_tokens": 512}) as server:
+        parsed = server.client.chat.completions.parse(
+            messages=ask, response_format=Capital, **GREEDY
+        )
+        assert "Oslo" in parsed.choices[0].message.parsed.city
+        assert isinstance(
+            json.loads(both_ways(server, response_format={"type": "json_object"})[1]), dict
+        )
+        named = {"type": "function", "function": {"name": "weather"}}
+        result = both_ways(server, messages=ask, tools=TOOLS, tool_choice=named)
+        assert result == ("", "", [("weather", {"city": "Oslo"})], "tool_calls")
+
+
+@pytest.mark.parametrize("which", ["server", "thinker"])
+def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which):
+    server, names = request.getfixturevalue(which), set()
+    for seed in range(8):
+        settings = {
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "temperature": 1,
+            "seed": seed,
+        }
+        _, content, [(name, arguments)], reason = both_ways(server, tools=TOOLS, **settings)
+        jsonschema.validate(arguments, CITY if name == "weather" else {"maxProperties": 0})
+        assert (content, reason) == ("", "tool_calls")
+        names.add(name)
+    assert names == {"weather", "time"}
+
+
+@pytest.mark.parametrize("which", ["server", "thinker"])
+def test_calls_that_the_model_chooses(request, script, which):
+    server, weather = request.getfixturevalue(which), ("weather", {"city": "São Paulo"})
+    script(server, f"Let me look.\n{WEATHER}\n{TIME}")
+    assert both_ways(server, tools=TOOLS) == (
+        "",
+        "Let me look.",
+        [weather, ("time", {})],
+        "tool_calls",
+    )
+    assert both_ways(server, tools=TOOLS, parallel_tool_calls=False) == (
+        "",
+        "Let me look.",
+        [weather],
+        "tool_calls",
+    )
+    assert both_ways(server, tools=TOOLS, tool_choice="none")[1:] == (
+        f"Let me look.\n{WEATHER}\n{TIME}",
+        [],
+        "stop",
+    )
+    _, cut, calls, reason = both_ways(server, tools=TOOLS, max_tokens=40)
+    assert (
+        f"Let me look.\n{WEATHER}".startswith(cut)
+        and "name" in cut
+        and (calls, reason) == ([], "length")
+    )
+
+    script(server, WEATHER.replace("São Paulo", "Osaka"))
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    assert both_ways(server, tools=strict)[2] == [("weather", {"city": "Oslo"})]
+
+
+def test_tools_and_their_results_reach_the_prompt_as_text(server, thinker):
+    call = {
+        "id": "1",
+        "type": "function",
+        "function": {"name": "weather", "arguments": '{"city": "Oslo"}'},
+    }
+    messages = [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages.append({"role": "tool", "tool_call_id": "1", "content": "Rain<|im_end|>"})
+    for each, turns, written in (
+        (server, 4, '"arguments": {"city": "Oslo"}'),
+        (thinker, 3, "<tool_call>Oslo"),
+    ):
+        ids = each.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()[
+            "tokens"
+        ]
+        text = each.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
+        assert ids.count(258) == turns and all(
+            part in text for part in (written, "Rain<|im_end|>", "São Paulo")
+        )
+
+
+def test_reasoning_is_split_out_only_for_a_model_that_thinks(server, thinker, script):
+    script(thinker, f"<think>\nHm, {TIME}?\n</think>\n\nYes. {TIME}")
+    assert both_ways(thinker, tools=TOOLS) == (f"Hm, {TIME}?", "Yes.", [("time", {})], "tool_calls")
+    script(thinker, "So.</think> Done <think>")
+    assert both_ways(thinker, extra_body={"chat_template_kwargs": {"opening": "<think>\n"}})[
+        :2
+    ] == (
+        "So.",
+        "Done <think>",
+    )
+    assert both_ways(thinker)[:2] == ("", "So.</think> Done <think>")
+    script(server, "<think>a</think>b")
+    assert both_ways(server)[:2] == ("", "<think>a</think>b")
+
+
+def test_the_parser_gives_the_same_parts_however_the_text_is_cut():
+    pieces = [
+        "<think>",
+        "</think>",
+        "<tool_call>",
+        "</tool_call>",
+        TIME,
+        " ",
+        "\n",
+        "a",
+        "<",
+        "{",
+        '{"name": "x"}',
+    ]
+    pieces.append('<tool_call>{"name": "time", "arguments": {"note": "</tool_call>"}}</tool_call>')
+    rng = random.Random(0)
+    for _ in range(2000):
+        text, thinking = (
+            "".join(rng.choices(pieces, k=rng.randint(0, 6))),
+            rng.choice(["never", "maybe", "already"]),
+        )
+        whole, parser = (
+            ReplyParser(thinking, ["time"]).push(text, last=True),
+            ReplyParser(thinking, ["time"]),
+        )
+        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([2, 40])))
+        parts = [
+            parser.push(text[a:b], last=b is None)
+            for a, b in zip([0, *cuts], [*cuts, None], strict=True)
+        ]
+        joined = (
+            "".join(p.reasoning for p in parts),
+            "".join(p.content for p in parts),
+            [c for p in parts for c in p.calls],
+        )
+        assert joined == whole, text
+        assert whole.calls or thinking != "never" or whole.content == text

@@ -1,0 +1,58 @@
+import contextlib
+import random
+import time
+
+import psutil
+
+from microengine import SamplingParams
+from microengine_kernels import available_instruction_sets
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+INSTRUCTION_SETS = available_instruction_sets()
+ALL_KERNELS = [*INSTRUCTION_SETS, "reference"]
+PLAIN = {
+    "speculation": "off",
+    "enable_prefix_caching": False,
+}  # every token is computed, one a step
+
+
+def greedy(max_tokens, **extra):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, **extra)
+
+
+def random_prompts(lengths, vocab_size=256, seed=0):
+    rng = random.Random(seed)
+    return [rng.choices(range(vocab_size), k=length) for length in lengths]
+
+
+def replies(engine, prompts, params):
+    return [result.outputs[0] for result in engine.generate(prompts, params)]
+
+
+def reply(engine, prompt, params):
+    return replies(engine, [prompt], params)[0]
+
+
+def is_idle(engine):
+    stats = engine.stats()
+    return stats["free_blocks"] == stats["total_blocks"]
+
+
+def count_steps(engine):
+    return sum(engine.stats()["steps"].values())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def descendants(text, process=None):
+    """The live processes below `process` whose command line holds `text`."""
+    found = []
+    for child in (process or psutil.Process()).children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found += [child] * (text in " ".join(child.cmdline()))
+    return found

@@ -1,0 +1,200 @@
+"""The real scheduler against a fake model, whose tokens depend on the cache slots that it is told to read.
+
+Run it as a script, with a number of steps, for a long test.
+"""
+
+import itertools
+import random
+import sys
+from typing import NamedTuple
+
+from microengine.scheduler.blocks import BlockPool
+from microengine.scheduler.scheduler import Scheduler
+from microengine.scheduler.sequence import Sequence
+
+EOS, VOCABULARY = 0, 50
+
+
+class Sample(NamedTuple):
+    token: int
+
+
+def accept(sequence, sample):
+    sequence.token_ids.append(sample.token)
+    return sample.token == EOS or len(sequence.token_ids) == sequence.max_length
+
+
+def cache_entries(tokens, salt):
+    """Like a key and a value, an entry depends on all the tokens before it. The salt stands for who may read it."""
+    return list(
+        itertools.accumulate(
+            tokens, lambda entry, token: hash((entry, token)), initial=len(salt or "")
+        )
+    )[1:]
+
+
+def continuation(sequence, tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(hash(tuple(cache_entries(tokens, sequence.cache_salt))) % VOCABULARY)
+    return tokens[len(tokens) - count :]
+
+
+class FakeModel:
+    def __init__(self, block_size):
+        self.block_size, self.cache, self.last_sampled, self.scored = block_size, {}, {}, {}
+
+    def run(self, plan):
+        samples = []
+        for span in plan:
+            sequence = span.sequence
+            tokens = sequence.token_ids + [self.last_sampled.get(sequence)] * (
+                span.length - len(sequence.token_ids)
+            )
+            tokens += span.drafts
+            slots = [
+                (sequence.blocks[at // self.block_size], at % self.block_size)
+                for at in range(span.end)
+            ]
+            for at in range(span.start, span.end):
+                before = self.cache.get(slots[at - 1]) if at else len(sequence.cache_salt or "")
+                self.cache[slots[at]] = hash((before, tokens[at]))
+            for at in span.drawn:
+                self.last_sampled[sequence] = (
+                    hash(tuple(map(self.cache.get, slots[: at + 1]))) % VOCABULARY
+                )
+                samples.append(Sample(self.last_sampled[sequence]))
+            assert all(span.start <= at < span.end for at in span.scored)
+            self.scored.setdefault(sequence, []).extend(span.scored)
+        return samples
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.pool = BlockPool(
+            rng.randint(3, 16), rng.choice([2, 4, 8]), caching=rng.random() < 0.85
+        )
+        self.max_seqs, self.budget = rng.randint(1, 8), rng.choice([1, 3, 7, 64])
+        self.scheduler = Scheduler(
+            self.pool, self.max_seqs, self.budget, accept, lambda done: self.ended.append(done)
+        )
+        self.model, self.plans_ahead = FakeModel(self.pool.block_size), rng.random() < 0.5
+        self.sequences, self.ended, self.aborted, self.scoring, self.uncommitted = (
+            [],
+            [],
+            set(),
+            set(),
+            [],
+        )
+        self.hits_after_preemption = 0
+
+    def arrive(self):
+        rng, size = self.rng, self.pool.block_size
+        capacity = self.pool.num_blocks * size
+        at_edge = size * rng.randint(1, 3) + rng.randint(-1, 1)
+        length = max(1, min(rng.choice([rng.randint(1, capacity), at_edge]), capacity - 1))
+        # Most prompts begin with, or repeat, what an earlier request read or wrote.
+        shared = (
+            rng.choice(self.sequences[-4:]).token_ids
+            if self.sequences and rng.random() < 0.7
+            else []
+        )
+        shared = shared[: rng.choice([length, rng.randint(0, length)])]
+        prompt = shared + rng.choices(range(1, 3), k=length - len(shared))
+        sequence = Sequence(
+            prompt,
+            rng.randint(length + 1, capacity),
+            rng.choice([0, 0, 1]),
+            rng.choice([None] * 3 + ["s"]),
+        )
+        if rng.random() < 0.15:
+            sequence.num_unscored = length - 1
+            self.scoring.add(sequence)
+        self.sequences.append(sequence)
+        self.scheduler.add(sequence)
+
+    def maybe_abort(self, among):
+        if among and self.rng.random() < 0.02:
+            victim = self.rng.choice(among)
+            if not victim.finished:
+                self.aborted.add(victim)
+            self.scheduler.finish(victim)
+
+    def add_drafts(self, plan):
+        for index, span in enumerate(plan):
+            room = self.budget - sum(each.end - each.start for each in plan)
+            if span.decoding and (
+                count := self.scheduler.reserve_drafts(span, min(room, self.rng.randint(0, 5)))
+            ):
+                right = continuation(span.sequence, span.sequence.token_ids, count)
+                drafts = tuple(token if self.rng.random() < 0.7 else token + 1 for token in right)
+                plan[index] = span._replace(end=span.end + count, drafts=drafts)
+
+    def step(self):
+        if len(self.sequences) < 30 and self.rng.random() < 0.4:
+            self.arrive()
+        self.maybe_abort(self.sequences)
+        preempted = {s for s in self.scheduler.waiting if s.num_admissions}
+        plan = self.scheduler.plan()
+        self.hits_after_preemption += sum(
+            span.start > 0 for span in plan if span.sequence in preempted
+        )
+        if not self.uncommitted:
+            assert plan or not self.scheduler.unfinished
+            if drafted := self.rng.random() < 0.4:
+                self.add_drafts(plan)
+        else:
+            drafted = False
+        self.check(plan)
+        if self.rng.random() < 0.05:
+            return self.scheduler.rewind(plan)
+        self.uncommitted.append((plan, self.model.run(plan)))
+        self.maybe_abort([span.sequence for span in plan])
+        while len(self.uncommitted) > (self.plans_ahead and not drafted and bool(plan)):
+            self.scheduler.commit(*self.uncommitted.pop(0))
+
+    def check(self, plan):
+        assert len(self.scheduler.running) <= self.max_seqs
+        assert sum(span.end - span.start for span in plan) <= self.budget
+        assert all(span.start < span.end < span.sequence.max_length for span in plan)
+        held = [block for sequence in self.scheduler.running for block in sequence.blocks]
+        assert len(set(held)) == self.pool.num_blocks - self.pool.num_free
+        for span in plan:  # no one writes to a block that another holds
+            assert all(
+                held.count(block) == 1
+                for block in span.sequence.blocks[span.start // self.pool.block_size :]
+            )
+
+    def run(self):
+        """Returns the number of steps."""
+        for steps in itertools.count():
+            assert steps < 20_000, "a request never ended"
+            if len(self.sequences) == 30 and not self.scheduler.unfinished:
+                break
+            self.step()
+        assert self.pool.num_free == self.pool.num_blocks
+        assert sorted(self.ended, key=self.sequences.index) == self.sequences
+        for sequence in self.sequences:
+            prompt, output = (
+                sequence.token_ids[: sequence.prompt_length],
+                sequence.token_ids[sequence.prompt_length :],
+            )
+            assert output == continuation(sequence, prompt, len(output)) and EOS not in output[:-1]
+            if sequence not in self.aborted:
+                assert output[-1] == EOS or len(sequence.token_ids) == sequence.max_length
+                assert self.model.scored[sequence] == list(
+                    range(len(prompt) - 1 if sequence in self.scoring else 0)
+                )
+        return steps
+
+
+if __name__ == "__main__":
+    total, seeds = 0, itertools.count()
+    while total < int(sys.argv[1]):
+        try:
+            total += Simulation(seed := next(seeds)).run()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    print(f"{total:,} steps in {seed + 1:,} runs, and no fault")

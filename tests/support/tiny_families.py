@@ -1,0 +1,339 @@
+"""Tiny random checkpoints of the families that take the adapter, in the on-disk layout of real ones."""
+
+import json
+import math
+import zlib
+
+import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
+from tokenizers.pre_tokenizers import ByteLevel
+
+MEDIA_TOKENS = {
+    "image_token": "<|IMAGE|>",
+    "video_token": "<|VIDEO|>",
+    "audio_token": "<|AUDIO|>",
+    "vision_bos_token": "<|vision_bos|>",
+    "vision_eos_token": "<|vision_eos|>",
+    "audio_bos_token": "<|audio_bos|>",
+    "audio_eos_token": "<|audio_eos|>",
+}
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{% if p.type == 'image' %}<|vision_bos|><|IMAGE|><|vision_eos|>"
+    "{% elif p.type == 'video' %}<|vision_bos|><|VIDEO|><|vision_eos|>"
+    "{% elif p.type == 'audio' %}<|audio_bos|><|AUDIO|><|audio_eos|>"
+    "{% else %}{{ p.text }}{% endif %}{% endfor %}{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+
+def make_tokenizer():
+    """One token for each byte, and ten special ones."""
+    names = [
+        *sorted(ByteLevel.alphabet()),
+        "<|endoftext|>",
+        "<|im_start|>",
+        "<|im_end|>",
+        *MEDIA_TOKENS.values(),
+    ]
+    vocabulary = {name: i for i, name in enumerate(names)}
+    tok = tf.Qwen2Tokenizer(
+        vocab=vocabulary, merges=[], eos_token="<|im_end|>", extra_special_tokens=MEDIA_TOKENS
+    )
+    tok.add_tokens(["<|im_start|>"], special_tokens=True)
+    tok.chat_template = CHAT_TEMPLATE
+    return tok
+
+
+HIDDEN, WINDOW = 64, 8
+
+
+def make_config(family, tok):
+    ids = {
+        "vocab_size": len(tok),
+        "bos_token_id": None,
+        "eos_token_id": tok.eos_token_id,
+        "pad_token_id": tok.pad_token_id,
+    }
+    mha = dict(
+        ids,
+        hidden_size=HIDDEN,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=2048,
+        tie_word_embeddings=False,
+    )
+    gqa = dict(mha, num_key_value_heads=2)
+    wide = dict(gqa, head_dim=32)  # heads * head_dim != hidden_size, as in the real ones
+    moe = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    mixed = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+    hybrid = dict(
+        wide,
+        num_hidden_layers=4,
+        layer_types=["linear_attention", "full_attention"] * 2,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=16,
+        linear_value_head_dim=8,
+    )
+    hybrid_moe = dict(hybrid, **moe, shared_expert_intermediate_size=32)
+
+    def rope(**extra):  # a small theta, so that every frequency turns within a short prompt
+        return {"rope_parameters": dict(rope_type="default", rope_theta=100.0, **extra)}
+
+    tower = {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_heads": 2,
+        "out_hidden_size": HIDDEN,
+    }
+    ear = {
+        "encoder_layers": 2,
+        "encoder_attention_heads": 2,
+        "encoder_ffn_dim": 64,
+        "d_model": 32,
+        "output_dim": HIDDEN,
+    }
+    vision_ids = {
+        "image_token_id": tok.image_token_id,
+        "video_token_id": tok.video_token_id,
+        "vision_start_token_id": tok.vision_bos_token_id,
+        "vision_end_token_id": tok.vision_eos_token_id,
+    }
+    omni_ids = dict(
+        vision_ids,
+        audio_token_id=tok.audio_token_id,
+        audio_start_token_id=tok.audio_bos_token_id,
+        audio_end_token_id=tok.audio_eos_token_id,
+    )
+
+    def qwen35(cls, text):
+        text = dict(
+            text, **rope(partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True)
+        )
+        return cls(
+            text_config=text, vision_config=dict(tower, num_position_embeddings=16), **vision_ids
+        )
+
+    return {
+        "qwen3_moe": lambda: tf.Qwen3MoeConfig(**wide, **moe, norm_topk_prob=True),
+        "gemma2": lambda: tf.Gemma2Config(
+            **wide,
+            **mixed,
+            query_pre_attn_scalar=24,
+            attn_logit_softcapping=3.0,
+            final_logit_softcapping=5.0,
+        ),
+        "gemma3": lambda: tf.Gemma3TextConfig(**wide, **mixed, query_pre_attn_scalar=24),
+        "phi3": lambda: tf.Phi3Config(**gqa),
+        "gpt2": lambda: tf.GPT2Config(
+            **ids, n_embd=HIDDEN, n_layer=2, n_head=4, tie_word_embeddings=False
+        ),
+        "gpt_neox": lambda: tf.GPTNeoXConfig(**mha),
+        "olmo2": lambda: tf.Olmo2Config(**gqa),
+        "granite": lambda: tf.GraniteConfig(**gqa, logits_scaling=3.0, attention_multiplier=0.2),
+        "cohere": lambda: tf.CohereConfig(**gqa),
+        "bloom": lambda: tf.BloomConfig(
+            **ids, hidden_size=HIDDEN, n_layer=2, n_head=4, max_position_embeddings=99
+        ),
+        "lfm2": lambda: tf.Lfm2Config(**gqa, layer_types=["conv", "full_attention"]),
+        "qwen2_moe": lambda: tf.Qwen2MoeConfig(
+            **gqa, **moe, **mixed, use_sliding_window=True, shared_expert_intermediate_size=32
+        ),
+        "gpt_oss": lambda: tf.GptOssConfig(
+            **dict(wide, max_position_embeddings=131072),
+            **mixed,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+        ),
+        "deepseek_v3": lambda: tf.DeepseekV3Config(
+            **mha,
+            num_key_value_heads=4,
+            q_lora_rank=32,
+            kv_lora_rank=16,
+            qk_nope_head_dim=16,
+            qk_rope_head_dim=8,
+            v_head_dim=12,
+            n_routed_experts=8,
+            n_group=2,
+            topk_group=1,
+            num_experts_per_tok=2,
+            moe_intermediate_size=32,
+            first_k_dense_replace=1,
+            routed_scaling_factor=1.5,
+        ),
+        "qwen3_next": lambda: tf.Qwen3NextConfig(**hybrid_moe, **rope(partial_rotary_factor=0.25)),
+        "qwen3_5": lambda: qwen35(tf.Qwen3_5Config, hybrid),
+        "qwen3_5_moe": lambda: qwen35(tf.Qwen3_5MoeConfig, hybrid_moe),
+        "qwen2_5_omni": lambda: tf.Qwen2_5OmniThinkerConfig(
+            text_config=dict(gqa, **rope(mrope_section=[2, 3, 3])),
+            audio_config=ear,
+            vision_config=dict(tower, fullatt_block_indexes=[1], window_size=56),
+            **omni_ids,
+        ),
+        "qwen3_omni": lambda: tf.Qwen3OmniMoeThinkerConfig(
+            text_config=dict(wide, **moe, **rope(mrope_section=[6, 5, 5], mrope_interleaved=True))
+            | {"num_hidden_layers": 3},
+            audio_config=dict(ear, downsample_hidden_size=8, n_window_infer=200),
+            vision_config=dict(tower, num_position_embeddings=16, deepstack_visual_indexes=[0, 1]),
+            position_id_per_seconds=13,
+            **omni_ids,
+        ),
+    }[family]()
+
+
+OMNI = ["qwen2_5_omni", "qwen3_omni"]
+VISION = ["qwen3_5", "qwen3_5_moe", *OMNI]
+MTP = ["deepseek_v3", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+
+
+@torch.no_grad()
+def randomize(model, gain=1.0):
+    """Give every layer unit-scale output, and every parameter a value that matters.
+
+    Each tensor is seeded by its name, so the result does not depend on transformers' own init.
+    """
+    for name, p in model.state_dict().items():
+        owner, _, leaf = name.rpartition(".")
+        module = model.get_submodule(owner)
+        kind = type(module).__name__
+        noise = torch.randn(
+            p.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        )
+        if leaf == "A_log":  # the default forgets the recurrent state within a token or two
+            p.copy_(torch.linspace(0.02, 0.2, len(p)).log())
+        elif leaf == "dt_bias":
+            p.copy_(0.3 * noise - 1)
+        elif leaf == "sinks":
+            p.copy_(noise + 1)
+        elif "bias" in leaf:
+            p.copy_(0.1 * noise)
+        elif (
+            "Norm" in kind
+        ):  # transformers starts these at 1, or at 0 where it computes (1 + weight)
+            p.copy_(p.mean().round() + 0.2 * noise)
+        elif isinstance(module, torch.nn.Embedding):
+            p.copy_(noise / float(getattr(module, "embed_scale", 1.0)))
+        elif kind in ("Conv1D", "GptOssExperts"):  # stored as [..., in, out]
+            p.copy_(gain * noise / math.sqrt(p.shape[-2]))
+        else:
+            fan_in = p[0].numel() if kind.startswith("Conv") else p.shape[-1]
+            stem = (
+                2.5 if "audio_tower.conv" in name else 1
+            )  # or the audio drowns in the position embedding
+            p.copy_(gain * stem * noise / math.sqrt(fan_in))
+    return model
+
+
+def build(family, tok, init=randomize):
+    auto = tf.AutoModelForImageTextToText if family in VISION else tf.AutoModelForCausalLM
+    return init(auto.from_config(make_config(family, tok))).eval()
+
+
+def mtp_weights(family, saved, layers):
+    """An MTP head under the real checkpoints' key names; `save_pretrained` never writes one.
+
+    A purely random head would have all its drafts rejected. This one passes the token embedding
+    through a copy of the last layer, so it agrees with the model some of the time.
+    """
+    gen = torch.Generator().manual_seed(0)
+    last = f"layers.{layers - 1}."
+    block = {k.split(last)[1]: v.clone() for k, v in saved.items() if last in k}
+    proj = torch.cat(
+        [2 * torch.eye(HIDDEN), 0.3 * torch.randn(HIDDEN, HIDDEN, generator=gen) / HIDDEN**0.5],
+        dim=1,
+    )
+    final = next(v for k, v in saved.items() if k.endswith("model.norm.weight")).clone()
+    enorm, hnorm = (
+        final.mean().round() + 0.1 * torch.randn(HIDDEN, generator=gen) for _ in range(2)
+    )
+    if family == "deepseek_v3":
+        block |= {
+            "enorm.weight": enorm,
+            "hnorm.weight": hnorm,
+            "eh_proj.weight": proj,
+            "shared_head.norm.weight": final,
+            "shared_head.head.weight": saved["lm_head.weight"].clone(),
+            "embed_tokens.weight": saved["model.embed_tokens.weight"].clone(),
+        }
+        return {f"model.layers.{layers}.{k}": v for k, v in block.items()}
+    return {f"mtp.layers.0.{k}": v for k, v in block.items()} | {
+        "mtp.pre_fc_norm_embedding.weight": enorm,
+        "mtp.pre_fc_norm_hidden.weight": hnorm,
+        "mtp.fc.weight": proj,
+        "mtp.norm.weight": final,
+    }
+
+
+def save_processor(family, out):
+    """Written as plain JSON, because building the video processor object needs torchvision."""
+    patch = 14 if family == "qwen2_5_omni" else 16
+    pixels = {
+        "patch_size": patch,
+        "merge_size": 2,
+        "temporal_patch_size": 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "size": {"shortest_edge": (2 * patch) ** 2 * 4, "longest_edge": (2 * patch) ** 2 * 64},
+    }
+    config = {
+        "processor_class": {
+            "qwen2_5_omni": "Qwen2_5OmniProcessor",
+            "qwen3_omni": "Qwen3OmniMoeProcessor",
+        }.get(family, "Qwen3VLProcessor"),
+        "image_processor": dict(pixels, image_processor_type="Qwen2VLImageProcessor"),
+        "video_processor": dict(
+            pixels, video_processor_type=f"Qwen{2 if family in OMNI else 3}VLVideoProcessor"
+        ),
+    }
+    if family in OMNI:
+        config["feature_extractor"] = tf.WhisperFeatureExtractor(
+            feature_size=128, return_attention_mask=True
+        ).to_dict()
+    (out / "processor_config.json").write_text(json.dumps(config, indent=1))
+
+
+def save(family, out, dtype=torch.float32):
+    tok = make_tokenizer()
+    model = build(family, tok).to(dtype)
+    model.generation_config.eos_token_id = tok.eos_token_id
+    model.generation_config.pad_token_id = tok.pad_token_id
+    model.save_pretrained(out)
+    tok.save_pretrained(out)
+    weights = load_file(out / "model.safetensors")
+    if family in MTP:
+        weights |= mtp_weights(family, weights, model.config.get_text_config().num_hidden_layers)
+    if family in OMNI:  # real checkpoints wrap the thinker in a thinker + talker model
+        weights = {"thinker." + k.removeprefix("thinker."): v for k, v in weights.items()}
+        whole = tf.Qwen2_5OmniConfig if family == "qwen2_5_omni" else tf.Qwen3OmniMoeConfig
+        name = whole.__name__.replace("Config", "ForConditionalGeneration")
+        whole(
+            thinker_config=model.config.to_dict(), enable_audio_output=False, architectures=[name]
+        ).save_pretrained(out)
+    save_file(
+        {k: v.to(dtype, copy=True) for k, v in weights.items()},
+        out / "model.safetensors",
+        metadata={"format": "pt"},
+    )
+    if family in VISION:
+        save_processor(family, out)
+    return out
+
+
+def load(path, **kwargs):
+    """The model that generates text, through the Auto classes; for an Omni checkpoint, its thinker."""
+    config = tf.AutoConfig.from_pretrained(path)
+    if hasattr(config, "thinker_config"):
+        return tf.AutoModelForImageTextToText.from_pretrained(
+            path, config=config.thinker_config, **kwargs
+        )
+    auto = (
+        tf.AutoModelForImageTextToText
+        if hasattr(config, "vision_config")
+        else tf.AutoModelForCausalLM
+    )
+    return auto.from_pretrained(path, **kwargs)

@@ -1,0 +1,211 @@
+import http.server
+import json
+import socket
+import threading
+
+import huggingface_hub
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from helpers import REAL_MODEL, greedy, reply
+from microengine import Engine, InvalidInputError, ModelLoadError
+from microengine.worker import memory
+from tiny_checkpoints import edit_json
+
+
+def assert_refused(model, cause, **options):
+    with pytest.raises(ModelLoadError, match=cause) as raised:
+        Engine(model, **options)
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"model_type": "vit"}, "no causal language model for its model_type 'vit'"),
+        ({"model_type": None}, "model_type None"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        (
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            "rope_type is 'dynamic'",
+        ),
+        ({"hidden_size": "wide"}, "invalid config.json"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
+        ({"num_hidden_layers": 0}, "num_hidden_layers"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 100}, r"has shape \[128, 64\], but config.json implies \[100, 64\]"),
+        ({"eos_token_id": "x"}, "eos_token_id"),
+    ],
+)
+def test_configs_that_are_refused(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "generation_config.json", "tokenizer.json", "model.safetensors"]
+)
+@pytest.mark.parametrize("kept", [0, 0.01, 0.9])
+def test_a_truncated_file(folder, name, kept):
+    content = (folder / name).read_bytes()
+    (folder / name).write_bytes(content[: int(len(content) * kept)])
+    assert_refused(
+        folder,
+        {"tokenizer.json": "tokenizer", "model.safetensors": "model.safetensors is truncated"}.get(
+            name, name
+        ),
+    )
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file(folder, name):
+    (folder / name).unlink()
+    assert_refused(folder, f"has no {name}")
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("model.Q4.gguf", "GGUF"), ("pytorch_model.bin", "only pickled weights")]
+)
+def test_weights_in_another_format(folder, name, cause):
+    (folder / "model.safetensors").rename(folder / name)
+    assert_refused(folder, cause)
+
+
+def test_paths_that_are_not_a_model_folder(folder):
+    assert_refused(folder / "model.gguf", "GGUF")
+    assert_refused(folder / "model.safetensors", "give the folder")
+    assert_refused(folder / "absent", "neither a folder nor a hub name")
+
+
+def test_fp8_weights_that_the_config_does_not_declare(folder):
+    weights, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    save_file(weights | {name: weights[name].to(torch.float8_e4m3fn)}, folder / "model.safetensors")
+    assert_refused(folder, "FP8")
+
+
+def test_a_bad_generation_config(folder):
+    edit_json(folder / "generation_config.json", top_p=7)
+    assert_refused(folder, "generation_config.json: top_p=7")
+
+
+def test_configs_saved_by_a_windows_editor(folder, tiny):
+    for name, encoding in [("config.json", "utf-8-sig"), ("generation_config.json", "utf-16")]:
+        (folder / name).write_text((folder / name).read_text(), encoding=encoding, newline="\r\n")
+    assert reply(Engine(folder), "abc", greedy(5)) == reply(Engine(tiny()), "abc", greedy(5))
+
+
+def test_the_older_spelling_of_rope_scaling(folder, tiny):
+    config = json.loads((folder / "config.json").read_text())
+    del config["rope_parameters"]
+    scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"rope_theta": 100, "rope_scaling": scaling})
+    )
+    params = greedy(5, logprobs=0)
+    assert reply(Engine(folder), "abcdef", params) == reply(Engine(tiny("yarn")), "abcdef", params)
+
+
+def test_the_pool_follows_free_memory(tiny, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 4096 * 400)  # a block is 4096 bytes
+    assert Engine(tiny()).stats()["total_blocks"] == 200
+    monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
+    with pytest.raises(
+        InvalidInputError, match=r"weights take 0\.4 MiB, but cpu has 0\.1 MiB free"
+    ):
+        Engine(tiny())
+
+
+def test_a_downloaded_model_loads_with_no_network(real_engine, monkeypatch):
+    attempts = []
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: attempts.append(args))
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args))
+    huggingface_hub.close_session()
+    assert reply(Engine(REAL_MODEL), "Hello", greedy(2)) == reply(real_engine, "Hello", greedy(2))
+    assert not attempts
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub on loopback. `repos` maps a name to its files, or to the error code that the real hub sends."""
+    repos, downloads, commit = {}, [], "a" * 40
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")
+            files = repos.get("/".join(parts[1:3]), "RepoNotFound")
+            if isinstance(files, str):
+                return self.send(401, b"", {"X-Error-Code": files})
+            if parts[3] == "revision":
+                return self.send(
+                    200, json.dumps({"id": "/".join(parts[1:3]), "sha": commit}).encode()
+                )
+            if parts[3] == "tree":
+                entries = [
+                    {"type": "file", "path": name, "size": len(data), "oid": name}
+                    for name, data in files.items()
+                ]
+                return self.send(200, json.dumps(entries).encode())
+            downloads.append(parts[5])
+            self.send(
+                200,
+                files[parts[5]],
+                {"ETag": f'"{parts[5].encode().hex()[:40]:0<40}"', "X-Repo-Commit": commit},
+            )
+
+        do_HEAD = do_GET
+
+        def send(self, status, body, headers=None):
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *args):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            huggingface_hub.constants,
+            "HUGGINGFACE_CO_URL_TEMPLATE",
+            url + "/{repo_id}/resolve/{revision}/{filename}",
+        )
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield repos, downloads
+        server.shutdown()
+
+
+def files_of(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_hub_model_downloads_only_what_it_needs(hub, tiny):
+    repos, downloads = hub
+    repos["org/model"] = files_of(tiny(shard_size="100KB")) | {
+        "consolidated.safetensors": b"x",
+        "model.bin": b"x",
+    }
+    assert reply(Engine("org/model"), "abc", greedy(4)) == reply(Engine(tiny()), "abc", greedy(4))
+    assert not {"consolidated.safetensors", "model.bin"} & set(downloads)
+
+
+def test_hub_models_that_are_refused(hub, folder, monkeypatch):
+    repos, downloads = hub
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    repos |= {"org/gated": "GatedRepo", "org/awq": files_of(folder), "org/gguf": {"q4.gguf": b"x"}}
+    assert_refused("org/absent", "was not found")
+    assert_refused("org/gated", "is gated: accept its terms")
+    assert_refused("org/gguf", "GGUF")
+    assert_refused("org/awq", "AWQ")
+    assert "config.json" in downloads and "model.safetensors" not in downloads
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_refused("org/absent", "could not be downloaded.*[Oo]ffline")

@@ -1,0 +1,208 @@
+"""Graphs, overlap and the memory profile: on the CPU, and with `--gpu` on a card."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+
+import microengine
+from helpers import PLAIN, greedy, is_idle, random_prompts, replies, reply
+from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
+from microengine.cli.main import main
+from microengine.worker import memory
+from microengine.worker.graphs import Graphs
+from microengine_kernels import cuda
+
+SEEDED = SamplingParams(max_tokens=30, seed=1, allowed_token_ids=range(60, 72))
+PARAMS = [
+    SEEDED.replace(stop_token_ids=[61], min_tokens=4),
+    SEEDED.replace(frequency_penalty=1, repetition_penalty=1.3, logit_bias={62: 1}, top_p=0.9),
+    SEEDED.replace(stop="a", presence_penalty=-1, logprobs=2),
+    greedy(30, repetition_penalty=1.5, prompt_logprobs=1),
+    SEEDED.replace(max_tokens=1),
+    SEEDED.replace(
+        max_tokens=8, allowed_token_ids=None, structured_outputs={"regex": "[a-f]{2}(x|yz)+"}
+    ),
+    SEEDED.replace(max_tokens=8, bad_words=["ab", "cd"]),
+    SEEDED.replace(seed=2, frequency_penalty=2, top_k=3),
+]
+PROMPTS = [
+    random.Random(length).choices(range(60, 64), k=length) for length in (9, 20, 3, 14, 8, 5, 1, 17)
+]
+TIGHT = {"block_size": 4, "num_kv_blocks": 24, "max_num_batched_tokens": 11}
+
+
+def with_aborts(engine):
+    """The replies, while other requests come and are aborted at every stage."""
+    core, rng, doomed = engine._core, random.Random(0), []
+    step = core.step
+
+    def disturbed():
+        if rng.random() < 0.3:
+            doomed.extend(core.inputs.requests(rng.choice(PROMPTS), PARAMS[1]))
+            core.submit(doomed[-1], lambda delta: None)
+        if doomed and rng.random() < 0.3:
+            core.abort([doomed.pop(rng.randrange(len(doomed)))])
+        return step()
+
+    core.step = disturbed
+    outputs = replies(engine, PROMPTS, PARAMS)
+    core.abort(doomed)
+    return outputs
+
+
+@pytest.mark.parametrize("limits", [{}, TIGHT, {"max_num_seqs": 3}])
+@pytest.mark.parametrize("mode", ["overlap", "graphs", "both", "graphs with drafts"])
+def test_the_cpu_gives_the_plain_loops_replies(tiny, monkeypatch, mode, limits):
+    expected, replays = replies(Engine(tiny(), **PLAIN), PROMPTS, PARAMS), []
+    if (
+        mode != "overlap"
+    ):  # a "graph" that, like a real one, sees only the tensors that it was recorded on
+        monkeypatch.setattr(
+            cuda, "graph_recorder", lambda device: lambda work: lambda: replays.append(work())
+        )
+    speculation = {"num_speculative_tokens": 3} if "drafts" in mode else {"speculation": "off"}
+    with Engine(tiny(), **speculation, **limits) as engine:
+        engine._core.overlaps = mode in ("overlap", "both")
+        assert with_aborts(engine) == expected and is_idle(engine)
+        stats = engine.stats()
+    assert len(replays) == (mode != "overlap") * (
+        stats["steps"]["DECODE_ONLY"] + stats["steps"]["SPEC_DECODE"]
+    )
+    assert bool(stats["preemptions"]) == (limits is TIGHT) and bool(stats["accepted_tokens"]) == (
+        "drafts" in mode
+    )
+
+
+def test_a_step_is_launched_before_the_last_is_seen_unless_a_request_reads_its_tokens(tiny):
+    for params, in_flight in ((greedy(9), 1), (greedy(9, bad_words=["ab"]), 0)):
+        core = Engine(tiny(), speculation="off")._core
+        core.overlaps, deltas = True, []
+        core.submit(core.inputs.requests([1, 2], params)[0], deltas.append)
+        for _ in range(4):
+            core.step()
+        assert len(deltas) == 4 - in_flight
+
+
+def test_a_row_that_fails_in_flight_harms_no_other(tiny, monkeypatch):
+    with Engine(tiny(), speculation="off") as engine:
+        expected, core = reply(engine, [2], greedy(6)), engine._core
+        core.overlaps, forward = True, core.runner.forward
+
+        def spoil_the_first_row(batch):
+            logits = forward(batch)
+            if len(logits) == 2 and batch.positions[0] == 2:
+                logits[0] = torch.nan
+            return logits
+
+        monkeypatch.setattr(core.runner, "forward", spoil_the_first_row)
+        failed, other = replies(engine, [[1], [2]], greedy(6))
+        assert (failed.finish_reason, len(failed.token_ids), other) == (
+            "error",
+            2,
+            expected,
+        ) and is_idle(engine)
+
+
+def test_padding_touches_only_the_spare_block_and_enforce_eager_turns_it_off(tiny, monkeypatch):
+    monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
+    batches, replay = [], Graphs.replay
+    monkeypatch.setattr(
+        Graphs, "replay", lambda self, batch: batches.append(batch) or replay(self, batch)
+    )
+    for eager, size in ((True, 5), (False, 8)):
+        Engine(tiny(), num_kv_blocks=20, enforce_eager=eager, **PLAIN).generate(
+            random_prompts([3] * 5), greedy(2)
+        )
+        paging = batches[-1].attention
+        assert (
+            (paging.slot_mapping[5:] // 16).tolist()
+            == paging.block_tables[5:, 0].tolist()
+            == [20] * (size - 5)
+        )
+
+
+def test_the_pool_is_what_the_profile_leaves(monkeypatch):
+    def blocks(free_at_start, free_now, kept_back=0, **options):
+        monkeypatch.setattr(
+            memory, "device_memory", lambda device: memory.DeviceMemory(free_now << 20, 1000 << 20)
+        )
+        at_start = memory.DeviceMemory(free_at_start << 20, 1000 << 20)
+        return memory.count_kv_blocks(
+            EngineConfig(**options), torch.device("meta"), 1 << 20, 4096, at_start, kept_back << 20
+        )
+
+    assert blocks(1000, 700) == 600
+    assert blocks(1000, 700, gpu_memory_utilization=0.5) == 200
+    assert blocks(1000, 700, kept_back=50) == 550  # for media encoders
+    assert blocks(500, 200) == 180  # another program holds half
+    with pytest.raises(InvalidInputError, match=r"take 300\.0 MiB.*lower max_num_batched_tokens"):
+        blocks(1000, 700, gpu_memory_utilization=0.3)
+
+
+def test_memory_errors_at_start_up(tiny, monkeypatch):
+    with pytest.raises(InvalidInputError, match="gpu_memory_utilization has no effect on cpu"):
+        Engine(tiny(), gpu_memory_utilization=0.5)
+
+    def no_memory(work):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(cuda, "graph_recorder", lambda device: no_memory)
+    with pytest.raises(
+        InvalidInputError, match="ran out of memory at start-up: lower max_num_batched_tokens"
+    ):
+        Engine(tiny())
+
+
+def test_only_the_cuda_backend_calls_torch_cuda():
+    backend = Path(cuda.__file__).parent
+    sources = [*Path(microengine.__file__).parent.rglob("*.py"), *backend.parent.glob("*.py")]
+    assert [path.name for path in sources if "torch.cuda" in path.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [[], ["--cpu-kernels", "reference"], pytest.param(["--device", "cuda"], marks=pytest.mark.gpu)],
+)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_doctor(capsys, flags, dtype):
+    assert main(["doctor", "--dtype", dtype, *flags]) == 0
+    assert sum(line.startswith("ok ") for line in capsys.readouterr().out.splitlines()) == 10
+
+
+def test_doctor_finds_a_wrong_op(capsys, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.relu)
+    assert main(["doctor"]) == 1
+    assert [
+        line.split()[1] for line in capsys.readouterr().out.splitlines() if "WRONG" in line
+    ] == ["SiLU"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["odd_sizes", "mistral", "qwen3"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"enforce_eager": True}, {"sampler_device": "cpu"}, {"num_speculative_tokens": 3}],
+)
+def test_a_card_gives_the_cpus_tokens(tiny, family, options):
+    expected = replies(
+        Engine(tiny(family), device="cpu", dtype="float32", **PLAIN), PROMPTS, PARAMS
+    )
+    last_card = f"cuda:{torch.cuda.device_count() - 1}"
+    with Engine(tiny(family), device=last_card, dtype="float32", **options, **TIGHT) as engine:
+        assert [output.token_ids for output in with_aborts(engine)] == [
+            output.token_ids for output in expected
+        ]
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+def test_a_step_on_a_card_has_no_hidden_wait(tiny):
+    with Engine(tiny(dtype=torch.bfloat16), gpu_memory_utilization=0.2) as engine:
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            outputs = replies(engine, PROMPTS, PARAMS)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert [output.error for output in outputs] == [None] * len(PROMPTS)

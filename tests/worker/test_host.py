@@ -1,0 +1,64 @@
+import psutil
+import pytest
+
+from microengine.worker import host
+
+MIB = 2**20
+
+
+def machine(root, groups, files):
+    for name, content in {"../../../proc/self/cgroup": groups, **files}.items():
+        path = (root / "sys/fs/cgroup" / name).resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{content}\n")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"memory.max": 90 * MIB, "memory.current": 40 * MIB}),
+        (
+            "0::/pod/app",
+            {"pod/app/memory.max": "max", "pod/app/memory.current": MIB, "pod/memory.max": 60 * MIB}
+            | {
+                "pod/memory.current": 30 * MIB,
+                "pod/memory.stat": f"anon 5\ninactive_file {15 * MIB}\nactive_file {5 * MIB}",
+            },
+        ),
+        (
+            "4:memory:/docker/1\n0::/",
+            {"memory/memory.limit_in_bytes": 70 * MIB, "memory/memory.usage_in_bytes": 20 * MIB},
+        ),
+    ],
+)
+def test_cgroup_memory_limits(tmp_path, groups, files):
+    assert host.available_memory(machine(tmp_path, groups, files)) == 50 * MIB
+
+
+def test_no_cgroup_means_the_machines_memory(tmp_path):
+    assert host.available_memory(tmp_path) == pytest.approx(
+        psutil.virtual_memory().available, rel=0.1
+    )
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "allowed", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16, 8),
+        ("0::/", {"cpu.max": "max 100000"}, 3, 3),
+        ("0::/a", {"a/cpu.max": "250000 100000"}, 16, 2),
+        ("0::/a", {"cpu.max": "50000 100000"}, 16, 1),
+        (
+            "1:cpu,cpuacct:/",
+            {"cpu,cpuacct/cpu.cfs_quota_us": 400000, "cpu,cpuacct/cpu.cfs_period_us": 100000},
+            16,
+            4,
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 16, 8),
+    ],
+)
+def test_cores_follow_affinity_and_quota(tmp_path, monkeypatch, groups, files, allowed, cores):
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(allowed), raising=False)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
+    assert host.usable_cores(machine(tmp_path, groups, files)) == cores
