@@ -1,3 +1,5 @@
+"""Weights as int8: the rounding, the C++ kernels, and whole models on every backend."""
+
 import pytest
 import torch
 
@@ -15,9 +17,8 @@ def test_each_weight_is_within_half_a_step():
     weight = torch.randn(2100, 33, generator=torch.Generator().manual_seed(0)).bfloat16()
     weight[7] = 0
     values, scales = quantize(weight)
-    assert (
-        (dequantize(values, scales, torch.float32) - weight).abs() <= scales[:, None] * 0.5001
-    ).all()
+    error = (dequantize(values, scales, torch.float32) - weight).abs()
+    assert (error <= scales[:, None] * 0.5001).all()
     assert values.abs().amax(1).tolist() == [127] * 7 + [0] + [127] * 2092
 
 
@@ -28,23 +29,20 @@ def test_each_weight_is_within_half_a_step():
 @pytest.mark.parametrize("gated", [False, True])
 def test_linear_matches_the_dequantising_reference(kernels, count, inputs, outputs, gated):
     torch.manual_seed(0)
-    x, bias, norm = (
-        torch.randn(count, inputs),
-        torch.randn(outputs * (1 + gated)),
-        Norm(torch.rand(inputs) + 0.5, 1e-5),
-    )
-    parts = [torch.randn(outputs, inputs) / inputs**0.5 for _ in range(1 + gated)]
+    num_parts = 2 if gated else 1
+    x = torch.randn(count, inputs)
+    bias = torch.randn(outputs * num_parts)
+    norm = Norm(torch.rand(inputs) + 0.5, 1e-5)
+    parts = [torch.randn(outputs, inputs) / inputs**0.5 for _ in range(num_parts)]
 
     def run(backend):
-        table, matrix = backend.pack([x]), backend.pack(parts, bias, gated=gated)
-        return backend.compile(lambda ops: ops.linear(ops.embed(table), matrix, norm=norm))(
-            rows(count)
-        )
+        table = backend.pack([x])
+        matrix = backend.pack(parts, bias, gated=gated)
+        forward = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix, norm=norm))
+        return forward(rows(count))
 
-    ours, theirs = (
-        select_backend(HOST, CpuKernels(kernels, 2), int8=True),
-        ReferenceBackend(HOST, int8=True),
-    )
+    ours = select_backend(HOST, CpuKernels(kernels, 2), int8=True)
+    theirs = ReferenceBackend(HOST, int8=True)
     torch.testing.assert_close(run(ours), run(theirs), atol=2e-3, rtol=1e-3)
 
 
@@ -58,10 +56,8 @@ def test_sums_cannot_overflow_and_nan_stays_in_its_row(kernels):
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_scheduling_changes_nothing(tiny, kernels):
-    prompts, fixed = (
-        random_prompts([240, 5, 1, 17, 30, 16, 300, 33]),
-        {"cpu_kernels": kernels, "quantization": "int8"},
-    )
+    prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
+    fixed = {"cpu_kernels": kernels, "quantization": "int8"}
     model = tiny("odd_sizes", torch.bfloat16)
     assert_equal_under_every_schedule(
         model, prompts, mixed_params(8, 50), 23, lambda turn: [1 + turn % 2], **fixed
@@ -76,18 +72,12 @@ def test_every_path_and_backend_stays_near_the_unquantised_model(
     model = tiny("qwen2") if name == "native" else family(name)
 
     def logprobs(**options):
-        (result,) = Engine(model, dtype="float32", **options).generate(
-            random_prompts([30]), greedy(1, prompt_logprobs=0)
-        )
+        engine = Engine(model, dtype="float32", **options)
+        (result,) = engine.generate(random_prompts([30]), greedy(1, prompt_logprobs=0))
         return torch.tensor([entry.logprob for entry in result.prompt_logprobs[1:]])
 
     exact = logprobs()
     if kernels == "triton":
         request.getfixturevalue("interpreted_triton")
-    assert (
-        1e-3
-        < (logprobs(quantization="int8", cpu_kernels=kernels.replace("triton", "auto")) - exact)
-        .abs()
-        .median()
-        < 0.05
-    )
+    quantised = logprobs(quantization="int8", cpu_kernels=kernels.replace("triton", "auto"))
+    assert 1e-3 < (quantised - exact).abs().median() < 0.05

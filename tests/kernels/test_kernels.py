@@ -14,6 +14,9 @@ from microengine_kernels import CpuKernels, Norm, select_backend
 CPU = torch.device("cpu")
 REFERENCE = select_backend(CPU, None)
 
+# These instruction sets round what multiplies a bfloat16 weight to 16 bits.
+BFLOAT16_TOLERANCES = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3}
+
 
 @pytest.fixture(params=INSTRUCTION_SETS)
 def backend(request):
@@ -37,10 +40,10 @@ def test_the_extension_is_built_for_every_set_that_the_cpu_has():
 )
 @pytest.mark.parametrize("fused", ["nothing", "norm and bias", "gate", "residual"])
 def test_linear(backend, dtype, count, inputs, outputs, fused):
-    x, residual = torch.randn(count, inputs), torch.randn(count, outputs)
-    parts = [
-        (torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(1 + (fused == "gate"))
-    ]
+    x = torch.randn(count, inputs)
+    residual = torch.randn(count, outputs)
+    num_parts = 2 if fused == "gate" else 1
+    parts = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(num_parts)]
     bias = None if fused == "nothing" else torch.randn(outputs * len(parts))
     norm = Norm(torch.rand(inputs) + 0.5, 1e-5) if fused == "norm and bias" else None
 
@@ -53,10 +56,9 @@ def test_linear(backend, dtype, count, inputs, outputs, fused):
 
         return backend.compile(forward)(rows(count))
 
-    rounding = (
-        {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3} if dtype == torch.bfloat16 else {}
-    )
-    tolerance = rounding.get(backend.name, 2e-5)
+    tolerance = 2e-5
+    if dtype == torch.bfloat16:
+        tolerance = BFLOAT16_TOLERANCES.get(backend.name, tolerance)
     expected = run(REFERENCE, [part.float() for part in parts])
     torch.testing.assert_close(run(backend, parts), expected, atol=tolerance, rtol=tolerance)
 
@@ -66,16 +68,20 @@ def test_the_largest_sums_do_not_overflow(backend, inputs):
     """Each row lies along its channel, at lengths that sweep a power of two."""
     shapes = torch.cat([torch.ones(40, inputs), -torch.rand(40, inputs), torch.zeros(1, inputs)])
     x = (shapes * torch.linspace(1, 4, 81)[:, None]).bfloat16()
-    table, matrix = backend.pack([x.float()]), backend.pack([x])
+    table = backend.pack([x.float()])
+    matrix = backend.pack([x])
     sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(81))
     torch.testing.assert_close(sums, x.float() @ x.float().T, atol=0, rtol=1e-2)
 
 
 @pytest.mark.parametrize("broken", [torch.nan, torch.inf])
 def test_a_broken_weight_or_input_shows_in_its_own_outputs(backend, broken):
-    x, weight = torch.ones(3, 40), torch.ones(3, 40, dtype=torch.bfloat16)
-    x[1, 5] = weight[2, 7] = broken
-    table, matrix = backend.pack([x]), backend.pack([weight])
+    x = torch.ones(3, 40)
+    weight = torch.ones(3, 40, dtype=torch.bfloat16)
+    x[1, 5] = broken
+    weight[2, 7] = broken
+    table = backend.pack([x])
+    matrix = backend.pack([weight])
     sums = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix))(rows(3))
     assert torch.equal(sums.isfinite(), (x @ weight.float().T).isfinite())
 
@@ -90,9 +96,11 @@ def test_every_sixteen_bit_value_widens_exactly(backend, dtype):
 def attend(backend, cache, qkv, batch, head_dim, **options):
     frequencies = 100.0 ** -torch.linspace(0, 1, head_dim // 2)
     table = backend.pack([qkv])
-    return backend.compile(
-        lambda ops: ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, **options)
-    )(batch)
+
+    def forward(ops):
+        return ops.attention(ops.embed(table), ops.rotary(frequencies, 1.1), cache, **options)
+
+    return backend.compile(forward)(batch)
 
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.float16, torch.bfloat16])
@@ -113,7 +121,8 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
     per_sequence = 600 // block_size + 1
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
-    ours, theirs = backend.new_cache(*shape), REFERENCE.new_cache(*shape)
+    ours = backend.new_cache(*shape)
+    theirs = REFERENCE.new_cache(*shape)
     ours.memory.fill_(torch.nan)
     theirs.fill_(torch.nan)
     norms = Norm(torch.rand(head_dim) + 0.5, 1e-6), Norm(torch.rand(head_dim) + 0.5, 1e-6)
@@ -128,9 +137,8 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
         batch = batch_of([(tables[seq], start, end) for seq, start, end in spans], block_size)
         qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * head_dim)
         expected = attend(REFERENCE, theirs, qkv, batch, head_dim, **options)
-        torch.testing.assert_close(
-            attend(backend, ours, qkv, batch, head_dim, **options), expected, atol=tolerance, rtol=0
-        )
+        actual = attend(backend, ours, qkv, batch, head_dim, **options)
+        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 def test_the_float16_cache_rounds_to_nearest_even_and_saturates(backend):
@@ -141,9 +149,8 @@ def test_the_float16_cache_rounds_to_nearest_even_and_saturates(backend):
     # A sequence of one token attends to that token alone, so the output is the cached value.
     batch = batch_of([([block], 0, 1) for block in range(len(values))], 2)
     qkv = torch.cat([torch.zeros(len(values), 1024), values], dim=1)
-    cached = attend(
-        backend, backend.new_cache(len(values), 2, 1, 512, torch.float16), qkv, batch, 512
-    )
+    cache = backend.new_cache(len(values), 2, 1, 512, torch.float16)
+    cached = attend(backend, cache, qkv, batch, 512)
     assert torch.equal(cached, values.clamp(-65504, 65504).half().float())
 
 
@@ -158,7 +165,9 @@ def test_an_index_out_of_range_is_an_exception(backend):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_can_run_the_kernels(backend):
     table = backend.pack([torch.ones(40, 8)])
-    run, batch = backend.compile(lambda ops: ops.embed(table)), rows(40)
-    if (child := os.fork()) == 0:
+    run = backend.compile(lambda ops: ops.embed(table))
+    batch = rows(40)
+    child = os.fork()
+    if child == 0:
         os._exit(run(batch).tolist() != [[1.0] * 8] * 40)
     assert os.waitpid(child, 0)[1] == 0
