@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(microengine_kernels LANGUAGES CXX)
 
+# The source also uses vector types and designated initializers, which GCC and Clang add to C++17.
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,113 +1,174 @@
-// The packed weight layout, and the embedding lookup that reads it.
+// The packed layout of a weight matrix.
 #pragma once
 
-#include "op.h"
+#include "products.h"
+#include "vector_math.h"
 
 namespace ISA {
 
 constexpr int kPanel = 2 * kLanes;  // output channels that are stored and computed together
-constexpr int kDepthPadding = 32;
+constexpr int kSliceInputs = 2;     // inputs that are stored and computed together
+constexpr int kDepthPadding = 32;   // the inputs are padded with zeros to a multiple of this
 
 // A core reads memory about a third faster from eight places at once than from one.
 constexpr int kStreams = 8;
 
-// Output channels lie across the lanes, so each sum walks its inputs in order. A step is two inputs of one panel:
-// [input][channel], or [channel][input] in bfloat16 and int8. Steps are dealt in turn to kStreams streams, each
-// of which is [panel][step], zero-padded.
+// Weights of type W are multiplied as 16-bit integers where this is true, and else as floats.
+template <class W>
+constexpr bool kIntegerSums =
+    std::is_same_v<W, int8_t> || (kBFloatAsIntegers && std::is_same_v<W, BFloat>);
+
+// A matrix is a view of weights that are packed in the order in which the kernels read them.
+//
+// The output channels are cut into panels. A panel's channels lie across the lanes of two vectors,
+// so each sum walks its inputs in order. A slice is two inputs of one panel, stored as
+// [input][channel], or as [channel][input] in bfloat16 and int8. A panel's slices are dealt in turn
+// to kStreams streams, and a round is one slice from each stream. A stream is [panel][round],
+// padded with zeros.
+//
 // A gated matrix has gate channels in each panel's first vector and up channels in its second.
 struct Matrix {
-  void* data;
+  void* data = nullptr;
   DType dtype;
-  int outputs, inputs;
-  bool gated;
+  int outputs;  // half the number of channels, if the matrix is gated
+  int inputs;
+  bool gated = false;
   float* scales = nullptr;  // by column, what 1 stands for in integer sums
 
+  // Calls body with a value of the weights' type.
   template <class Body>
   INLINE void with_type(Body body) const {
-    if (dtype == DType::int8) body(int8_t{});
-    else with_dtype(dtype, body);
+    if (dtype == DType::int8) {
+      body(int8_t{});
+    } else {
+      with_dtype(dtype, body);
+    }
   }
 
-  int depth() const { return round_up(inputs, kDepthPadding); }
-  int outputs_per_panel() const { return gated ? kLanes : kPanel; }
-  int panels() const { return ceil_div(outputs, outputs_per_panel()); }
-  bool integer_sums() const { return dtype == DType::int8 || (kBFloatAsIntegers && dtype == DType::bfloat16); }
-  int step_bytes() const { return 2 * kPanel * (dtype == DType::float32 ? 4 : dtype == DType::int8 ? 1 : 2); }
-  int64_t panel_bytes() const { return int64_t(depth() / 2 / kStreams) * step_bytes(); }  // in each stream
-  // Streams start an eighth of a page apart, which keeps them out of each other's cache sets.
-  int64_t stream_bytes() const { return (panels() * panel_bytes() + 4095 - 512) / 4096 * 4096 + 512; }
-  int64_t bytes() const { return kStreams * stream_bytes(); }
-  char* panel(int index) const { return static_cast<char*>(data) + index * panel_bytes(); }
+  // Tells whether the weights are multiplied as integers, in which case they need `scales`.
+  bool integer_sums() const {
+    return dtype == DType::int8 || (kBFloatAsIntegers && dtype == DType::bfloat16);
+  }
 
-  // Where a channel is stored. A gated matrix counts its gate channels first, then its up channels.
+  // Returns the number of inputs, with their padding.
+  int depth() const {
+    return round_up(inputs, kDepthPadding);
+  }
+
+  // Returns the number of rounds in each panel.
+  int num_rounds() const {
+    return depth() / kSliceInputs / kStreams;
+  }
+
+  // Returns the number of panels. A gated panel gives one vector of outputs, and not two.
+  int num_panels() const {
+    return ceil_div(outputs, gated ? kLanes : kPanel);
+  }
+
+  // Returns the size of one slice.
+  int slice_bytes() const {
+    return kSliceInputs * kPanel * element_bytes(dtype);
+  }
+
+  // Returns the size of the part of a panel that lies in one stream.
+  int64_t panel_bytes() const {
+    return int64_t(num_rounds()) * slice_bytes();
+  }
+
+  // Returns the distance between streams. They start an eighth of a page apart, which keeps them
+  // out of each other's cache sets.
+  int64_t stream_bytes() const {
+    constexpr int kPage = 4096;
+    constexpr int kStagger = kPage / kStreams;
+    const int64_t pages = (num_panels() * panel_bytes() - kStagger + kPage - 1) / kPage;
+    return pages * kPage + kStagger;
+  }
+
+  // Returns the size of the memory that `data` must point to.
+  int64_t bytes() const {
+    return kStreams * stream_bytes();
+  }
+
+  // Returns where a panel starts in the first stream.
+  char* panel(int index) const {
+    return static_cast<char*>(data) + index * panel_bytes();
+  }
+
+  // Returns the column that stores a channel. A gated matrix counts its gate channels first, then
+  // its up channels.
   int column(int channel) const {
-    if (!gated) return channel;
+    if (!gated) {
+      return channel;
+    }
     const int output = channel % outputs;
-    return output / kLanes * kPanel + channel / outputs * kLanes + output % kLanes;
+    const int vector = channel / outputs;
+    return output / kLanes * kPanel + vector * kLanes + output % kLanes;
   }
 
-  // Calls visit(input, weight) for each weight of a column.
+  // Calls visit(input, weight) with a reference to each weight of a column.
   template <class W, class Visit>
-  INLINE void walk(int column, Visit visit) const {
-    constexpr bool paired = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t>;
-    W* first = reinterpret_cast<W*>(panel(column / kPanel)) + column % kPanel * (paired ? 2 : 1);
-    const int64_t stream = stream_bytes() / sizeof(W);
-    const auto round = [&](int start, int count) __attribute__((always_inline)) {
-      UNROLL for (int i = 0; i < count; i++) visit(start + i, first[i / 2 * stream + i % 2 * (paired ? 1 : kPanel)]);
+  INLINE void for_each_weight(int column, Visit visit) const {
+    constexpr bool kPaired = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t>;
+    constexpr int kColumnStride = kPaired ? kSliceInputs : 1;
+    constexpr int kInputStride = kPaired ? 1 : kPanel;
+    constexpr int kRoundInputs = kSliceInputs * kStreams;
+
+    W* round = reinterpret_cast<W*>(panel(column / kPanel)) + column % kPanel * kColumnStride;
+    const int64_t stream_stride = stream_bytes() / sizeof(W);
+    const auto visit_round = [&](int first_input, int count) ALWAYS_INLINE {
+      UNROLL
+      for (int i = 0; i < count; i++) {
+        const int stream = i / kSliceInputs;
+        visit(first_input + i, round[stream * stream_stride + i % kSliceInputs * kInputStride]);
+      }
     };
+
+    const int last_whole_round = inputs - kRoundInputs;
     int input = 0;
-    for (const int end = inputs - 2 * kStreams; input <= end; input += 2 * kStreams, first += 2 * kPanel) round(input, 2 * kStreams);
-    round(input, inputs - input);
+    for (; input <= last_whole_round; input += kRoundInputs) {
+      visit_round(input, kRoundInputs);
+      round += kSliceInputs * kPanel;
+    }
+    visit_round(input, inputs - input);
   }
 
-  // Takes `count` rows of a row-major [channels, inputs] tensor.
+  // Packs `count` rows of a row-major [channels, inputs] tensor, as the channels from
+  // `first_channel` on.
   void fill(int first_channel, const void* rows, int count) const {
     with_type([&](auto element) {
-      using W = decltype(element);
-      const W* source = static_cast<const W*>(rows);
-      for (int row = 0; row < count; row++, source += inputs) {
-        const int to = column(first_channel + row);
-        walk<W>(to, [source](int input, W& weight) { weight = source[input]; });
-        if constexpr (kBFloatAsIntegers && std::is_same_v<W, BFloat>) scales[to] = unit_of(source);
-      }
+      fill_as(first_channel, static_cast<const decltype(element)*>(rows), count);
     });
   }
 
-  // The channel is under 2^15 units long. As a power of two, the unit leaves all but its smallest weights exact.
+ private:
+  // Does the work of `fill`, for weights of type W.
+  template <class W>
+  INLINE void fill_as(int first_channel, const W* source, int count) const {
+    for (int row = 0; row < count; row++) {
+      const int to = column(first_channel + row);
+      for_each_weight<W>(to, [source](int input, W& weight) {
+        weight = source[input];
+      });
+      if constexpr (kBFloatAsIntegers && std::is_same_v<W, BFloat>) {
+        scales[to] = unit_of(source);
+      }
+      source += inputs;
+    }
+  }
+
+  // Returns a unit in which the channel is under 2^15 long. As a power of two, it leaves all but
+  // the smallest weights exact.
   float unit_of(const BFloat* channel) const {
+    constexpr float kMargin = 1.001f;
+    constexpr float kLeastLength = 1e-20f;
+    constexpr int kLengthExponent = 14;
+
     const float length = std::sqrt(sum_of_squares(channel, inputs));
-    return std::isfinite(length) ? std::ldexp(1.f, std::ilogb(std::max(1.001f * length, 1e-20f)) - 14) : NAN;
-  }
-};
-
-// Reads the packed layout, so that a tied output layer is held in memory once.
-struct Embed : RowOp {
-  Rows out;
-  Matrix table;
-  Embed(Rows out, Matrix table) : out(out), table(table) {}
-
-  int count() const override { return step->num_tokens; }
-
-  void plan() override {
-    check_indices("token_ids", step->token_ids, step->num_tokens, table.outputs);
-    RowOp::plan();
-  }
-
-  void run_row(int row) override {
-    const int id = step->token_ids[row];
-    float* to = out[row];
-    table.with_type([&](auto element) {
-      using W = decltype(element);
-      if constexpr (std::is_same_v<W, int8_t>) {
-        table.walk<W>(id, [&](int input, W weight) { to[input] = weight * table.scales[id]; });
-      } else {
-        W gathered[kLanes] = {};
-        table.walk<W>(id, [&](int input, W weight) {
-          gathered[input % kLanes] = weight;
-          if (input % kLanes == kLanes - 1 || input + 1 == table.inputs) store(to + input - input % kLanes, load(gathered));
-        });
-      }
-    });
+    if (!std::isfinite(length)) {
+      return NAN;
+    }
+    const int exponent = std::ilogb(std::max(kMargin * length, kLeastLength));
+    return std::ldexp(1.f, exponent - kLengthExponent);
   }
 };
 

@@ -1,13 +1,16 @@
-// The Python bindings. Tensors arrive as addresses; the Python side checks their layout and keeps them alive.
+// The Python bindings. Tensors arrive as addresses, with 0 for none. The Python side checks their
+// layout and keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "delta_rule.h"
+#include "instruction_sets.h"
 #include "program.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace ISA;
 
 namespace {
@@ -15,126 +18,213 @@ namespace {
 using Address = uintptr_t;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-template <class T = float>
-T* at(Address address) { return reinterpret_cast<T*>(address); }
-
-// The instruction sets that this CPU runs, best first. Ask the portable module.
-std::vector<std::string> supported() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");  // all such CPUs have F16C
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-#if defined(HAS_AVX512_BF16)
-  if (vnni && __builtin_cpu_supports("avx512bf16")) names.push_back("avx512_bf16");
-#endif
-  if (vnni) names.push_back("avx512_vnni");
-  if (avx512) names.push_back("avx512");
-  if (avx2) names.push_back("avx2");
-#endif
-  names.push_back("portable");
-  return names;
+// Returns the array of T at an address.
+template <class T>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
 }
 
-void bind_layouts(nb::module_& m) {
-  m.attr("ROW_PADDING") = kRowPadding;
-  m.attr("CACHE_SLACK") = kCacheSlack;
-  m.attr("HAS_BFLOAT_DOT") = kHasBFloatDot;
-  m.attr("PANEL") = kPanel;
-  nb::enum_<DType>(m, "DType")
+// Binds the element types, and the constants that Python needs to allocate memory.
+void bind_constants(nb::module_& module) {
+  module.attr("ROW_PADDING") = kRowPadding;
+  module.attr("CACHE_SLACK") = kCacheSlack;
+  module.attr("HAS_BFLOAT_DOT") = kHasBFloatDot;
+  module.attr("PANEL") = kPanel;
+  nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
       .value("bfloat16", DType::bfloat16)
       .value("int8", DType::int8);
-  nb::class_<Rows>(m, "Rows").def("__init__", [](Rows* self, Address data, int width, int stride, bool outputs_only) {
-    new (self) Rows{at(data), width, stride, outputs_only};
-  });
-  nb::class_<KVCache>(m, "KVCache")
-      .def("__init__", [](KVCache* self, Address data, DType dtype, int blocks, int kv_heads, int block_size, int head_dim) {
-        new (self) KVCache{at(data), dtype, blocks, kv_heads, block_size, head_dim};
-      });
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__", [](Matrix* self, DType dtype, int outputs, int inputs, bool gated) {
-        new (self) Matrix{nullptr, dtype, outputs, inputs, gated};
-      })
+}
+
+// Binds the view of a buffer of activations.
+void bind_rows(nb::module_& module) {
+  const auto init = [](Rows* self, Address data, int width, int stride, bool outputs_only) {
+    new (self) Rows{
+        .data = at<float>(data),
+        .width = width,
+        .stride = stride,
+        .outputs_only = outputs_only,
+    };
+  };
+  nb::class_<Rows>(module, "Rows")
+      .def("__init__", init, "data"_a, "width"_a, "stride"_a, "outputs_only"_a = false);
+}
+
+// Binds the view of one layer's KV cache.
+void bind_kv_cache(nb::module_& module) {
+  const auto init = [](KVCache* self, Address data, DType dtype, int num_blocks, int kv_heads,
+                       int block_size, int head_dim) {
+    new (self) KVCache{
+        .data = at<void>(data),
+        .dtype = dtype,
+        .num_blocks = num_blocks,
+        .kv_heads = kv_heads,
+        .block_size = block_size,
+        .head_dim = head_dim,
+    };
+  };
+  nb::class_<KVCache>(module, "KVCache")
+      .def("__init__", init, "data"_a, "dtype"_a, "num_blocks"_a, "kv_heads"_a, "block_size"_a,
+           "head_dim"_a);
+}
+
+// Binds the packed matrix. Python makes one, asks its size, gives it memory, and then fills it.
+void bind_matrix(nb::module_& module) {
+  const auto init = [](Matrix* self, DType dtype, int outputs, int inputs, bool gated) {
+    new (self) Matrix{.dtype = dtype, .outputs = outputs, .inputs = inputs, .gated = gated};
+  };
+  const auto place = [](Matrix& self, Address data, Address scales) {
+    self.data = at<void>(data);
+    self.scales = at<float>(scales);
+  };
+  const auto fill = [](Matrix& self, int first_channel, Address rows, int count) {
+    self.fill(first_channel, at<void>(rows), count);
+  };
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", init, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs)
-      .def("panels", &Matrix::panels)
+      .def_ro("gated", &Matrix::gated)
+      .def("num_panels", &Matrix::num_panels)
       .def("integer_sums", &Matrix::integer_sums)
       .def("bytes", &Matrix::bytes)
       .def("column", &Matrix::column)
-      .def("place", [](Matrix& self, Address data, Address scales) { self.data = at(data), self.scales = at(scales); })
-      .def("fill", [](Matrix& self, int first, Address rows, int count) { self.fill(first, at(rows), count); }, WithoutGil());
+      .def("place", place, "data"_a, "scales"_a)
+      .def("fill", fill, "first_channel"_a, "rows"_a, "count"_a, WithoutGil());
 }
 
-void bind_program(nb::module_& m) {
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<int, int>())
+// Binds the batch that a program runs on. Every field but `num_tokens` may be left out.
+void bind_step(nb::module_& module) {
+  const auto init = [](Step* self, int num_tokens, Address token_ids, Address positions,
+                       Address slot_mapping, int num_outputs, Address output_rows, int num_seqs,
+                       Address query_start_loc, int table_width, Address block_tables,
+                       int num_media, Address media_rows, Address media) {
+    new (self) Step{
+        .num_tokens = num_tokens,
+        .token_ids = at<int32_t>(token_ids),
+        .positions = at<int32_t>(positions),
+        .slot_mapping = at<int32_t>(slot_mapping),
+        .num_outputs = num_outputs,
+        .output_rows = at<int32_t>(output_rows),
+        .num_seqs = num_seqs,
+        .query_start_loc = at<int32_t>(query_start_loc),
+        .table_width = table_width,
+        .block_tables = at<int32_t>(block_tables),
+        .num_media = num_media,
+        .media_rows = at<int32_t>(media_rows),
+        .media = at<float>(media),
+    };
+  };
+  nb::class_<Step>(module, "Step")
+      .def("__init__", init, "num_tokens"_a, "token_ids"_a = 0, "positions"_a = 0,
+           "slot_mapping"_a = 0, "num_outputs"_a = 0, "output_rows"_a = 0, "num_seqs"_a = 0,
+           "query_start_loc"_a = 0, "table_width"_a = 0, "block_tables"_a = 0, "num_media"_a = 0,
+           "media_rows"_a = 0, "media"_a = 0);
+}
+
+// Binds the recording and the running of a forward pass.
+void bind_program(nb::module_& module) {
+  const auto rotary = [](Program& self, Rows out, Address frequencies, float scale) {
+    self.rotary(out, at<float>(frequencies), scale);
+  };
+  const auto linear = [](Program& self, Rows out, Rows x, Matrix matrix, Address bias, Address norm,
+                         float eps, bool add_to_out) {
+    self.linear(out, x, matrix, at<float>(bias), at<float>(norm), eps, add_to_out);
+  };
+  const auto attention = [](Program& self, Rows out, Rows qkv, Rows rotary, KVCache cache,
+                            Address query_norm, Address key_norm, float eps, int window) {
+    self.attention(out, qkv, rotary, cache, at<float>(query_norm), at<float>(key_norm), eps,
+                   window);
+  };
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<int, int>(), "max_tokens"_a = Program::kNoLimit,
+           "max_outputs"_a = Program::kNoLimit)
       .def("clear", &Program::clear)
-      .def("size", &Program::size)
-      .def("embed", &Program::embed)
-      .def("select_outputs", &Program::select_outputs)
-      .def("rotary", [](Program& self, Rows out, Address frequencies, float scale) { self.rotary(out, at(frequencies), scale); })
-      .def("linear", [](Program& self, Rows out, Rows in, Matrix matrix, Address bias, Address norm, float eps, bool add) {
-        self.linear(out, in, matrix, at(bias), at(norm), eps, add);
-      })
-      .def("attention", [](Program& self, Rows out, Rows qkv, Rows rotary, KVCache cache, Address query_norm,
-                           Address key_norm, float eps, int window) {
-        self.attention(out, qkv, rotary, cache, at(query_norm), at(key_norm), eps, window);
-      })
-      .def("run", [](Program& self, ThreadPool& pool, int first, int end, int tokens, int outputs, int seqs, int table_width,
-                     Address token_ids, Address positions, Address slots, Address output_rows, Address query_starts,
-                     Address block_tables, int num_media, Address media_rows, Address media) {
-        self.run(pool, {tokens, outputs, seqs, table_width, pool.threads(), at<int32_t>(token_ids), at<int32_t>(positions),
-                        at<int32_t>(slots), at<int32_t>(output_rows), at<int32_t>(query_starts), at<int32_t>(block_tables),
-                        num_media, at<int32_t>(media_rows), at(media)}, first, end);
-      }, WithoutGil());
+      .def("num_ops", &Program::num_ops)
+      .def("embed", &Program::embed, "out"_a, "table"_a)
+      .def("select_outputs", &Program::select_outputs, "out"_a, "x"_a)
+      .def("rotary", rotary, "out"_a, "frequencies"_a, "scale"_a)
+      .def("linear", linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = 0, "norm"_a = 0, "eps"_a = 0.0,
+           "add_to_out"_a = false)
+      .def("attention", attention, "out"_a, "qkv"_a, "rotary"_a, "cache"_a, "query_norm"_a = 0,
+           "key_norm"_a = 0, "eps"_a = 0.0, "window"_a = 0)
+      .def("run", &Program::run, "pool"_a, "step"_a, "first_op"_a = 0,
+           "end_op"_a = Program::kNoLimit, WithoutGil());
 }
 
-void sample(ThreadPool& pool, Logits logits, Address settings, Address entries, Address recent, Address masks,
-            Address tokens) {
-  for_each_row(pool, logits.rows, [&](int index, LogitsRow& copy) {
-    const RowSettings& row = at<RowSettings>(settings)[index];
-    const uint32_t* mask = row.mask < 0 ? nullptr : at<uint32_t>(masks) + int64_t(row.mask) * ceil_div(logits.size, 32);
-    at<int32_t>(tokens)[index] = kNoToken;
-    if (!logits.copy_row(index, copy, mask)) return;
-    copy.penalize(row, at<Entry>(entries) + row.entries_start, at<int32_t>(recent) + row.recent_start);
-    at<int32_t>(tokens)[index] = copy.draw(row);
-  });
+// Binds the view of a batch of logits, and the two ops that read it.
+void bind_sampler(nb::module_& module) {
+  const auto init = [](Logits* self, Address data, DType dtype, int num_rows, int vocab_size,
+                       int64_t stride) {
+    new (self) Logits{
+        .data = at<void>(data),
+        .dtype = dtype,
+        .num_rows = num_rows,
+        .vocab_size = vocab_size,
+        .stride = stride,
+    };
+  };
+  nb::class_<Logits>(module, "Logits")
+      .def("__init__", init, "data"_a, "dtype"_a, "num_rows"_a, "vocab_size"_a, "stride"_a);
+
+  const auto run_sample = [](ThreadPool& pool, Logits logits, Address settings, Address entries,
+                             Address recent, Address masks, Address tokens) {
+    const SamplingRows rows{
+        .settings = at<RowSettings>(settings),
+        .entries = at<Entry>(entries),
+        .recent = at<int32_t>(recent),
+        .masks = at<uint32_t>(masks),
+    };
+    sample(pool, logits, rows, at<int32_t>(tokens));
+  };
+  module.def("sample", run_sample, "pool"_a, "logits"_a, "settings"_a, "entries"_a, "recent"_a,
+             "masks"_a, "tokens"_a, WithoutGil());
+
+  const auto run_logprobs = [](ThreadPool& pool, Logits logits, Address tokens, int count,
+                               Address values, Address best_ids) {
+    logprobs(pool, logits, at<int32_t>(tokens), count, at<float>(values), at<int32_t>(best_ids));
+  };
+  module.def("logprobs", run_logprobs, "pool"_a, "logits"_a, "tokens"_a, "count"_a, "values"_a,
+             "best_ids"_a, WithoutGil());
 }
 
-// Leaves the outputs of a row with no token, or with broken logits, as they are.
-void logprobs(ThreadPool& pool, Logits logits, Address tokens, int count, Address values, Address best_ids) {
-  for_each_row(pool, logits.rows, [&](int row, LogitsRow& copy) {
-    const int32_t token = at<int32_t>(tokens)[row];
-    if (token < 0 || token >= logits.size || !logits.copy_row(row, copy)) return;
-    copy.logprobs(token, count, at(values) + row * (count + 1), at<int32_t>(best_ids) + row * count);
-  });
-}
-
-void delta_rule(ThreadPool& pool, Address inputs, Address states, Address out, Address runs, int seqs, int key_heads,
-                int value_heads, int key_dim, int value_dim) {
-  DeltaRule rule;
-  rule.inputs = at(inputs), rule.states = at(states), rule.out = at(out), rule.runs = at<int32_t>(runs);
-  rule.key_heads = key_heads, rule.value_heads = value_heads, rule.key_dim = key_dim, rule.value_dim = value_dim;
-  rule.tasks = seqs * value_heads;
-  pool.run({&rule});
+// Binds the gated delta rule.
+void bind_delta_rule(nb::module_& module) {
+  const auto run = [](ThreadPool& pool, Address inputs, Address states, Address out, Address runs,
+                      int num_seqs, int key_heads, int value_heads, int key_dim, int value_dim) {
+    DeltaRule rule({
+        .inputs = at<float>(inputs),
+        .states = at<float>(states),
+        .out = at<float>(out),
+        .runs = at<DeltaRun>(runs),
+        .num_seqs = num_seqs,
+        .key_heads = key_heads,
+        .value_heads = value_heads,
+        .key_dim = key_dim,
+        .value_dim = value_dim,
+    });
+    pool.run({&rule});
+  };
+  module.def("delta_rule", run, "pool"_a, "inputs"_a, "states"_a, "out"_a, "runs"_a, "num_seqs"_a,
+             "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a, WithoutGil());
 }
 
 }  // namespace
 
-#define DEFINE_MODULE(name) NB_MODULE(name, m)
+// The extra macro expands MODULE, which the build defines, before NB_MODULE pastes it into names.
+#define DEFINE_MODULE(name) NB_MODULE(name, module)
+
 DEFINE_MODULE(MODULE) {
   nb::set_leak_warnings(false);  // an engine that is still open at exit is not a fault
-  m.def("supported", &supported);
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
-  bind_layouts(m);
-  bind_program(m);
-  nb::class_<Logits>(m, "Logits").def("__init__", [](Logits* self, Address data, DType dtype, int rows, int size, int64_t stride) {
-    new (self) Logits{at(data), dtype, rows, size, stride};
-  });
-  m.def("sample", &sample, WithoutGil());
-  m.def("delta_rule", &delta_rule, WithoutGil());
-  m.def("logprobs", &logprobs, WithoutGil());
+  module.def("supported", &supported_instruction_sets);
+  nb::class_<ThreadPool>(module, "ThreadPool").def(nb::init<int>(), "num_threads"_a);
+  bind_constants(module);
+  bind_rows(module);
+  bind_kv_cache(module);
+  bind_matrix(module);
+  bind_step(module);
+  bind_program(module);
+  bind_sampler(module);
+  bind_delta_rule(module);
 }

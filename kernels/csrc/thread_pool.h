@@ -15,135 +15,199 @@
 
 namespace ISA {
 
+// A phase is a piece of work whose tasks may run in any order, on any threads.
 struct Phase {
   virtual ~Phase() = default;
+
+  // Runs one task. `thread` is the index of the calling thread in the pool.
   virtual void run(int task, int thread) = 0;
-  // A hint, given to a thread that holds `task` while earlier phases are still finishing.
+
+  // May prefetch for a task that this thread holds while earlier phases are still finishing.
   virtual void warm(int /*task*/) {}
-  int tasks = 0;
+
+  int num_tasks = 0;
 };
 
-// Every thread must treat denormals alike, or a result would depend on which one computed it.
+// Makes this thread treat denormals as zero while the object lives. Every thread must treat them
+// alike, or a result would depend on which one computed it.
 struct FlushDenormals {
 #if defined(__x86_64__)
+  // This flushes denormal inputs and results, masks every exception, and rounds to nearest.
+  static constexpr unsigned kControlWord = 0x9fc0;
   const unsigned saved = _mm_getcsr();
-  FlushDenormals() { _mm_setcsr(0x9fc0); }
-  ~FlushDenormals() { _mm_setcsr(saved); }
+
+  FlushDenormals() {
+    _mm_setcsr(kControlWord);
+  }
+
+  ~FlushDenormals() {
+    _mm_setcsr(saved);
+  }
 #endif
 };
 
+// The pool shares the tasks of a job between the calling thread and its own workers.
 // Tasks are numbered through all phases and drawn from one counter. A task starts once those of
 // earlier phases are done, so no one waits for a thread that is asleep or has lost its core.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads) : threads_(threads) {
+  // Starts one worker fewer than `num_threads`, since the caller of `run` works too.
+  explicit ThreadPool(int num_threads) : num_threads_(num_threads) {
     try {
-      for (int i = 1; i < threads; i++) crew_->workers.emplace_back([this, i] { serve(i); });
+      for (int thread = 1; thread < num_threads; thread++) {
+        workers_->threads.emplace_back(&ThreadPool::serve, this, thread);
+      }
     } catch (...) {
-      dismiss();
+      stop_workers();
       throw;
     }
   }
 
-  ~ThreadPool() { dismiss(); }
+  ~ThreadPool() {
+    stop_workers();
+  }
 
-  int threads() const { return threads_; }
+  // Returns the number of threads, counting the caller's.
+  int num_threads() const {
+    return num_threads_;
+  }
 
+  // Runs the phases in order, and returns when all their tasks are done.
   void run(const std::vector<Phase*>& phases) {
-    std::lock_guard<std::mutex> one_caller(caller_);
+    std::lock_guard<std::mutex> one_caller(caller_mutex_);
     Job job{phases};
     job_ = &job;
-    announce();
-    work(job, 0);
+    wake_workers();
+    work(job, /*thread=*/0);
+
+    // The job is on this stack, so every worker must let go of it first.
     job_ = nullptr;
-    spin_until([&] { return visitors_ == 0; });
+    spin_until([&] {
+      return busy_workers_ == 0;
+    });
   }
 
  private:
+  // A job is one call of `run`, with counts of the tasks that were drawn and that are done.
   struct Job {
     const std::vector<Phase*>& phases;
     alignas(kCacheLine) std::atomic<int64_t> drawn{0};
     alignas(kCacheLine) std::atomic<int64_t> done{0};
   };
 
-  struct Crew {
-    std::vector<std::thread> workers;
+  // This holds the worker threads and what they sleep on, which a forked child must not touch.
+  struct Workers {
+    std::vector<std::thread> threads;
     std::mutex mutex;
     std::condition_variable wake;
   };
 
-  // Long enough to bridge the Python between two steps, short enough to leave torch the cores.
+  // This is long enough to bridge the Python between two steps, and short enough to leave torch
+  // the cores.
   static constexpr std::chrono::microseconds kSpinBeforeSleep{500};
+  static constexpr int kSpinsBeforeYield = 2000;
 
+  // Waits without sleeping until `reached()` is true.
   template <class Condition>
   static void spin_until(Condition reached) {
-    for (int spins = 0; !reached(); spins += spins < 2000) {
-      if (spins == 2000) std::this_thread::yield();
+    for (int spins = 0; !reached(); spins = std::min(spins + 1, kSpinsBeforeYield)) {
+      if (spins == kSpinsBeforeYield) {
+        std::this_thread::yield();
+      }
 #if defined(__x86_64__)
       _mm_pause();
 #endif
     }
   }
 
+  // Draws and runs tasks until the job has none left.
   static void work(Job& job, int thread) {
     [[maybe_unused]] FlushDenormals flush;
-    int64_t first = 0, ticket = job.drawn++;
+    int64_t phase_start = 0;
+    int64_t ticket = job.drawn++;
     for (Phase* phase : job.phases) {
-      for (; ticket < first + phase->tasks; ticket = job.drawn++) {
-        if (job.done < first) {
-          phase->warm(ticket - first);
-          spin_until([&] { return job.done >= first; });
+      for (; ticket < phase_start + phase->num_tasks; ticket = job.drawn++) {
+        const int task = ticket - phase_start;
+        if (job.done < phase_start) {
+          phase->warm(task);
+          spin_until([&] {
+            return job.done >= phase_start;
+          });
         }
-        phase->run(ticket - first, thread);
+        phase->run(task, thread);
         job.done++;
       }
-      first += phase->tasks;
+      phase_start += phase->num_tasks;
     }
   }
 
+  // Runs a worker: it waits to be woken and helps with the current job, until the pool stops.
   void serve(int thread) {
-    for (uint64_t seen = 0;;) {
+    uint64_t seen = 0;
+    while (true) {
       const auto deadline = std::chrono::steady_clock::now() + kSpinBeforeSleep;
-      spin_until([&] { return announced_ != seen || std::chrono::steady_clock::now() > deadline; });
-      if (announced_ == seen) {
-        std::unique_lock<std::mutex> lock(crew_->mutex);
-        crew_->wake.wait(lock, [&] { return announced_ != seen; });
+      spin_until([&] {
+        return wakeups_ != seen || std::chrono::steady_clock::now() > deadline;
+      });
+      if (wakeups_ == seen) {
+        std::unique_lock<std::mutex> lock(workers_->mutex);
+        workers_->wake.wait(lock, [&] {
+          return wakeups_ != seen;
+        });
       }
-      seen = announced_;
-      if (dismissed_) return;
-      visitors_++;
-      if (Job* job = job_) work(*job, thread);
-      visitors_--;
+      seen = wakeups_;
+      if (stopping_) {
+        return;
+      }
+
+      busy_workers_++;
+      Job* job = job_;
+      if (job) {
+        work(*job, thread);
+      }
+      busy_workers_--;
     }
   }
 
-  // A forked child has no workers, and does every task on the calling thread.
-  bool forked() const { return getpid() != process_; }
+  // Tells whether this is a forked child, which has no workers and does every task itself.
+  bool forked() const {
+    return getpid() != process_;
+  }
 
-  void announce() {
-    if (forked()) return;
+  // Makes every worker look for a job, whether it is spinning or asleep.
+  void wake_workers() {
+    if (forked()) {
+      return;
+    }
     {
-      std::lock_guard<std::mutex> lock(crew_->mutex);
-      announced_++;
+      std::lock_guard<std::mutex> lock(workers_->mutex);
+      wakeups_++;
     }
-    crew_->wake.notify_all();
+    workers_->wake.notify_all();
   }
 
-  void dismiss() {
-    if (forked()) return void(crew_.release());  // joining threads that were not copied would hang
-    dismissed_ = true;
-    announce();
-    for (std::thread& worker : crew_->workers) worker.join();
+  // Ends the workers and waits for them.
+  void stop_workers() {
+    if (forked()) {
+      // Joining threads that were not copied would hang, so they are leaked.
+      static_cast<void>(workers_.release());
+      return;
+    }
+    stopping_ = true;
+    wake_workers();
+    for (std::thread& worker : workers_->threads) {
+      worker.join();
+    }
   }
 
-  const int threads_;
+  const int num_threads_;
   const pid_t process_ = getpid();
-  std::mutex caller_;
+  std::mutex caller_mutex_;
   std::atomic<Job*> job_{nullptr};
-  std::atomic<int> visitors_{0};
-  std::atomic<uint64_t> announced_{0};
-  std::atomic<bool> dismissed_{false};
-  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
+  std::atomic<int> busy_workers_{0};
+  std::atomic<uint64_t> wakeups_{0};
+  std::atomic<bool> stopping_{false};
+  std::unique_ptr<Workers> workers_ = std::make_unique<Workers>();
 };
 
 }  // namespace ISA

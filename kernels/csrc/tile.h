@@ -1,77 +1,130 @@
-// The sums of one tile of rows against one panel of weights.
+// The innermost loops of a matmul: the sums of one tile of rows against one panel of weights.
+// matrix.h describes the weights' layout, and tiled_input.h that of the rows.
 #pragma once
 
 #include "matrix.h"
 
 namespace ISA {
 
+// This tells a tile where one panel's weights are, and what to prefetch while it reads them.
 struct Panel {
-  const char* weights;
-  const char* ahead;  // where to prefetch from, in the first stream
-  const float* scales;
+  const char* weights = nullptr;  // in the first stream
+  const char* ahead = nullptr;    // where prefetching starts, in the first stream
+  const float* scales = nullptr;  // by column, for integer sums
   int64_t stream_bytes;
-  int rounds, pace;  // a round takes a step from each stream, and moves `ahead` on by `pace` bytes
+  int num_rounds;
+  int ahead_bytes_per_round;
 };
 
-// Calls step(x, w) along the panel. A tile is [line][row][16 words], and a step takes Words of each row.
-template <class W, int Height, int Words, class Step>
-INLINE void for_each_step(const float* x, const Panel& panel, Step step) {
-  constexpr int kBytes = 2 * kPanel * (std::is_same_v<W, Ints> ? 1 : sizeof(W)), kRoundsPerLine = kLineFloats / Words / kStreams;
-  const int64_t stream = panel.stream_bytes;
-  for (int round = 0; round < panel.rounds; round++) {
-    const char *w = panel.weights + round * kBytes, *ahead = panel.ahead + round * panel.pace;
-    _Pragma("GCC unroll 1") for (int s = 0; s < kStreams; s++, x += Words, w += stream, ahead += stream) {
-      UNROLL for (int i = 0; i < kBytes; i += kCacheLine) __builtin_prefetch(ahead + i, 0, 2);
-      step(x, reinterpret_cast<const W*>(w));
+// Calls visit(x, w) for each slice `w` of the panel, in order. `x` points to the `Words` words of
+// the tile's first row that multiply the slice, and each later row is a cache line further on.
+template <class W, int Height, int Words, class Visit>
+INLINE void for_each_slice(const float* x, const Panel& panel, Visit visit) {
+  // With W = Ints the weights are read from a copy, and only the prefetches go to the panel.
+  constexpr int kWeightBytes = std::is_same_v<W, Ints> ? 1 : sizeof(W);
+  constexpr int kSliceBytes = kSliceInputs * kPanel * kWeightBytes;
+  constexpr int kRoundsPerLine = kLineFloats / Words / kStreams;
+
+  const int64_t stream_bytes = panel.stream_bytes;
+  for (int round = 0; round < panel.num_rounds; round++) {
+    const char* w = panel.weights + round * kSliceBytes;
+    const char* ahead = panel.ahead + round * panel.ahead_bytes_per_round;
+    NO_UNROLL
+    for (int stream = 0; stream < kStreams; stream++) {
+      UNROLL
+      for (int i = 0; i < kSliceBytes; i += kCacheLine) {
+        prefetch(ahead + i);
+      }
+      visit(x, reinterpret_cast<const W*>(w));
+      x += Words;
+      w += stream_bytes;
+      ahead += stream_bytes;
     }
-    if (round % kRoundsPerLine == kRoundsPerLine - 1) x += (Height - 1) * kLineFloats;
+
+    // At the end of the first row's line, the lines of the other rows are skipped.
+    if (round % kRoundsPerLine == kRoundsPerLine - 1) {
+      x += (Height - 1) * kLineFloats;
+    }
   }
 }
 
+// Adds one word of each row, times the panel's two vectors of weights for it, to the rows' sums.
 template <class W, int Height>
-__attribute__((noinline)) void float_tile(const float* tile, const Panel& panel, Vec (*sums)[2]) {
-  Vec acc[Height][2] = {};
-  const auto accumulate = [&](const float* column, Vec left, Vec right) __attribute__((always_inline)) {
-    UNROLL for (int row = 0; row < Height; row++) {
-      const Vec value = splat(column[row * kLineFloats]);
-      acc[row][0] = add_products<W>(left, value, acc[row][0]);
-      acc[row][1] = add_products<W>(right, value, acc[row][1]);
-    }
-  };
-  for_each_step<W, Height, 2 / kTermsPerLane<W>>(tile, panel, [&](const float* x, const W* w) __attribute__((always_inline)) {
-    if constexpr (!std::is_same_v<W, BFloat>) {
-      accumulate(x, load(w), load(w + kLanes));
-      accumulate(x + 1, load(w + kPanel), load(w + kPanel + kLanes));
-    } else if constexpr (kHasBFloatDot) {
-      accumulate(x, load_terms(w), load_terms(w + kPanel));
-    } else {
-      accumulate(x, (Vec)(read<Bits>(w) << 16), (Vec)(read<Bits>(w + kPanel) << 16));
-      accumulate(x + 1, (Vec)(read<Bits>(w) & 0xffff0000), (Vec)(read<Bits>(w + kPanel) & 0xffff0000));
-    }
-  });
-  UNROLL for (int row = 0; row < Height; row++) sums[row][0] = acc[row][0], sums[row][1] = acc[row][1];
+INLINE void add_float_products(Vec (&sums)[Height][2], const float* x, Vec left, Vec right) {
+  UNROLL
+  for (int row = 0; row < Height; row++) {
+    const Vec value = splat(x[row * kLineFloats]);
+    sums[row][0] = add_products<W>(left, value, sums[row][0]);
+    sums[row][1] = add_products<W>(right, value, sums[row][1]);
+  }
 }
 
-// A panel's first tile may Keep the weights that it has made 16-bit integers. Later ones read them, with W = Ints.
-template <class W, int Height, bool Keep>
-__attribute__((noinline)) void integer_tile(const float* tile, const Panel& panel, Ints* kept, Vec (*sums)[2]) {
-  Ints acc[Height][2] = {};
-  const Vec rounders[] = {load(panel.scales) * 0x1.8p23f, load(panel.scales + kLanes) * 0x1.8p23f};
-  for_each_step<W, Height, 1>(tile, panel, [&](const float* x, const W* w) __attribute__((always_inline)) {
-    Ints left, right;
-    if constexpr (std::is_same_v<W, Ints>) left = kept[0], right = kept[1];
-    else if constexpr (std::is_same_v<W, int8_t>) left = load_pairs(w), right = load_pairs(w + kPanel);
-    else left = load_pairs(w, rounders[0]), right = load_pairs(w + kPanel, rounders[1]);
-    if constexpr (Keep) kept[0] = left, kept[1] = right;
-    kept += 2;
-    UNROLL for (int row = 0; row < Height; row++) {
-      const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
-      acc[row][0] = add_pair_products(left, pair, acc[row][0]);
-      acc[row][1] = add_pair_products(right, pair, acc[row][1]);
+// Multiplies a tile by a panel in floating point, and writes two vectors of sums for each row.
+template <class W, int Height>
+NOINLINE void float_tile(const float* tile, const Panel& panel, Vec (*out)[2]) {
+  constexpr int kWords = kSliceInputs / kTermsPerLane<W>;
+  Vec sums[Height][2] = {};
+  const auto add_slice = [&](const float* x, const W* w) ALWAYS_INLINE {
+    if constexpr (!std::is_same_v<W, BFloat>) {
+      add_float_products<W>(sums, x, load(w), load(w + kLanes));
+      add_float_products<W>(sums, x + 1, load(w + kPanel), load(w + kPanel + kLanes));
+    } else if constexpr (kHasBFloatDot) {
+      add_float_products<W>(sums, x, load_terms(w), load_terms(w + kPanel));
+    } else {
+      const Bits left = read<Bits>(w);
+      const Bits right = read<Bits>(w + kPanel);
+      add_float_products<W>(sums, x, first_of_pairs(left), first_of_pairs(right));
+      add_float_products<W>(sums, x + 1, second_of_pairs(left), second_of_pairs(right));
     }
-  });
-  UNROLL for (int row = 0; row < Height; row++) {
-    sums[row][0] = __builtin_convertvector(acc[row][0], Vec), sums[row][1] = __builtin_convertvector(acc[row][1], Vec);
+  };
+  for_each_slice<W, Height, kWords>(tile, panel, add_slice);
+
+  UNROLL
+  for (int row = 0; row < Height; row++) {
+    out[row][0] = sums[row][0];
+    out[row][1] = sums[row][1];
+  }
+}
+
+// Multiplies a tile by a panel in 16-bit integers, and writes two vectors of unscaled sums for each
+// row. With `Keep`, a panel's first tile copies to `kept` the weights that it has made integers.
+// Later tiles read them from there, with W = Ints.
+template <class W, int Height, bool Keep>
+NOINLINE void integer_tile(const float* tile, const Panel& panel, Ints* kept, Vec (*out)[2]) {
+  Ints sums[Height][2] = {};
+  const Vec rounders[] = {load(panel.scales) * kRounder, load(panel.scales + kLanes) * kRounder};
+  const auto add_slice = [&](const float* x, const W* w) ALWAYS_INLINE {
+    Ints left;
+    Ints right;
+    if constexpr (std::is_same_v<W, Ints>) {
+      left = kept[0];
+      right = kept[1];
+    } else if constexpr (std::is_same_v<W, int8_t>) {
+      left = load_pairs(w);
+      right = load_pairs(w + kPanel);
+    } else {
+      left = load_pairs(w, rounders[0]);
+      right = load_pairs(w + kPanel, rounders[1]);
+    }
+    if constexpr (Keep) {
+      kept[0] = left;
+      kept[1] = right;
+    }
+    kept += 2;
+
+    UNROLL
+    for (int row = 0; row < Height; row++) {
+      const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
+      sums[row][0] = add_pair_products(left, pair, sums[row][0]);
+      sums[row][1] = add_pair_products(right, pair, sums[row][1]);
+    }
+  };
+  for_each_slice<W, Height, /*Words=*/1>(tile, panel, add_slice);
+
+  UNROLL
+  for (int row = 0; row < Height; row++) {
+    out[row][0] = __builtin_convertvector(sums[row][0], Vec);
+    out[row][1] = __builtin_convertvector(sums[row][1], Vec);
   }
 }
 

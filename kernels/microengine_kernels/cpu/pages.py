@@ -11,13 +11,19 @@ _ARENA_BYTES = 256 << 20
 
 
 def reserve(size: int, *, huge_from: int | None = None) -> Tensor:
-    """`size` bytes, on huge pages from that offset on. Those are faster, but come 2 MiB at a time."""
+    """Returns `size` zeroed bytes, which lie on huge pages from the offset `huge_from` on.
+
+    Huge pages are faster, but take room 2 MiB at a time.
+    """
     region = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory = torch.frombuffer(region, dtype=torch.uint8)
-    start = -(memory.data_ptr() + (huge_from or 0)) % _HUGE_PAGE
-    with contextlib.suppress(
-        AttributeError, OSError
-    ):  # only Linux takes this advice, and not every kernel
+
+    # Skip as many bytes as puts that offset at the start of a huge page.
+    unaligned = memory.data_ptr() + (huge_from or 0)
+    start = -unaligned % _HUGE_PAGE
+
+    # Only Linux takes this advice, and not every kernel.
+    with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_NOHUGEPAGE)
         if huge_from is not None and huge_from < size:
             region.madvise(mmap.MADV_HUGEPAGE, start + huge_from)
@@ -28,10 +34,13 @@ class Arena:
     """Lays allocations end to end on huge pages, so that small ones share a page."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._unused = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        if size > len(self._rest):
-            self._rest = reserve(max(size, _ARENA_BYTES), huge_from=0)
-        taken, self._rest = self._rest[:size], self._rest[size:]
+        """Returns `size` zeroed bytes."""
+        if size > len(self._unused):
+            self._unused = reserve(max(size, _ARENA_BYTES), huge_from=0)
+
+        taken = self._unused[:size]
+        self._unused = self._unused[size:]
         return taken

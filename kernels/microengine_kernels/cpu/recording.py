@@ -2,91 +2,92 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..interface import Batch, Norm, Ops, Total
-from .native import CpuKernels, address
+from .layouts import PackedMatrix, PagedCache, native_step, padded_width
+from .native import CpuKernels, NativeObject, address
 from .pages import reserve
 
-
-class PackedMatrix(NamedTuple):
-    layout: Any
-    memory: Tensor
-    bias: Tensor | None  # in the layout's column order
-    scales: Tensor | None
-
-
-class PagedCache(NamedTuple):
-    layout: Any
-    memory: Tensor
-    kv_width: int
+_FIRST_MAX_TOKENS = 512
+_FIRST_MAX_OUTPUTS = 32
+_CACHE_LINE_FLOATS = 16
 
 
 class Buffer:
-    """A static buffer, which later ops may take once the model has dropped its last reference."""
+    """Stands for an activation in a recording, with a row for each token or for each output.
+
+    Once the model drops its last reference, the memory goes back to `free` for later ops to take.
+    """
 
     def __init__(
-        self, module: Any, buffer: Tensor, width: int, outputs_only: bool, free: list[Tensor]
+        self, module: ModuleType, memory: Tensor, width: int, outputs_only: bool, free: list[Tensor]
     ) -> None:
-        self.buffer, self.width, self.outputs_only, self._free = buffer, width, outputs_only, free
-        self.rows = module.Rows(buffer.data_ptr(), width, buffer.stride(0), outputs_only)
+        self.width = width
+        self.outputs_only = outputs_only
+        self.values = memory[:, :width]
+        self.rows: NativeObject = module.Rows(
+            data=memory.data_ptr(), width=width, stride=memory.stride(0), outputs_only=outputs_only
+        )
+        self._memory = memory
+        self._free = free
 
     def __del__(self) -> None:
-        self._free.append(self.buffer)
+        self._free.append(self._memory)
 
 
-class _Pause(NamedTuple):
-    """A sum over ranks, which torch computes after `at` ops."""
+def _rows_in_use(batch: Batch, outputs_only: bool) -> int:
+    """Returns how many rows of a buffer a batch fills."""
+    if outputs_only:
+        return batch.output_rows.numel()
+    return batch.token_ids.numel()
 
-    at: int
-    total: Total
+
+class _Reduction(NamedTuple):
+    """Describes a sum over ranks, which torch computes between two of the program's ops."""
+
+    ops_before: int
+    all_reduce: Total
     terms: Tensor
-    add_to: Tensor | None
+    add_to: Tensor | None  # without it, the sum replaces `terms`
     outputs_only: bool
 
-    def run(self, rows: int) -> None:
-        total = self.total(self.terms[:rows])
+    def run(self, batch: Batch) -> None:
+        """Computes the sum, on the rows that the batch fills."""
+        num_rows = _rows_in_use(batch, self.outputs_only)
+        total = self.all_reduce(self.terms[:num_rows])
         if self.add_to is None:
-            self.terms[:rows] = total
+            self.terms[:num_rows] = total
         else:
-            self.add_to[:rows] += total
+            self.add_to[:num_rows] += total
 
 
 class _Recorder:
-    def __init__(self, module: Any, max_tokens: int, max_outputs: int) -> None:
-        self.program = module.Program(max_tokens, max_outputs)
-        self.max_tokens, self.max_outputs = max_tokens, max_outputs
-        self.pauses: list[_Pause] = []
+    """Implements `Ops` by appending each op to a C++ program, and computes nothing."""
+
+    def __init__(self, module: ModuleType, max_tokens: int, max_outputs: int) -> None:
+        self.max_tokens = max_tokens
+        self.max_outputs = max_outputs
+        self.program: NativeObject = module.Program(max_tokens=max_tokens, max_outputs=max_outputs)
+        self.reductions: list[_Reduction] = []
         self._module = module
+        # The memory of dropped buffers, by their width and `outputs_only`.
         self._free: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
-        self._referenced: list[object] = []  # the program holds only their addresses
-
-    def _new(self, width: int, outputs_only: bool = False) -> Buffer:
-        free = self._free[width, outputs_only]
-        if not free:
-            rows = self.max_outputs if outputs_only else self.max_tokens
-            # The extra line keeps the rows of a power-of-two width out of each other's cache sets.
-            stride = width + -width % self._module.ROW_PADDING + 16
-            free.append(reserve(rows * stride * 4).view(torch.float32).view(rows, stride))
-            self._referenced.append(free[-1])
-        return Buffer(self._module, free.pop(), width, outputs_only, free)
-
-    def _floats(self, tensor: Tensor | None) -> int:
-        self._referenced.append(tensor)
-        return address(tensor, torch.float32)
+        self._kept_alive: list[object] = []  # the program holds only their addresses
 
     def embed(self, table: PackedMatrix) -> Buffer:
-        out = self._new(table.layout.inputs)
-        self._referenced.append(table)
-        self.program.embed(out.rows, table.layout)
+        out = self._new_buffer(table.layout.inputs)
+        self._kept_alive.append(table)
+        self.program.embed(out=out.rows, table=table.layout)
         return out
 
     def rotary(self, frequencies: Tensor, scale: float) -> Buffer:
-        out = self._new(2 * len(frequencies))
-        self.program.rotary(out.rows, self._floats(frequencies), scale)
+        out = self._new_buffer(2 * len(frequencies))
+        self.program.rotary(out=out.rows, frequencies=self._keep_floats(frequencies), scale=scale)
         return out
 
     def linear(
@@ -98,25 +99,29 @@ class _Recorder:
         add_to: Buffer | None = None,
     ) -> Buffer:
         layout = matrix.layout
-        out = add_to or self._new(layout.outputs, x.outputs_only)
-        if (x.width, out.width, out.outputs_only) != (
-            layout.inputs,
-            layout.outputs,
-            x.outputs_only,
-        ):
+        out = add_to or self._new_buffer(layout.outputs, outputs_only=x.outputs_only)
+        widths_fit = x.width == layout.inputs and out.width == layout.outputs
+        if not widths_fit or out.outputs_only != x.outputs_only:
             raise ValueError(
-                f"a {layout.outputs}x{layout.inputs} matrix cannot map width {x.width} to {out.width}"
+                f"a {layout.outputs}x{layout.inputs} matrix "
+                f"cannot map width {x.width} to {out.width}"
             )
-        weight, eps = norm or (None, 0.0)
-        self._referenced.append(matrix)
+
+        norm_weight = None
+        eps = 0.0
+        if norm is not None:
+            norm_weight = norm.weight
+            eps = norm.eps
+
+        self._kept_alive.append(matrix)
         self.program.linear(
-            out.rows,
-            x.rows,
-            layout,
-            self._floats(matrix.bias),
-            self._floats(weight),
-            eps,
-            add_to is not None,
+            out=out.rows,
+            x=x.rows,
+            matrix=layout,
+            bias=self._keep_floats(matrix.bias),
+            norm=self._keep_floats(norm_weight),
+            eps=eps,
+            add_to_out=add_to is not None,
         )
         return out
 
@@ -129,69 +134,104 @@ class _Recorder:
         qk_norm: tuple[Norm, Norm] | None = None,
         window: int | None = None,
     ) -> Buffer:
-        out = self._new(qkv.width - 2 * cache.kv_width)
-        (query_norm, eps), (key_norm, _) = qk_norm or ((None, 0.0), (None, 0.0))
-        norms = self._floats(query_norm), self._floats(key_norm)
-        self._referenced.append(cache)
+        query_weight = None
+        key_weight = None
+        eps = 0.0
+        if qk_norm is not None:
+            query_norm, key_norm = qk_norm
+            query_weight = query_norm.weight
+            key_weight = key_norm.weight
+            eps = query_norm.eps
+
+        out = self._new_buffer(qkv.width - 2 * cache.kv_width)
+        self._kept_alive.append(cache)
         self.program.attention(
-            out.rows, qkv.rows, rotary.rows, cache.layout, *norms, eps, window or 0
+            out=out.rows,
+            qkv=qkv.rows,
+            rotary=rotary.rows,
+            cache=cache.layout,
+            query_norm=self._keep_floats(query_weight),
+            key_norm=self._keep_floats(key_weight),
+            eps=eps,
+            window=window or 0,
         )
         return out
 
     def select_outputs(self, x: Buffer) -> Buffer:
-        out = self._new(x.width, outputs_only=True)
-        self.program.select_outputs(out.rows, x.rows)
+        out = self._new_buffer(x.width, outputs_only=True)
+        self.program.select_outputs(out=out.rows, x=x.rows)
         return out
 
     def reduce(self, x: Buffer, total: Total, add_to: Buffer | None = None) -> Buffer:
-        target = None if add_to is None else add_to.buffer[:, : x.width]
-        self.pauses.append(
-            _Pause(self.program.size(), total, x.buffer[:, : x.width], target, x.outputs_only)
+        # The reduction holds tensors and not buffers, so that their memory can still be reused.
+        reduction = _Reduction(
+            ops_before=self.program.num_ops(),
+            all_reduce=total,
+            terms=x.values,
+            add_to=None if add_to is None else add_to.values,
+            outputs_only=x.outputs_only,
         )
+        self.reductions.append(reduction)
         return add_to or x
 
+    def _new_buffer(self, width: int, *, outputs_only: bool = False) -> Buffer:
+        """Returns a buffer, on the memory of a dropped one of the same shape if there is one."""
+        free = self._free[width, outputs_only]
+        if not free:
+            free.append(self._allocate(width, outputs_only))
+        return Buffer(self._module, free.pop(), width, outputs_only, free)
 
-def step_fields(batch: Batch) -> tuple[int, ...]:
-    """The fields of `Step` in csrc/op.h."""
-    paging, rows = batch.attention, batch.output_rows
-    indices = (
-        batch.token_ids,
-        batch.positions,
-        paging.slot_mapping,
-        rows,
-        paging.query_start_loc,
-        paging.block_tables,
-    )
-    sizes = batch.token_ids.numel(), rows.numel(), *paging.block_tables.shape
-    media = (
-        batch.media_rows.numel(),
-        address(batch.media_rows, torch.int32),
-        address(batch.media, torch.float32),
-    )
-    return *sizes, *(address(tensor, torch.int32) for tensor in indices), *media
+    def _allocate(self, width: int, outputs_only: bool) -> Tensor:
+        """Returns new memory for a buffer, which lives as long as the recording."""
+        num_rows = self.max_outputs if outputs_only else self.max_tokens
+        # The extra line keeps the rows of a power-of-two width out of each other's cache sets.
+        stride = padded_width(self._module, width) + _CACHE_LINE_FLOATS
+        memory = reserve(num_rows * stride * torch.float32.itemsize)
+        self._kept_alive.append(memory)
+        return memory.view(torch.float32).view(num_rows, stride)
+
+    def _keep_floats(self, tensor: Tensor | None) -> int:
+        """Keeps a float32 tensor alive, and returns its address."""
+        self._kept_alive.append(tensor)
+        return address(tensor, torch.float32)
 
 
 class Replay:
-    """Runs the recording, and records again on larger buffers when a batch outgrows them."""
+    """Runs a recorded forward pass, and records it again when a batch outgrows the buffers."""
 
     def __init__(self, kernels: CpuKernels, forward: Callable[[Ops], Buffer]) -> None:
-        self._kernels, self._forward = kernels, forward
-        self._record(max_tokens=512, max_outputs=32)
+        self._kernels = kernels
+        self._forward = forward
+        self._record(max_tokens=_FIRST_MAX_TOKENS, max_outputs=_FIRST_MAX_OUTPUTS)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """Returns the result for a batch, which is valid until the next call."""
+        self._make_room(batch)
+        program = self._recorder.program
+        pool = self._kernels.pool
+        step = native_step(self._kernels.module, batch)
+
+        next_op = 0
+        for reduction in self._recorder.reductions:
+            program.run(pool, step, first_op=next_op, end_op=reduction.ops_before)
+            reduction.run(batch)
+            next_op = reduction.ops_before
+        program.run(pool, step, first_op=next_op)
+
+        return self._result.values[: _rows_in_use(batch, self._result.outputs_only)]
+
+    def _make_room(self, batch: Batch) -> None:
+        """Records again on larger buffers, if the batch does not fit."""
+        num_tokens = batch.token_ids.numel()
+        num_outputs = batch.output_rows.numel()
+        recorder = self._recorder
+        if num_tokens > recorder.max_tokens or num_outputs > recorder.max_outputs:
+            self._record(
+                max_tokens=max(recorder.max_tokens, 2 * num_tokens),
+                max_outputs=max(recorder.max_outputs, 2 * num_outputs),
+            )
 
     def _record(self, max_tokens: int, max_outputs: int) -> None:
         recorder = _Recorder(self._kernels.module, max_tokens, max_outputs)
-        self._recorder, self._result = recorder, self._forward(recorder)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        tokens, outputs = batch.token_ids.numel(), batch.output_rows.numel()
-        max_tokens, max_outputs = self._recorder.max_tokens, self._recorder.max_outputs
-        if tokens > max_tokens or outputs > max_outputs:
-            self._record(max(max_tokens, 2 * tokens), max(max_outputs, 2 * outputs))
-        program, step, done = self._recorder.program, step_fields(batch), 0
-        for pause in self._recorder.pauses:
-            program.run(self._kernels.pool, done, done := pause.at, *step)
-            pause.run(outputs if pause.outputs_only else tokens)
-        program.run(self._kernels.pool, done, program.size(), *step)
-        return self._result.buffer[
-            : outputs if self._result.outputs_only else tokens, : self._result.width
-        ]
+        self._result = self._forward(recorder)
+        self._recorder = recorder
