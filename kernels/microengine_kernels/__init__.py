@@ -1,4 +1,4 @@
-"""The ops behind microengine: torch references, C++ kernels for the CPU and Triton kernels for CUDA."""
+"""The ops behind microengine: torch references, C++ kernels for CPUs, Triton kernels for CUDA."""
 
 import torch
 
@@ -22,7 +22,7 @@ __all__ = [
 def select_backend(
     device: torch.device, cpu_kernels: CpuKernels | None, int8: bool = False
 ) -> Backend:
-    """The fastest implementation for weights on `device`."""
+    """Returns the fastest backend for weights on `device`."""
     if cuda.runs_triton(device):
         from .cuda.backend import TritonBackend
 

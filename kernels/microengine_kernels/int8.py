@@ -3,22 +3,23 @@
 import torch
 from torch import Tensor
 
+_INT8_MAX = 127
 _ROWS_AT_ONCE = 1024  # so that no float32 copy of a large matrix is made
 
 
 def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """int8 `[channels, inputs]`, and the float32 `[channels]` that scale it back."""
-    values, scales = (
-        torch.empty_like(weight, dtype=torch.int8),
-        weight.new_empty(len(weight), dtype=torch.float32),
-    )
-    for rows, to, scale in zip(
-        *(each.split(_ROWS_AT_ONCE) for each in (weight, values, scales)), strict=True
-    ):
-        scale.copy_(rows.abs().amax(1).float() / 127)
-        to.copy_((rows / scale[:, None]).nan_to_num_().round_())
+    """Returns int8 `[channels, inputs]`, and the float32 `[channels]` that scale it back."""
+    values = torch.empty_like(weight, dtype=torch.int8)
+    scales = weight.new_empty(len(weight), dtype=torch.float32)
+
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        scales[rows] = weight[rows].abs().amax(1).float() / _INT8_MAX
+        scaled = weight[rows] / scales[rows, None]
+        values[rows] = scaled.nan_to_num_().round_()  # a row of zeros gives 0 / 0
     return values, scales
 
 
 def dequantize(values: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns the weights that the results of `quantize` stand for."""
     return (values * scales[:, None]).to(dtype)

@@ -8,41 +8,67 @@ from torch import Tensor
 
 
 class PagedAttention(Protocol):
-    """Where a batch's sequences lie in the KV cache. All tensors are int32."""
+    """Says where a batch's sequences lie in the KV cache. All tensors are int32."""
 
     @property
-    def query_start_loc(self) -> Tensor: ...  # [seqs + 1]
+    def query_start_loc(self) -> Tensor:
+        """`[seqs + 1]`: the row of each sequence's first token, and then the number of tokens."""
+
     @property
-    def seq_lens(self) -> Tensor: ...  # [seqs]
+    def seq_lens(self) -> Tensor:
+        """`[seqs]`: the length of each sequence, with its tokens in this batch."""
+
     @property
-    def block_tables(self) -> Tensor: ...  # [seqs, blocks]
+    def block_tables(self) -> Tensor:
+        """`[seqs, blocks]`: the cache blocks of each sequence, in order."""
+
     @property
-    def slot_mapping(self) -> Tensor: ...  # [tokens]
+    def slot_mapping(self) -> Tensor:
+        """`[tokens]`: the cache slot that takes each token's key and value."""
+
     @property
-    def query_start_loc_cpu(self) -> Tensor: ...
+    def query_start_loc_cpu(self) -> Tensor:
+        """`query_start_loc` on the host."""
+
     @property
-    def seq_lens_cpu(self) -> Tensor: ...
+    def seq_lens_cpu(self) -> Tensor:
+        """`seq_lens` on the host."""
+
     @property
-    def one_token_each(self) -> bool: ...
+    def one_token_each(self) -> bool:
+        """Whether every sequence has exactly one token in the batch."""
+
     @property
-    def short_queries(self) -> bool: ...  # one token each, or one and its drafts
+    def short_queries(self) -> bool:
+        """Whether every sequence has one token in the batch, or one and its drafts."""
 
 
 class Batch(Protocol):
-    """The tokens of several sequences, end to end. All tensors are int32."""
+    """Holds the tokens of several sequences, end to end. All tensors but `media` are int32."""
 
     @property
-    def token_ids(self) -> Tensor: ...  # [tokens]
+    def token_ids(self) -> Tensor:
+        """`[tokens]`: the id of each token."""
+
     @property
-    def positions(self) -> Tensor: ...  # [tokens]
+    def positions(self) -> Tensor:
+        """`[tokens]`: the position of each token in its sequence."""
+
     @property
-    def output_rows(self) -> Tensor: ...  # [outputs], the tokens whose logits are wanted
+    def output_rows(self) -> Tensor:
+        """`[outputs]`: the rows whose logits are wanted."""
+
     @property
-    def media_rows(self) -> Tensor: ...  # the tokens whose embedding is given
+    def media_rows(self) -> Tensor:
+        """`[media tokens]`: the rows whose embedding is given, and not looked up."""
+
     @property
-    def media(self) -> Tensor: ...  # float32 [those tokens, hidden]
+    def media(self) -> Tensor:
+        """float32 `[media tokens, hidden]`: the embeddings of `media_rows`."""
+
     @property
-    def attention(self) -> PagedAttention: ...
+    def attention(self) -> PagedAttention:
+        """Where the sequences lie in the KV cache."""
 
 
 class Norm(NamedTuple):
@@ -57,20 +83,25 @@ Activation = Any
 Matrix = Any
 LayerCache = Any
 
-Total = Callable[[Tensor], Tensor]  # sums a tensor over the ranks of a split model
+# An all-reduce: it sums a tensor over the ranks of a split model.
+Total = Callable[[Tensor], Tensor]
 
-# Takes queries, keys and values side by side and already rotated; the cache; head size; window; softcap.
+# Attention on plain tensors, called as `attender(qkv, cache, head_dim, window, softcap)`.
+# `qkv` holds the queries, keys and values side by side, already rotated.
 Attender = Callable[[Tensor, LayerCache, int, int | None, float | None], Tensor]
 
 
 class Ops(Protocol):
-    """The ops of one forward pass over one batch. An activation has a row for each token, or for each output."""
+    """The ops of one forward pass over one batch.
+
+    An activation has a row for each token or, after `select_outputs`, for each output.
+    """
 
     def embed(self, table: Matrix) -> Activation:
-        """The table's row for each token, or its medium's."""
+        """Returns the table's row for each token, or the given embedding for a media token."""
 
     def rotary(self, frequencies: Tensor, scale: float) -> Activation:
-        """The cosines and sines of each token's position."""
+        """Returns the cosines and sines of each token's position."""
 
     def linear(
         self,
@@ -80,7 +111,7 @@ class Ops(Protocol):
         norm: Norm | None = None,
         add_to: Activation | None = None,
     ) -> Activation:
-        """`add_to + norm(x) @ matrix.T`, which may reuse the memory of `add_to`."""
+        """Returns `add_to + norm(x) @ matrix.T`. It may reuse the memory of `add_to`."""
 
     def attention(
         self,
@@ -91,17 +122,20 @@ class Ops(Protocol):
         qk_norm: tuple[Norm, Norm] | None = None,
         window: int | None = None,
     ) -> Activation:
-        """Rotates queries and keys, writes keys and values to the cache, and attends over it. Consumes `qkv`."""
+        """Rotates queries and keys, writes keys and values to the cache, and attends over it.
+
+        It may overwrite `qkv`.
+        """
 
     def select_outputs(self, x: Activation) -> Activation:
-        """Only the rows whose logits are wanted."""
+        """Returns only the rows whose logits are wanted."""
 
     def reduce(self, x: Activation, total: Total, add_to: Activation | None = None) -> Activation:
-        """`add_to + total(x)`, which may reuse the memory of either."""
+        """Returns `add_to + total(x)`. It may reuse the memory of `x` or of `add_to`."""
 
 
 class Backend(Protocol):
-    """Owns the layout of weights and cache on one device."""
+    """Owns the layout of weights and cache on one device, and runs the ops there."""
 
     name: str
     device: torch.device
@@ -110,21 +144,27 @@ class Backend(Protocol):
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        """Joins `[outputs, inputs]` host tensors into one matrix. A gated pair computes `silu(first) * second`."""
+        """Joins `[outputs, inputs]` host tensors into one matrix.
+
+        A gated matrix is made of two tensors, and computes `silu(first) * second`.
+        """
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
-        """The 16-bit type of the KV cache that goes with such weights."""
+        """Returns the 16-bit type of the KV cache that goes with weights of this type."""
 
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> LayerCache:
-        """One layer's keys and values, in float32 or the 16-bit type. float16 saturates."""
+        """Allocates one layer's keys and values, in float32 or the 16-bit type.
+
+        Values that are too large for float16 saturate.
+        """
 
     def attender(self, batch: Batch) -> Attender:
-        """Attention on plain tensors, for a model that is not written against `Ops`."""
+        """Returns attention on plain tensors, for a model that is not written against `Ops`."""
 
     def compile(self, forward: Callable[[Ops], Activation]) -> Callable[[Batch], Tensor]:
-        """Makes `forward` callable on batches. The result is valid until the next call.
+        """Makes `forward` callable on batches. A call's result is valid until the next call.
 
         `forward` may be run only once and replayed, so it must issue the same ops every time.
         """

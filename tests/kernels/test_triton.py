@@ -39,30 +39,35 @@ def subject(request):
 
 
 def batch_of(spans, block_size, device):
-    """`spans` holds (blocks, start, end, known tokens). Token i of the batch has id i."""
-    plan, tokens = [], 0
+    """Builds a batch from (blocks, start, end, known tokens) spans. Its token i has id i."""
+    plan = []
+    first_id = 0
     for blocks, start, end, known in spans:
-        sequence = Sequence(
-            [0] * start + list(range(tokens, tokens := tokens + end - start)), end + 1
-        )
+        ids = range(first_id, first_id + end - start)
+        first_id = ids.stop
+        sequence = Sequence([0] * start + list(ids), end + 1)
         sequence.blocks = blocks
         plan.append(Span(sequence, start, end, known))
     return build_batch(plan, block_size, device)
 
 
+def assert_close(actual, expected, dtype, **options):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0, **options)
+
+
 @pytest.mark.parametrize(("width", "inner"), [(75, 101), (64, 1500)])
 def test_add_norm_and_silu_gate(subject, width, inner):
-    x, weight, bias = torch.randn(5, width), torch.rand(width) + 0.5, torch.randn(2 * inner)
-    gate, up, down = (
-        torch.randn(shape) / shape[1] ** 0.5 for shape in [(inner, width)] * 2 + [(width, inner)]
-    )
+    x = torch.randn(5, width)
+    weight = torch.rand(width) + 0.5
+    bias = torch.randn(2 * inner)
+    gate = torch.randn(inner, width) / width**0.5
+    up = torch.randn(inner, width) / width**0.5
+    down = torch.randn(width, inner) / inner**0.5
 
     def run(backend, dtype):
         norm = Norm(weight.to(backend.device), 1e-5)
-        first, second = (
-            backend.pack([gate.to(dtype), up.to(dtype)], bias, gated=True),
-            backend.pack([down.to(dtype)]),
-        )
+        first = backend.pack([gate.to(dtype), up.to(dtype)], bias, gated=True)
+        second = backend.pack([down.to(dtype)])
 
         def forward(ops):
             hidden = ops.embed(backend.pack([x]))
@@ -72,17 +77,16 @@ def test_add_norm_and_silu_gate(subject, width, inner):
 
         return backend.compile(forward)(batch_of([([0], 0, 5, 5)], 16, backend.device)).cpu()
 
-    torch.testing.assert_close(
-        run(*subject), run(REFERENCE, torch.float32), atol=TOLERANCE[subject[1]], rtol=0
-    )
+    backend, dtype = subject
+    assert_close(run(backend, dtype), run(REFERENCE, torch.float32), dtype)
 
 
 def attend(backend, cache, qkv, spans, norm=None, **options):
-    block_size, head_dim = cache.shape[1], cache.shape[-1]
+    _, block_size, _, _, head_dim = cache.shape
     frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).to(backend.device)
-    norms = (
-        None if norm is None else tuple(Norm(weight.to(backend.device), 1e-6) for weight in norm)
-    )
+    norms = None
+    if norm is not None:
+        norms = tuple(Norm(weight.to(backend.device), 1e-6) for weight in norm)
 
     def forward(ops):
         inputs = ops.embed(backend.pack([qkv])).to(qkv.dtype)
@@ -108,13 +112,16 @@ def test_attention_in_every_state_over_a_dirty_cache(
     per_sequence = 300 // block_size + 1
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
-    ours, theirs = (each.new_cache(*shape).fill_(torch.nan) for each in (backend, REFERENCE))
+    ours = backend.new_cache(*shape).fill_(torch.nan)
+    theirs = REFERENCE.new_cache(*shape).fill_(torch.nan)
+
     history = torch.randn(250, 2, kv_heads, head_dim).to(dtype)
     slots = [
         tables[0][at // block_size] * block_size + at % block_size for at in range(len(history))
     ]
     for cache in (ours, theirs):
         cache.flatten(0, 1)[slots] = history.to(cache.device)
+
     norm = torch.rand(2, head_dim) + 0.5 if options else None
     for spans in (
         [(1, 0, 23, 23), (2, 0, 1, 9)],
@@ -124,22 +131,19 @@ def test_attention_in_every_state_over_a_dirty_cache(
         [(2, 10, 11, 11), (0, 271, 277, 272)],
     ):
         spans = [(tables[seq], *rest) for seq, *rest in spans]
-        qkv = torch.randn(
-            sum(end - start for _, start, end, _ in spans), (heads + 2 * kv_heads) * head_dim
-        ).to(dtype)
+        num_tokens = sum(end - start for _, start, end, _ in spans)
+        qkv = torch.randn(num_tokens, (heads + 2 * kv_heads) * head_dim).to(dtype)
         expected = attend(REFERENCE, theirs, qkv, spans, norm, **options)
         actual = attend(backend, ours, qkv, spans, norm, **options)
-        torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)
-    torch.testing.assert_close(ours.cpu(), theirs, atol=TOLERANCE[dtype], rtol=0, equal_nan=True)
+        assert_close(actual, expected, dtype)
+    assert_close(ours.cpu(), theirs, dtype, equal_nan=True)
 
 
 def test_the_references_softcap_is_tanh():
     qkv = torch.zeros(2, 6)
-    qkv[1, 0], qkv[0, 2], qkv[0, 4] = (
-        4,
-        4,
-        1,
-    )  # the second query meets the first key, whose value is 1
+    qkv[1, 0] = 4  # the second query
+    qkv[0, 2] = 4  # meets the first key,
+    qkv[0, 4] = 1  # whose value is 1
     cache = REFERENCE.new_cache(1, 2, 1, 2, torch.float32)
     score = 1.1**2 * 16 * torch.tensor(1.0).cos() / 2**0.5
     result = attend(REFERENCE, cache, qkv, [([0], 0, 2, 2)], softcap=2.0)
@@ -153,12 +157,13 @@ def test_offsets_past_2_to_the_31_elements(subject):
         cache = reserve(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
     else:
         cache = torch.empty(shape, dtype=dtype, device=backend.device)
-    qkv, small = torch.randn(20, 3 * 64).to(dtype), REFERENCE.new_cache(2, 16, 1, 64, dtype)
+    small = REFERENCE.new_cache(2, 16, 1, 64, dtype)
+    qkv = torch.randn(20, 3 * 64).to(dtype)
+
     actual = attend(backend, cache, qkv, [([shape[0] - 1, shape[0] - 2], 0, 20, 20)])
-    torch.testing.assert_close(
-        actual, attend(REFERENCE, small, qkv, [([1, 0], 0, 20, 20)]), atol=TOLERANCE[dtype], rtol=0
-    )
-    torch.testing.assert_close(cache[-1].cpu(), small[1], atol=TOLERANCE[dtype], rtol=0)
+    expected = attend(REFERENCE, small, qkv, [([1, 0], 0, 20, 20)])
+    assert_close(actual, expected, dtype)
+    assert_close(cache[-1].cpu(), small[1], dtype)
 
 
 @pytest.mark.parametrize("family", ["odd_sizes", "qwen3"])
@@ -171,9 +176,8 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, monkeypatch, fami
     expected = replies(Engine(tiny(family), dtype="float32", **PLAIN), prompts, params)
     request.getfixturevalue("interpreted_triton")
     monkeypatch.setattr("microengine_kernels.cuda.attention.MAX_SPLITS", 2)
-    with Engine(
-        tiny(family), dtype="float32", max_num_batched_tokens=8, num_speculative_tokens=2
-    ) as engine:
+    options = {"dtype": "float32", "max_num_batched_tokens": 8, "num_speculative_tokens": 2}
+    with Engine(tiny(family), **options) as engine:
         assert engine._core.runner.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]
@@ -183,13 +187,11 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, monkeypatch, fami
 def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_memory):
     """Consumer cards of the sm_80 family have 99 KiB."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [
-        sys.executable,
-        Path(__file__).parents[1] / "support/triton_compilation.py",
-        str(capability),
-    ]
+    script = Path(__file__).parents[1] / "support/triton_compilation.py"
+    command = [sys.executable, script, str(capability)]
     run = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert len(report["at first"]) == 7 and report["at other sizes"] == report["at first"]
+    assert len(report["at first"]) == 7
+    assert report["at other sizes"] == report["at first"]
     assert 0 < report["shared memory"] <= shared_memory

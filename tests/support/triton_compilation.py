@@ -1,6 +1,7 @@
-"""Takes the CUDA backend's real launches as far as compiling, which needs no card, and prints a JSON report.
+"""Compiles the kernels that the CUDA backend launches, which needs no card, and reports in JSON.
 
-It needs a process of its own, since a kernel that is defined for the interpreter cannot be compiled.
+Its argument is a compute capability, such as 90. It needs a process of its own, since a kernel
+that is defined for the interpreter cannot be compiled.
 """
 
 import json
@@ -20,8 +21,17 @@ from microengine_kernels import Norm, cuda, select_backend
 from microengine_kernels.delta_rule import delta_rule
 from microengine_kernels.transfer import HOST
 
+BLOCK_SIZE = 16
+HIDDEN_SIZE = 64
+
+# For each kernel's name, the bytes of shared memory that each compiled variant takes.
+variants = defaultdict(dict)
+launch = triton.JITFunction.run
+
 
 class NoCard:
+    """A Triton driver that only names the card to compile for."""
+
     def get_current_device(self):
         return 0
 
@@ -39,62 +49,65 @@ def compile_only(self, *args, grid, warmup, **options):
 
 
 triton.runtime.driver.set_active(NoCard())
-launch, triton.JITFunction.run, variants = triton.JITFunction.run, compile_only, defaultdict(dict)
+triton.JITFunction.run = compile_only
 cuda.runs_triton = lambda device: True
-backend, sampler = select_backend(HOST, None), Sampler(10**6, None, HOST, False)
+backend = select_backend(HOST, None)
+sampler = Sampler(10**6, None, HOST, False)
 
 
-def run(spans, heads=16, kv_heads=8, head_dim=128, **options):
-    def matrix(*outputs, inputs=64, **settings):
-        return backend.pack(
-            [torch.zeros(size, inputs, dtype=torch.bfloat16) for size in outputs], **settings
-        )
+def matrix(*outputs, inputs=HIDDEN_SIZE, gated=False):
+    weights = [torch.zeros(size, inputs, dtype=torch.bfloat16) for size in outputs]
+    return backend.pack(weights, gated=gated)
+
+
+def run_step(spans, heads=16, kv_heads=8, head_dim=128, **options):
+    """Launches one layer and the sampler, on (start, end, known tokens) spans."""
+    norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
+    head_norm = Norm(torch.ones(head_dim), 1e-6)
+    qk_norm = None if options else (head_norm, head_norm)
+    cache = backend.new_cache(1, BLOCK_SIZE, kv_heads, head_dim, torch.bfloat16)
 
     def forward(ops):
-        hidden, head_norm = ops.embed(matrix(1)), Norm(torch.ones(head_dim), 1e-6)
+        hidden = ops.embed(matrix(1))
         qkv = ops.linear(hidden, matrix((heads + 2 * kv_heads) * head_dim), norm=norm)
         rotary = ops.rotary(torch.ones(head_dim // 2), 1.0)
-        attended = ops.attention(
-            qkv, rotary, cache, qk_norm=None if options else (head_norm, head_norm), **options
-        )
-        hidden = ops.linear(attended, matrix(64, inputs=heads * head_dim), add_to=hidden)
+        attended = ops.attention(qkv, rotary, cache, qk_norm=qk_norm, **options)
+        hidden = ops.linear(attended, matrix(HIDDEN_SIZE, inputs=heads * head_dim), add_to=hidden)
         return ops.select_outputs(ops.linear(hidden, matrix(4992, 4992, gated=True), norm=norm))
 
-    norm, cache = (
-        Norm(torch.ones(64), 1e-6),
-        backend.new_cache(1, 16, kv_heads, head_dim, torch.bfloat16),
-    )
-    plan = [Span(dummy_sequence(end, 16, 0), start, end, known) for start, end, known in spans]
+    plan = [
+        Span(dummy_sequence(end, BLOCK_SIZE, 0), start, end, known) for start, end, known in spans
+    ]
     state = SamplingState(SamplingParams(repetition_penalty=2), range(len(plan)))
     work = sampler.prepare([(state, ()) for span in plan for _ in span.drawn])
-    batch = build_batch(plan, 16, HOST, work.uploads)
+    batch = build_batch(plan, BLOCK_SIZE, HOST, work.uploads)
     sampler(backend.compile(forward)(batch), work, batch.extras)
 
 
 def every_state(rows, length, **shape):
-    run([(0, length, length)] + [(1, 2, 2)] * (rows - 1), **shape)
-    run([(length, length + 1, length + 1)] * rows, **shape)
-    run([(length, length + 3, length + 1)] * rows, **shape)
-    delta_rule(
-        torch.zeros(rows, 8256),
-        torch.zeros(rows, 4, dtype=torch.int32),
-        torch.zeros(1, 32, 128, 128),
-        16,
-        1,
-        None,
-    )
+    """Launches a step with a prefill, a decode step, a step with drafts, and the delta rule."""
+    run_step([(0, length, length)] + [(1, 2, 2)] * (rows - 1), **shape)
+    run_step([(length, length + 1, length + 1)] * rows, **shape)
+    run_step([(length, length + 3, length + 1)] * rows, **shape)
+
+    inputs = torch.zeros(rows, 8256)
+    runs = torch.zeros(rows, 4, dtype=torch.int32)
+    states = torch.zeros(1, 32, 128, 128)
+    delta_rule(inputs, runs, states, 16, 1, None)
 
 
-def count():
+def count_variants():
     return {name: len(compiled) for name, compiled in variants.items()}
 
 
 for rows in (2, 130):  # with and without splitting over the keys
     every_state(rows, 5)
-report = {"at first": count()}
+report = {"at first": count_variants()}
+
 for rows, length in [(1, 2), (3, 16), (16, 33), (17, 256), (64, 15), (256, 7)]:
     every_state(rows, length)
-report["at other sizes"] = count()
+report["at other sizes"] = count_variants()
+
 every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4)
 every_state(2, 5, heads=8, kv_heads=1, head_dim=256, softcap=50.0)
 report["shared memory"] = max(size for compiled in variants.values() for size in compiled.values())

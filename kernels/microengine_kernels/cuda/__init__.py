@@ -1,4 +1,7 @@
-"""Everything particular to CUDA. The submodules import Triton, so import them only where `runs_triton` holds."""
+"""Everything that is particular to CUDA.
+
+The submodules import Triton, so import them only where `runs_triton` holds.
+"""
 
 import contextlib
 import functools
@@ -7,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 
+# A function that is called for what it launches on the device.
 Work = Callable[[], object]
 
 
@@ -24,28 +28,48 @@ def card_name(device: torch.device) -> str:
 
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
+    """Returns whether tensors on `device` take the Triton kernels."""
     return device.type == "cuda" and importlib.util.find_spec("triton") is not None
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are. Its interpreter takes CPU tensors."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    """Returns a context in which Triton kernels are launched on `device`.
+
+    Triton launches on the current device, wherever its arguments are.
+    """
+    if device.type != "cuda":  # Triton's interpreter takes CPU tensors
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
 
 
 def graph_recorder(device: torch.device) -> Callable[[Work], Work] | None:
-    """What records work on `device` and returns its replay. The recordings share memory, so replay one at a time."""
+    """Returns a function that records work as a CUDA graph, or None if `device` has no graphs.
+
+    That function returns the graph's replay. The graphs share memory, so replay one at a time.
+    """
     if device.type != "cuda" or not runs_triton(device):
         return None
-    pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+    return _GraphRecorder(device).record
 
-    def record(work: Work) -> Work:
-        with launching_on(device):
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                work()  # compiling, and cuBLAS's set-up, cannot happen during a capture
+
+class _GraphRecorder:
+    """Captures CUDA graphs on a stream of its own, into one memory pool."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+
+    def record(self, work: Work) -> Work:
+        with launching_on(self._device):
+            # Compiling, and cuBLAS's set-up, cannot happen during a capture, so run once before.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                work()
+
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+            ):
                 work()
         return graph.replay
-
-    return record

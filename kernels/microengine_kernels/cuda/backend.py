@@ -1,5 +1,6 @@
 """The CUDA backend: cuBLAS matmuls with Triton kernels between them, on the reference's layouts."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..interface import Attender, Batch, Norm, Ops, Total
-from ..reference.backend import DenseMatrix, ReferenceBackend, ReferenceOps, attender_of
+from ..reference.backend import DenseMatrix, ReferenceBackend, ReferenceOps, attend_without_rotation
 from . import launching_on
 from .attention import attend
 from .rowwise import add_norm, rope_and_cache, silu_gate
@@ -16,45 +17,72 @@ from .rowwise import add_norm, rope_and_cache, silu_gate
 
 @dataclass
 class _Residual:
-    """The float32 stream, and a term that the next norm adds to it."""
+    """The float32 residual stream, and a term that has yet to be added to it.
+
+    The addition waits so that the next norm's kernel can do it on the way.
+    """
 
     stream: Tensor
     delta: Tensor | None = None
 
 
-def _settled(x: Tensor | _Residual) -> Tensor:
+_Activation = Tensor | _Residual
+
+
+def _as_tensor(x: _Activation) -> Tensor:
+    """Returns the value of `x`, first doing any addition that is waiting."""
     if not isinstance(x, _Residual):
         return x
     if x.delta is not None:
-        x.stream, x.delta = x.stream + x.delta, None
+        x.stream = x.stream + x.delta
+        x.delta = None
     return x.stream
 
 
+def _add_later(residual: _Activation | None, delta: Tensor) -> _Activation:
+    """Returns `residual + delta` with the addition left waiting, or else just `delta`."""
+    if residual is None:
+        return delta
+    return _Residual(stream=_as_tensor(residual).float(), delta=delta)
+
+
+def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Returns the norm of `x`. The same kernel does any addition that is waiting."""
+    if not isinstance(x, _Residual):
+        return add_norm(x.float(), None, norm, dtype)
+    normalized = add_norm(x.stream, x.delta, norm, dtype)
+    x.delta = None
+    return normalized
+
+
 class _TritonOps:
+    """Implements `Ops` with cuBLAS and Triton, for one batch."""
+
     def __init__(self, batch: Batch) -> None:
-        self._batch, reference = batch, ReferenceOps(batch)
-        self.embed, self.rotary = (
-            reference.embed,
-            reference.rotary,
-        )  # once a step, so they need no kernel
+        self._batch = batch
+        self._reference = ReferenceOps(batch)  # for ops that run once a step, and need no kernel
+
+    def embed(self, table: DenseMatrix) -> Tensor:
+        return self._reference.embed(table)
+
+    def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
+        return self._reference.rotary(frequencies, scale)
 
     def linear(
         self,
-        x: Tensor | _Residual,
+        x: _Activation,
         matrix: DenseMatrix,
         *,
         norm: Norm | None = None,
-        add_to: Tensor | _Residual | None = None,
-    ) -> Tensor | _Residual:
-        if norm is None:
-            inputs = _settled(x).to(matrix.dtype)
-        else:
-            x = x if isinstance(x, _Residual) else _Residual(x.float())
-            inputs, x.delta = add_norm(x.stream, x.delta, norm, matrix.dtype), None
-        y = functional.linear(inputs, matrix.weight, matrix.bias)
+        add_to: _Activation | None = None,
+    ) -> _Activation:
+        if norm is not None:
+            x = _rms_norm(x, norm, matrix.dtype)
+
+        y = functional.linear(_as_tensor(x).to(matrix.dtype), matrix.weight, matrix.bias)
         if matrix.gated:
             y = silu_gate(y)
-        return y if add_to is None else _Residual(_settled(add_to).float(), y)
+        return _add_later(add_to, y)
 
     def attention(
         self,
@@ -66,36 +94,39 @@ class _TritonOps:
         window: int | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        rope_and_cache(qkv, rotary, cache, self._batch.attention.slot_mapping, qk_norm)
-        return attend(qkv, cache, self._batch.attention, window, softcap)
+        paging = self._batch.attention
+        rope_and_cache(qkv, rotary, cache, paging.slot_mapping, qk_norm)
+        return attend(qkv, cache, paging, window, softcap)
 
-    def select_outputs(self, x: Tensor | _Residual) -> Tensor:
-        return _settled(x).index_select(0, self._batch.output_rows)
+    def select_outputs(self, x: _Activation) -> Tensor:
+        return _as_tensor(x).index_select(0, self._batch.output_rows)
 
-    def reduce(
-        self, x: Tensor, total: Total, add_to: Tensor | _Residual | None = None
-    ) -> Tensor | _Residual:
-        return total(x) if add_to is None else _Residual(_settled(add_to).float(), total(x))
+    def reduce(self, x: Tensor, total: Total, add_to: _Activation | None = None) -> _Activation:
+        return _add_later(add_to, total(x))
 
 
 class TritonBackend(ReferenceBackend):
+    """Implements `Backend` for CUDA cards."""
+
     name = "triton"
 
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
     ) -> DenseMatrix:
         matrix = super().pack(weights, bias, gated=gated)
-        return matrix if matrix.bias is None else matrix._replace(bias=matrix.bias.to(matrix.dtype))
+        if matrix.bias is None:
+            return matrix
+        # The matmul adds the bias, and takes it only in the weights' type.
+        return matrix._replace(bias=matrix.bias.to(matrix.dtype))
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return torch.bfloat16 if weights == torch.bfloat16 else torch.float16
+        if weights == torch.bfloat16:
+            return torch.bfloat16
+        return torch.float16
 
     def attender(self, batch: Batch) -> Attender:
-        return attender_of(_TritonOps(batch))
+        return functools.partial(attend_without_rotation, _TritonOps(batch).attention)
 
-    def compile(self, forward: Callable[[Ops], Tensor]) -> Callable[[Batch], Tensor]:
-        def run(batch: Batch) -> Tensor:
-            with launching_on(self.device):
-                return _settled(forward(_TritonOps(batch)))
-
-        return run
+    def _run(self, forward: Callable[[Ops], Tensor], batch: Batch) -> Tensor:
+        with launching_on(self.device):
+            return _as_tensor(forward(_TritonOps(batch)))

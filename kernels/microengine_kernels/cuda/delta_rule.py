@@ -6,6 +6,15 @@ from torch import Tensor
 
 from . import launching_on
 
+_TILE_COLUMNS = 32
+
+# The columns of `runs`, which has a row for each sequence.
+_FIRST_ROW = tl.constexpr(0)
+_NUM_ROWS = tl.constexpr(1)
+_NUM_KEPT = tl.constexpr(2)  # how many of the rows the stored state takes in
+_STATE_SLOT = tl.constexpr(3)
+_RUN_SIZE = tl.constexpr(4)
+
 
 @triton.jit(do_not_specialize=["runs"])
 def _delta_rule_kernel(
@@ -14,62 +23,77 @@ def _delta_rule_kernel(
     states: tl.tensor,
     out: tl.tensor,
     KEY_HEADS: tl.constexpr,
-    HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
-    BLOCK_KEY: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
-    VALUES: tl.constexpr = HEADS * VALUE_DIM
-    run, head = runs + 4 * tl.program_id(0), tl.program_id(1)
-    first, count, kept = tl.load(run).to(tl.int64), tl.load(run + 1), tl.load(run + 2)
-    if count == 0:
+    # A row of `inputs` holds queries, keys, values, decays and rates, side by side.
+    KEYS_START: tl.constexpr = KEY_HEADS * KEY_DIM
+    VALUES_START: tl.constexpr = 2 * KEYS_START
+    OUT_WIDTH: tl.constexpr = VALUE_HEADS * VALUE_DIM
+    DECAYS_START: tl.constexpr = VALUES_START + OUT_WIDTH
+    RATES_START: tl.constexpr = DECAYS_START + VALUE_HEADS
+    INPUT_WIDTH: tl.constexpr = RATES_START + VALUE_HEADS
+
+    run = runs + tl.program_id(0) * _RUN_SIZE
+    first_row = tl.load(run + _FIRST_ROW).to(tl.int64)
+    num_rows = tl.load(run + _NUM_ROWS)
+    num_kept = tl.load(run + _NUM_KEPT)
+    if num_rows == 0:
         return
-    rows, columns = (
-        tl.arange(0, BLOCK_KEY),
-        tl.program_id(2) * BLOCK_VALUE + tl.arange(0, BLOCK_VALUE),
-    )
-    cells = (
-        states
-        + ((tl.load(run + 3).to(tl.int64) * HEADS + head) * KEY_DIM + rows[:, None]) * VALUE_DIM
-        + columns[None, :]
-    )
-    real = (rows[:, None] < KEY_DIM) & (columns[None, :] < VALUE_DIM)
-    state = tl.load(cells, real, other=0.0)
-    for turn in range(count):
-        x = inputs + (first + turn) * (2 * KEYS + VALUES + 2 * HEADS)
-        query_at = x + head // (HEADS // KEY_HEADS) * KEY_DIM + rows
-        query, key = (
-            tl.load(query_at, rows < KEY_DIM, other=0.0),
-            tl.load(query_at + KEYS, rows < KEY_DIM, other=0.0),
-        )
-        value = tl.load(x + 2 * KEYS + head * VALUE_DIM + columns, columns < VALUE_DIM, other=0.0)
-        state *= tl.load(x + 2 * KEYS + VALUES + head)
-        change = (value - tl.sum(state * key[:, None], axis=0)) * tl.load(
-            x + 2 * KEYS + VALUES + HEADS + head
-        )
+    state_slot = tl.load(run + _STATE_SLOT).to(tl.int64)
+
+    head = tl.program_id(1)
+    key_head = head // (VALUE_HEADS // KEY_HEADS)
+    key_dims = tl.arange(0, TILE_ROWS)
+    value_dims = tl.program_id(2) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    key_mask = key_dims < KEY_DIM
+    value_mask = value_dims < VALUE_DIM
+
+    state_rows = (state_slot * VALUE_HEADS + head) * KEY_DIM + key_dims[:, None]
+    state_pointers = states + state_rows * VALUE_DIM + value_dims[None, :]
+    state_mask = (key_dims[:, None] < KEY_DIM) & (value_dims[None, :] < VALUE_DIM)
+    state = tl.load(state_pointers, mask=state_mask, other=0.0)
+
+    for step in range(num_rows):
+        row = inputs + (first_row + step) * INPUT_WIDTH
+        query_pointers = row + key_head * KEY_DIM + key_dims
+        value_pointers = row + VALUES_START + head * VALUE_DIM + value_dims
+        query = tl.load(query_pointers, mask=key_mask, other=0.0)
+        key = tl.load(query_pointers + KEYS_START, mask=key_mask, other=0.0)
+        value = tl.load(value_pointers, mask=value_mask, other=0.0)
+
+        state *= tl.load(row + DECAYS_START + head)
+        error = value - tl.sum(state * key[:, None], axis=0)
+        change = error * tl.load(row + RATES_START + head)
         state += key[:, None] * change[None, :]
+
         result = tl.sum(state * query[:, None], axis=0)
-        tl.store(
-            out + (first + turn) * VALUES + head * VALUE_DIM + columns, result, columns < VALUE_DIM
-        )
-        if turn == kept - 1:
-            tl.store(cells, state, real)
+        out_row = out + (first_row + step) * OUT_WIDTH
+        tl.store(out_row + head * VALUE_DIM + value_dims, result, mask=value_mask)
+        if step == num_kept - 1:
+            tl.store(state_pointers, state, mask=state_mask)
 
 
 def scan(inputs: Tensor, runs: Tensor, states: Tensor, out: Tensor, key_heads: int) -> None:
-    _, heads, key_dim, value_dim = states.shape
+    """Runs the rule over each sequence's rows, filling `out` and updating `states`.
+
+    `microengine_kernels.delta_rule` describes the arguments.
+    """
+    _, value_heads, key_dim, value_dim = states.shape
+    grid = (runs.shape[0], value_heads, triton.cdiv(value_dim, _TILE_COLUMNS))
     with launching_on(inputs.device):
-        _delta_rule_kernel[(runs.shape[0], heads, triton.cdiv(value_dim, 32))](
-            inputs,
-            runs,
-            states,
-            out,
-            key_heads,
-            heads,
-            key_dim,
-            value_dim,
-            triton.next_power_of_2(key_dim),
-            32,
+        _delta_rule_kernel[grid](
+            inputs=inputs,
+            runs=runs,
+            states=states,
+            out=out,
+            KEY_HEADS=key_heads,
+            VALUE_HEADS=value_heads,
+            KEY_DIM=key_dim,
+            VALUE_DIM=value_dim,
+            TILE_ROWS=triton.next_power_of_2(key_dim),
+            TILE_COLUMNS=_TILE_COLUMNS,
         )

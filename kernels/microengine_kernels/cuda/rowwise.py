@@ -7,56 +7,76 @@ from torch import Tensor
 
 from ..interface import Norm
 
+_MAX_NORM_TILE_FOR_FOUR_WARPS = 2048
+_GATE_TILE = 1024  # columns for each program
+_ROPE_TILE_HEADS = 8  # heads for each program
+
 
 @triton.jit
 def _add_norm_kernel(
-    stream: tl.tensor,
+    residual: tl.tensor,
     delta: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    columns = tl.arange(0, BLOCK)
-    at, real = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
-    x = tl.load(stream + at, real, other=0.0)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, TILE)
+    offsets = row * WIDTH + columns
+    mask = columns < WIDTH
+
+    x = tl.load(residual + offsets, mask=mask, other=0.0)
     if delta is not None:
-        x += tl.load(delta + at, real, other=0.0).to(tl.float32)
+        x += tl.load(delta + offsets, mask=mask, other=0.0).to(tl.float32)
         tl.debug_barrier()  # several threads may load one element
-        tl.store(stream + at, x, real)
-    x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * tl.load(weight + columns, real, other=0.0)
-    tl.store(out + at, x.to(out.dtype.element_ty), real)
+        tl.store(residual + offsets, x, mask=mask)
+
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    x *= inverse_rms * tl.load(weight + columns, mask=mask, other=0.0)
+    tl.store(out + offsets, x.to(out.dtype.element_ty), mask=mask)
 
 
-def add_norm(stream: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Adds `delta` to the float32 `stream` in place, and returns the sum's norm."""
-    rows, width = stream.shape
-    out, block = torch.empty_like(stream, dtype=dtype), triton.next_power_of_2(width)
-    _add_norm_kernel[(rows,)](
-        stream, delta, norm.weight, out, norm.eps, width, block, num_warps=4 + 4 * (block > 2048)
+def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Adds `delta` to the float32 `residual` stream in place, and returns the sum's RMS norm."""
+    num_rows, width = residual.shape
+    tile = triton.next_power_of_2(width)
+    out = torch.empty_like(residual, dtype=dtype)
+    _add_norm_kernel[(num_rows,)](
+        residual=residual,
+        delta=delta,
+        weight=norm.weight,
+        out=out,
+        eps=norm.eps,
+        WIDTH=width,
+        TILE=tile,
+        num_warps=4 if tile <= _MAX_NORM_TILE_FOR_FOUR_WARPS else 8,
     )
     return out
 
 
 @triton.jit
 def _silu_gate_kernel(
-    both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(both + 2 * row * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    up = tl.load(both + (2 * row + 1) * WIDTH + columns, columns < WIDTH, other=0.0).to(tl.float32)
-    tl.store(
-        out + row * WIDTH + columns,
-        (gate * tl.sigmoid(gate) * up).to(out.dtype.element_ty),
-        columns < WIDTH,
-    )
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < WIDTH
+
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+    result = gate * tl.sigmoid(gate) * up
+    tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), mask=mask)
 
 
-def silu_gate(both: Tensor) -> Tensor:
-    rows, width = both.shape[0], both.shape[1] // 2
-    out = both.new_empty(rows, width)
-    _silu_gate_kernel[(rows, triton.cdiv(width, 1024))](both, out, width, 1024)
+def silu_gate(gate_up: Tensor) -> Tensor:
+    """Returns `silu(gate) * up`, for rows that hold `gate` and `up` side by side."""
+    num_rows = gate_up.shape[0]
+    width = gate_up.shape[1] // 2
+    out = gate_up.new_empty(num_rows, width)
+    grid = (num_rows, triton.cdiv(width, _GATE_TILE))
+    _silu_gate_kernel[grid](gate_up=gate_up, out=out, WIDTH=width, TILE=_GATE_TILE)
     return out
 
 
@@ -71,69 +91,89 @@ def _rope_kernel(
     eps: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    LARGEST: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_HALF: tl.constexpr,
+    HALF_DIM: tl.constexpr,
+    CACHE_MAX: tl.constexpr,
+    TILE_HEADS: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[
-        :, None
-    ]  # queries, then keys, then values
-    pairs = tl.arange(0, BLOCK_HALF)[None, :]
-    real = (heads < HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * (2 * HALF) + pairs
-    low, high = (
-        tl.load(source, real, other=0.0).to(tl.float32),
-        tl.load(source + HALF, real, other=0.0).to(tl.float32),
-    )
-    x, y = low, high
-    if query_norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, axis=1) / (2 * HALF) + eps)[:, None]
-        x *= scale * tl.where(
-            heads < HEADS,
-            tl.load(query_norm + pairs, pairs < HALF),
-            tl.load(key_norm + pairs, pairs < HALF),
-        )
-        y *= scale * tl.where(
-            heads < HEADS,
-            tl.load(query_norm + HALF + pairs, pairs < HALF),
-            tl.load(key_norm + HALF + pairs, pairs < HALF),
-        )
-    cos = tl.load(rotary + 2 * token * HALF + pairs, pairs < HALF, other=0.0)
-    sin = tl.load(rotary + (2 * token + 1) * HALF + pairs, pairs < HALF, other=0.0)
-    low = tl.where(heads < HEADS + KV_HEADS, x * cos - y * sin, low)
-    high = tl.where(heads < HEADS + KV_HEADS, y * cos + x * sin, high)
+    """Handles a few of one token's heads, which are numbered queries first, then keys, then values.
 
+    The rotation pairs each element of a head's low half with the same one of its high half.
+    """
+    ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
+    HEAD_DIM: tl.constexpr = 2 * HALF_DIM
+    token = tl.program_id(0).to(tl.int64)
+    heads = (tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS))[:, None]
+    pairs = tl.arange(0, TILE_PAIRS)[None, :]
+    is_query = heads < HEADS
+    is_query_or_key = heads < HEADS + KV_HEADS
+    pair_mask = pairs < HALF_DIM
+    mask = (heads < ALL_HEADS) & pair_mask
+
+    source = qkv + (token * ALL_HEADS + heads) * HEAD_DIM + pairs
+    low = tl.load(source, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
+
+    # Normalise and rotate every head, but keep the result only for queries and keys.
+    x = low
+    y = high
+    if query_norm is not None:
+        inverse_rms = tl.rsqrt(tl.sum(x * x + y * y, axis=1) / HEAD_DIM + eps)[:, None]
+        query_weight = tl.load(query_norm + pairs, mask=pair_mask)
+        key_weight = tl.load(key_norm + pairs, mask=pair_mask)
+        x *= inverse_rms * tl.where(is_query, query_weight, key_weight)
+        query_weight = tl.load(query_norm + HALF_DIM + pairs, mask=pair_mask)
+        key_weight = tl.load(key_norm + HALF_DIM + pairs, mask=pair_mask)
+        y *= inverse_rms * tl.where(is_query, query_weight, key_weight)
+    cos = tl.load(rotary + 2 * token * HALF_DIM + pairs, mask=pair_mask, other=0.0)
+    sin = tl.load(rotary + (2 * token + 1) * HALF_DIM + pairs, mask=pair_mask, other=0.0)
+    low = tl.where(is_query_or_key, x * cos - y * sin, low)
+    high = tl.where(is_query_or_key, y * cos + x * sin, high)
+
+    # Queries go back where they came from.
     tl.debug_barrier()  # several threads may load one element
-    tl.store(source, low.to(qkv.dtype.element_ty), real & (heads < HEADS))
-    tl.store(source + HALF, high.to(qkv.dtype.element_ty), real & (heads < HEADS))
-    target = (
-        cache
-        + (tl.load(slots + token).to(tl.int64) * (2 * KV_HEADS) + heads - HEADS) * (2 * HALF)
-        + pairs
-    )
-    low = tl.clamp(low, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
-    high = tl.clamp(high, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(target, low.to(cache.dtype.element_ty), real & (heads >= HEADS))
-    tl.store(target + HALF, high.to(cache.dtype.element_ty), real & (heads >= HEADS))
+    tl.store(source, low.to(qkv.dtype.element_ty), mask=mask & is_query)
+    tl.store(source + HALF_DIM, high.to(qkv.dtype.element_ty), mask=mask & is_query)
+
+    # Keys and values go to the cache.
+    slot = tl.load(slots + token).to(tl.int64)
+    target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * HEAD_DIM + pairs
+    cache_mask = mask & (heads >= HEADS)
+    low = tl.clamp(low, -CACHE_MAX, CACHE_MAX, propagate_nan=tl.PropagateNan.ALL)
+    high = tl.clamp(high, -CACHE_MAX, CACHE_MAX, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(target, low.to(cache.dtype.element_ty), mask=cache_mask)
+    tl.store(target + HALF_DIM, high.to(cache.dtype.element_ty), mask=cache_mask)
 
 
 def rope_and_cache(
     qkv: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, qk_norm: tuple[Norm, Norm] | None
 ) -> None:
-    """Rotates the queries in place, and writes rotated keys and the values to their slots."""
+    """Rotates the queries in place, and writes the rotated keys and the values to their slots."""
     kv_heads, head_dim = cache.shape[-2:]
-    all_heads, block_heads = qkv.shape[1] // head_dim, 8
-    norms = (qk_norm[0].weight, qk_norm[1].weight, qk_norm[0].eps) if qk_norm else (None, None, 0.0)
-    sizes = all_heads - 2 * kv_heads, kv_heads, head_dim // 2, torch.finfo(cache.dtype).max
-    _rope_kernel[(qkv.shape[0], triton.cdiv(all_heads, block_heads))](
-        qkv,
-        rotary,
-        cache,
-        slots,
-        *norms,
-        *sizes,
-        block_heads,
-        triton.next_power_of_2(head_dim // 2),
+    all_heads = qkv.shape[1] // head_dim
+
+    query_weight = None
+    key_weight = None
+    eps = 0.0
+    if qk_norm is not None:
+        query_norm, key_norm = qk_norm
+        query_weight = query_norm.weight
+        key_weight = key_norm.weight
+        eps = query_norm.eps
+
+    grid = (qkv.shape[0], triton.cdiv(all_heads, _ROPE_TILE_HEADS))
+    _rope_kernel[grid](
+        qkv=qkv,
+        rotary=rotary,
+        cache=cache,
+        slots=slots,
+        query_norm=query_weight,
+        key_norm=key_weight,
+        eps=eps,
+        HEADS=all_heads - 2 * kv_heads,
+        KV_HEADS=kv_heads,
+        HALF_DIM=head_dim // 2,
+        CACHE_MAX=torch.finfo(cache.dtype).max,
+        TILE_HEADS=_ROPE_TILE_HEADS,
+        TILE_PAIRS=triton.next_power_of_2(head_dim // 2),
     )
