@@ -21,153 +21,223 @@ from . import decode
 from .fetch import Fetcher, from_base64
 from .processor import load_processor
 
+# An image, the samples of a sound, or the frames of a video.
+Decoded = Image.Image | numpy.ndarray
+
 _DEFAULT_LIMITS = {"image": 4, "audio": 2, "video": 1}
-_PROCESSOR_KEYS = {"image": "images", "audio": "audio", "video": "videos"}
+_PROCESSOR_KEYWORDS = {"image": "images", "audio": "audio", "video": "videos"}
+_FEATURE_PREFIXES = ("pixel_values", "input_features")  # of the inputs that take the model's type
+_NUM_POSITION_AXES = 3  # M-RoPE's time, height and width
+_DIGEST_BYTES = 32
+
+_SMALL_DUMMY_EDGE = 64
+_LARGE_DUMMY_EDGE = 4096
 
 
-class _Reached(Exception):
-    """Carries the arguments that the decoder was called with."""
+class _DecoderReached(Exception):
+    """Stops transformers' forward pass, and carries the arguments of its call of the decoder."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        super().__init__()
+        self.arguments = arguments
 
 
 class _DecoderStandIn(nn.Module):
-    """With this for its decoder, transformers' own forward pass encodes the media, places them and stops."""
+    """Takes the decoder's place in a transformers model.
 
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
+    The model's own forward pass then encodes the media, places them among the tokens, and stops.
+    """
+
+    def __init__(self, hidden_size: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self._width, self._dtype = width, dtype
+        self._hidden_size = hidden_size
+        self._dtype = dtype
 
     def get_input_embeddings(self) -> Callable[[Tensor], Tensor]:
-        return lambda ids: torch.zeros(
-            *ids.shape, self._width, dtype=self._dtype, device=ids.device
-        )
+        return self._embed_as_zeros
 
     def forward(self, **arguments: Any) -> None:
-        raise _Reached(arguments)
+        raise _DecoderReached(arguments)
+
+    def _embed_as_zeros(self, ids: Tensor) -> Tensor:
+        return torch.zeros(*ids.shape, self._hidden_size, dtype=self._dtype, device=ids.device)
 
 
 class MediaEncoder:
+    """Takes a request's media through three steps: `decode`, `process` and `encode`.
+
+    It takes over the encoders of `pretrained`, a transformers model, which loses its decoder.
+    """
+
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, pretrained: Any, device: torch.device
     ) -> None:
-        self.limits = {
-            kind: (_DEFAULT_LIMITS | (config.limit_mm_per_prompt or {}))[kind]
-            for kind in checkpoint.media_kinds
-        }
+        limits = _DEFAULT_LIMITS | (config.limit_mm_per_prompt or {})
+        self.limits = {kind: limits[kind] for kind in checkpoint.media_kinds}
         self._fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
+
         with quietly():
             self._processor = load_processor(checkpoint.folder, checkpoint.config.model_type)
         self.chat_template: str | None = self._processor.chat_template
-        decoder, self._model, self._device = pretrained.get_decoder(), pretrained.model, device
+
+        self._device = device
         # 16-bit matmuls are slow on most CPUs.
         self._dtype = torch.float32 if device.type == "cpu" else pretrained.dtype
-        name = next(name for name, child in self._model.named_children() if child is decoder)
-        setattr(self._model, name, _DecoderStandIn(decoder.config.hidden_size, self._dtype))
-        self._model.to(device, self._dtype)
-        self._placeholders = [
+        self._model = _without_decoder(pretrained, self._dtype).to(device, self._dtype)
+        self._placeholder_ids = [
             getattr(self._model.config, f"{kind}_token_id") for kind in checkpoint.media_kinds
         ]
-        self._lock = threading.Lock()  # one at a time, which is what the memory profile allows for
 
-    def decode(self, media: Sequence[Medium]) -> dict[str, list[Any]]:
+        # One request at a time, which is what the memory profile allows for.
+        self._lock = threading.Lock()
+
+    def decode(self, media: Sequence[Medium]) -> dict[str, list[Decoded]]:
+        """Fetches and decodes the media, and returns those of each kind in order."""
         for kind, count in Counter(medium.kind for medium in media).items():
-            if count > (limit := self.limits.get(kind, 0)):
-                raise InvalidInputError(
-                    f"messages hold {count} of kind {kind}, and the limit is {limit}", "messages"
-                )
-        decoded: dict[str, list[Any]] = {}
-        for kind, source, is_url, field in media:
-            content = self._fetcher.fetch(source, field) if is_url else from_base64(source, field)
-            try:
-                value = (
-                    decode.audio(content, self._sampling_rate)
-                    if kind == "audio"
-                    else getattr(decode, kind)(content)
-                )
-            except Exception as error:  # the decoders raise many unrelated types
-                raise InvalidInputError(
-                    f"{field} cannot be used as {kind}: {one_line(error)}", field
-                ) from None
-            decoded.setdefault(kind, []).append(value)
+            limit = self.limits.get(kind, 0)
+            if count > limit:
+                message = f"messages hold {count} of kind {kind}, and the limit is {limit}"
+                raise InvalidInputError(message, "messages")
+
+        decoded: dict[str, list[Decoded]] = {}
+        for medium in media:
+            decoded.setdefault(medium.kind, []).append(self._decode_one(medium))
         return decoded
 
-    def dummies(self, largest: bool) -> dict[str, list[Any]]:
-        """As many of each kind as a request may hold."""
-        frames, edge = (
-            (decode.MAX_VIDEO_SECONDS * decode.FRAMES_PER_SECOND, decode.FRAME_EDGE)
-            if largest
-            else (2, 64)
-        )
-        make: dict[str, Callable[[], Any]] = {
-            "image": lambda: Image.new("RGB", (4096, 4096) if largest else (64, 64)),
-            "audio": lambda: numpy.zeros(
-                self._sampling_rate * (decode.MAX_AUDIO_SECONDS if largest else 1), "float32"
-            ),
-            "video": lambda: numpy.zeros((frames, edge, edge, 3), "uint8"),
+    def dummies(self, largest: bool) -> dict[str, list[Decoded]]:
+        """Returns blank media, small or of the largest size, as many as a request may hold."""
+        return {
+            kind: [self._dummy(kind, largest)] * limit
+            for kind, limit in self.limits.items()
+            if limit
         }
-        return {kind: [make[kind]()] * limit for kind, limit in self.limits.items() if limit}
 
-    def process(self, text: str, decoded: Mapping[str, list[Any]]) -> dict[str, Any]:
-        """The encoders' inputs, and `input_ids` with each placeholder spread over the positions that it needs."""
-        given: dict[str, Any] = {_PROCESSOR_KEYS[kind]: values for kind, values in decoded.items()}
+    def process(self, text: str, decoded: Mapping[str, list[Decoded]]) -> dict[str, Any]:
+        """Runs the model's processor, and returns the encoders' inputs and `input_ids`.
+
+        In `input_ids`, each placeholder is spread over the positions that its medium needs.
+        """
+        arguments: dict[str, object] = {
+            _PROCESSOR_KEYWORDS[kind]: values for kind, values in decoded.items()
+        }
         if "video" in decoded:
-            given["videos_kwargs"] = {"fps": decode.FRAMES_PER_SECOND}
+            arguments["videos_kwargs"] = {"fps": decode.FRAMES_PER_SECOND}
+
         try:
             with self._lock:
-                return dict(
-                    self._processor(
-                        text=[text], add_special_tokens=False, return_tensors="pt", **given
-                    )
+                inputs = self._processor(
+                    text=[text], add_special_tokens=False, return_tensors="pt", **arguments
                 )
         except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
-            raise InvalidInputError(
-                f"the model's processor refused the media: {one_line(error)}", "messages"
-            ) from error
+            message = f"the model's processor refused the media: {one_line(error)}"
+            raise InvalidInputError(message, "messages") from error
+        return dict(inputs)
 
     @torch.no_grad()
     def encode(self, ids: list[int], inputs: dict[str, Any]) -> Media:
-        tokens = torch.tensor([ids])
-        given = inputs | {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-        given.pop("mm_token_type_ids", None)
-        try:
-            with self._lock:
-                self._model(
-                    **{name: self._move(name, value) for name, value in given.items()},
-                    use_cache=False,
-                )
-            raise RuntimeError("the model never reached its decoder")
-        except _Reached as reached:
-            arguments = reached.args[0]
-        filled = torch.isin(tokens[0], torch.tensor(self._placeholders))
-        parts = [arguments["inputs_embeds"][0].float().cpu()]
-        for features in arguments.get("deepstack_visual_embeds") or [None] * self._num_stacked:
-            parts.append(torch.zeros_like(parts[0]))
-            if features is not None:
-                parts[-1][arguments["visual_pos_masks"].cpu().reshape(len(ids), -1)[:, 0]] = (
-                    features.float().cpu()
-                )
-        rows, embeds = filled.nonzero()[:, 0].tolist(), torch.cat(parts, dim=1)[filled].numpy()
-        axes = arguments.get("position_ids")
-        positions = None if axes is None else axes[-3:, 0].float().cpu().numpy()
-        # A digest of what the model will see at each position, so it covers content, size and timing alike.
-        seen = (
-            embeds if positions is None else numpy.concatenate([embeds, positions.T[rows]], axis=1)
-        )
-        return Media(
-            rows, embeds, [hashlib.blake2b(row, digest_size=32).digest() for row in seen], positions
-        )
+        """Runs the encoders on what `process` returned, for the prompt whose tokens are `ids`."""
+        tokens = torch.tensor(ids)
+        decoder_inputs = self._run_until_decoder(tokens, inputs)
+
+        is_media = torch.isin(tokens, torch.tensor(self._placeholder_ids))
+        rows = is_media.nonzero()[:, 0].tolist()
+        embeds = self._embeddings(decoder_inputs)[is_media].numpy()
+
+        # A digest covers all that the model sees at a position: content, size and timing alike.
+        seen = embeds
+        positions = None
+        position_ids = decoder_inputs.get("position_ids")
+        if position_ids is not None:
+            positions = position_ids[-_NUM_POSITION_AXES:, 0].float().cpu().numpy()
+            seen = numpy.concatenate([embeds, positions.T[rows]], axis=1)
+        digests = [hashlib.blake2b(row, digest_size=_DIGEST_BYTES).digest() for row in seen]
+
+        return Media(rows=rows, embeds=embeds, digests=digests, positions=positions)
 
     @property
     def _sampling_rate(self) -> int:
         return int(self._processor.feature_extractor.sampling_rate)
 
-    @property
-    def _num_stacked(self) -> int:
-        return len(getattr(self._model.config.vision_config, "deepstack_visual_indexes", ()))
+    def _decode_one(self, medium: Medium) -> Decoded:
+        if medium.is_url:
+            content = self._fetcher.fetch(medium.source, medium.field)
+        else:
+            content = from_base64(medium.source, medium.field)
 
-    def _move(self, name: str, value: Any) -> Any:
+        try:
+            if medium.kind == "image":
+                return decode.image(content)
+            if medium.kind == "audio":
+                return decode.audio(content, self._sampling_rate)
+            return decode.video(content)
+        except Exception as error:  # the decoders raise many unrelated types
+            message = f"{medium.field} cannot be used as {medium.kind}: {one_line(error)}"
+            raise InvalidInputError(message, medium.field) from None
+
+    def _dummy(self, kind: str, largest: bool) -> Decoded:
+        if largest:
+            image_edge = _LARGE_DUMMY_EDGE
+            audio_seconds = decode.MAX_AUDIO_SECONDS
+            num_frames = decode.MAX_VIDEO_SECONDS * decode.FRAMES_PER_SECOND
+            frame_edge = decode.FRAME_EDGE
+        else:
+            image_edge = _SMALL_DUMMY_EDGE
+            audio_seconds = 1
+            num_frames = 2
+            frame_edge = _SMALL_DUMMY_EDGE
+
+        if kind == "image":
+            return Image.new("RGB", (image_edge, image_edge))
+        if kind == "audio":
+            return numpy.zeros(self._sampling_rate * audio_seconds, numpy.float32)
+        return numpy.zeros((num_frames, frame_edge, frame_edge, 3), numpy.uint8)
+
+    def _run_until_decoder(self, tokens: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Runs the model's forward pass, and returns the arguments that it gives its decoder."""
+        input_ids = tokens[None]
+        inputs = inputs | {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        inputs.pop("mm_token_type_ids", None)
+
+        try:
+            with self._lock:
+                on_device = {name: self._to_device(name, value) for name, value in inputs.items()}
+                self._model(**on_device, use_cache=False)
+        except _DecoderReached as reached:
+            return reached.arguments
+        raise RuntimeError("the model never reached its decoder")
+
+    def _to_device(self, name: str, value: object) -> object:
         if not isinstance(value, Tensor):
             return value
-        return value.to(
-            self._device,
-            self._dtype if name.startswith(("pixel_values", "input_features")) else None,
-        )
+        if name.startswith(_FEATURE_PREFIXES):
+            return value.to(self._device, self._dtype)
+        return value.to(self._device)
+
+    def _embeddings(self, decoder_inputs: dict[str, Any]) -> Tensor:
+        """Returns each token's input embedding, followed in its row by its DeepStack features.
+
+        A DeepStack model adds such features after each of its first layers. They are zero for a
+        token that is not part of an image or a video.
+        """
+        embeds = decoder_inputs["inputs_embeds"][0].float().cpu()
+        deepstack = decoder_inputs.get("deepstack_visual_embeds")
+        if not deepstack:
+            layers = getattr(self._model.config.vision_config, "deepstack_visual_indexes", ())
+            return torch.cat([embeds] + [torch.zeros_like(embeds)] * len(layers), dim=1)
+
+        is_visual = decoder_inputs["visual_pos_masks"].cpu().reshape(len(embeds), -1)[:, 0]
+        columns = [embeds]
+        for features in deepstack:
+            placed = torch.zeros_like(embeds)
+            placed[is_visual] = features.float().cpu()
+            columns.append(placed)
+        return torch.cat(columns, dim=1)
+
+
+def _without_decoder(pretrained: Any, dtype: torch.dtype) -> Any:
+    """Returns the base model of `pretrained`, after swapping its decoder for a stand-in."""
+    model = pretrained.model
+    decoder = pretrained.get_decoder()
+    name = next(name for name, child in model.named_children() if child is decoder)
+    model.register_module(name, _DecoderStandIn(decoder.config.hidden_size, dtype))
+    return model

@@ -1,7 +1,6 @@
 """Gets a medium's bytes from where a request says, if that is allowed."""
 
 import base64
-import binascii
 import http.client
 import reprlib
 import time
@@ -9,75 +8,109 @@ import urllib.parse
 import urllib.request
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from ..errors import InvalidInputError, one_line
 
-MAX_BYTES = 64 << 20
-_SECONDS = 30
+_MIB = 1 << 20
+MAX_BYTES = 64 * _MIB
+_TIMEOUT_SECONDS = 30
 
 
 def from_base64(text: str, field: str) -> bytes:
-    text = "".join(text.split())
+    """Decodes base64, which may hold whitespace and lack its padding. Errors name `field`."""
+    compact = "".join(text.split())
+    padding = "=" * (-len(compact) % 4)
     try:
-        return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
-    except (binascii.Error, ValueError):
+        return base64.b64decode(compact + padding, validate=True)
+    except ValueError:
         raise InvalidInputError(f"{field} is not valid base64", field) from None
 
 
-class Fetcher(urllib.request.HTTPRedirectHandler):
+class Fetcher:
+    """Reads `data:` URLs, files inside `folder`, and HTTP URLs whose host is one of `domains`."""
+
     def __init__(self, domains: Collection[str], folder: str | None) -> None:
         self._domains = {domain.lower() for domain in domains}
-        self._folder = None if folder is None else Path(folder).expanduser().resolve()
+        self._folder: Path | None = None
+        if folder is not None:
+            self._folder = Path(folder).expanduser().resolve()
 
     def fetch(self, url: str, field: str) -> bytes:
+        """Returns the URL's content, or raises an InvalidInputError that names `field`."""
         try:
             if url.startswith("data:"):
-                head, _, content = url.partition(",")
-                if not head.endswith(";base64"):
-                    raise ValueError("a data: URL must be in base64")
-                return from_base64(content, field)
-            content_bytes = self._read_file(url) if url.startswith("file:") else self._download(url)
-            if len(content_bytes) > MAX_BYTES:
-                raise ValueError(f"it is larger than {MAX_BYTES >> 20} MiB")
-            return content_bytes
+                return _read_data_url(url, field)
+            if url.startswith("file:"):
+                return self._read_file(url)
+            return self._download(url)
         except InvalidInputError:
             raise
         except (OSError, ValueError, http.client.HTTPException) as error:
-            raise InvalidInputError(
-                f"cannot get {field} from {reprlib.repr(url)}: {one_line(error)}", field
-            ) from None
-
-    def redirect_request(
-        self, req: Any, fp: Any, code: int, msg: str, headers: Any, newurl: str
-    ) -> Any:
-        self._check_host(newurl)
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
-
-    def _check_host(self, url: str) -> None:
-        parts = urllib.parse.urlsplit(url)
-        if (
-            parts.scheme not in ("http", "https")
-            or "@" in parts.netloc
-            or parts.hostname not in self._domains
-        ):
-            raise ValueError(
-                f"{parts.hostname or 'it'} is not in allowed_media_domains; send a data: URL"
-            )
-
-    def _download(self, url: str) -> bytes:
-        self._check_host(url)
-        content, deadline = bytearray(), time.monotonic() + _SECONDS
-        with urllib.request.build_opener(self).open(url, timeout=_SECONDS) as response:
-            while len(content) <= MAX_BYTES and (chunk := response.read1(1 << 20)):
-                content += chunk
-                if time.monotonic() > deadline:
-                    raise ValueError(f"it took more than {_SECONDS} seconds")
-        return bytes(content)
+            message = f"cannot get {field} from {reprlib.repr(url)}: {one_line(error)}"
+            raise InvalidInputError(message, field) from None
 
     def _read_file(self, url: str) -> bytes:
-        path = Path(urllib.request.url2pathname(urllib.parse.urlsplit(url).path)).resolve()
+        url_path = urllib.parse.urlsplit(url).path
+        path = Path(urllib.request.url2pathname(url_path)).resolve()
         if self._folder is None or not path.is_relative_to(self._folder) or not path.is_file():
             raise ValueError("it is not a file inside allowed_local_media_path")
+
         with path.open("rb") as file:
-            return file.read(MAX_BYTES + 1)
+            content = file.read(MAX_BYTES + 1)
+        _check_size(len(content))
+        return content
+
+    def _download(self, url: str) -> bytes:
+        _check_host(url, self._domains)
+        opener = urllib.request.build_opener(_CheckedRedirects(self._domains))
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+
+        content = bytearray()
+        with opener.open(url, timeout=_TIMEOUT_SECONDS) as response:
+            while chunk := response.read1(_MIB):
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise ValueError(f"it took more than {_TIMEOUT_SECONDS} seconds")
+                _check_size(len(content))
+        return bytes(content)
+
+
+class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
+    """Follows a redirect only to an allowed host."""
+
+    def __init__(self, domains: Collection[str]) -> None:
+        self._domains = domains
+
+    def redirect_request(
+        self,
+        req: urllib.request.Request,
+        fp: IO[bytes],
+        code: int,
+        msg: str,
+        headers: http.client.HTTPMessage,
+        newurl: str,
+    ) -> urllib.request.Request | None:
+        _check_host(newurl, self._domains)
+        return super().redirect_request(req, fp, code, msg, headers, newurl)
+
+
+def _read_data_url(url: str, field: str) -> bytes:
+    header, _, content = url.partition(",")
+    if not header.endswith(";base64"):
+        raise ValueError("a data: URL must be in base64")
+    return from_base64(content, field)
+
+
+def _check_host(url: str, domains: Collection[str]) -> None:
+    parts = urllib.parse.urlsplit(url)
+    is_http = parts.scheme in ("http", "https")
+    has_user = "@" in parts.netloc
+    if not is_http or has_user or parts.hostname not in domains:
+        host = parts.hostname or "it"
+        raise ValueError(f"{host} is not in allowed_media_domains; send a data: URL")
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BYTES:
+        raise ValueError(f"it is larger than {MAX_BYTES // _MIB} MiB")

@@ -1,67 +1,97 @@
-"""Loads a model's own processor, with no need for torchvision."""
+"""Loads a model's own processor, with no need for torchvision.
+
+transformers' processors are assembled at run time and have no common type, so they are `Any`.
+"""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
 from ..weights.hub import read_json
 
-
-class _VideoPatches:
-    """Qwen's video patches, made by its image processor from frames that are already sampled."""
-
-    model_input_names = ("pixel_values_videos", "video_grid_thw")
-
-    def __init__(self, images: Any) -> None:
-        self._images, self.merge_size, self.temporal_patch_size = (
-            images,
-            images.merge_size,
-            images.temporal_patch_size,
-        )
-
-    def fetch_videos(self, videos: Any, **_: Any) -> Any:
-        return videos
-
-    def __call__(self, videos: Any, **_: Any) -> Any:
-        step, patches, grids = self.temporal_patch_size, [], []
-        for video in transformers.video_utils.make_batched_videos(videos):
-            frames = [*video, *[video[-1]] * (-len(video) % step)]
-            stills = self._images(frames, return_tensors="pt", input_data_format="channels_last")
-            _, height, width = stills["image_grid_thw"][0].tolist()
-            # An image's patch holds `step` copies of its frame; a video's holds `step` successive frames.
-            single = stills["pixel_values"].view(
-                len(frames) // step, step, height * width, 3, step, -1
-            )[..., 0, :]
-            patches.append(single.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1))
-            grids.append([len(frames) // step, height, width])
-        return transformers.BatchFeature(
-            {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
-        )
+_LOCAL_ONLY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+_COLOR_CHANNELS = 3
 
 
 def load_processor(folder: Path, model_type: str) -> Any:
-    local: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    """Returns the transformers processor that turns text and media into this model's inputs."""
     if model_type == "idefics3":
-        return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **local)
-    base = (
-        transformers.Qwen2_5OmniProcessor
-        if model_type == "qwen2_5_omni"
-        else transformers.Qwen3OmniMoeProcessor
-    )
-    lenient = type(
-        base.__name__, (base,), {"check_argument_for_proper_class": lambda *arguments: None}
-    )
-    images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder, **local)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **local)
-    legacy = folder / "chat_template.json"
-    return lenient(
-        image_processor=images,
-        video_processor=_VideoPatches(images),
-        feature_extractor=transformers.AutoFeatureExtractor.from_pretrained(folder, **local),
+        return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
+    if model_type == "qwen2_5_omni":
+        return _load_omni_processor(folder, transformers.Qwen2_5OmniProcessor)
+    return _load_omni_processor(folder, transformers.Qwen3OmniMoeProcessor)
+
+
+def _load_omni_processor(folder: Path, base: type) -> Any:
+    """Builds a Qwen Omni processor, with `_VideoProcessor` for the one that needs torchvision."""
+    image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder, **_LOCAL_ONLY)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL_ONLY)
+    feature_extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **_LOCAL_ONLY)
+
+    chat_template = tokenizer.chat_template
+    legacy_template = folder / "chat_template.json"
+    if legacy_template.is_file():
+        chat_template = read_json(legacy_template).get("chat_template")
+
+    processor_class = type(base.__name__, (_AcceptsAnyPart, base), {})
+    return processor_class(
+        image_processor=image_processor,
+        video_processor=_VideoProcessor(image_processor),
+        feature_extractor=feature_extractor,
         tokenizer=tokenizer,
-        chat_template=read_json(legacy).get("chat_template")
-        if legacy.is_file()
-        else tokenizer.chat_template,
+        chat_template=chat_template,
     )
+
+
+class _AcceptsAnyPart:
+    """Turns off a processor's check of its parts' classes, which `_VideoProcessor` would fail."""
+
+    def check_argument_for_proper_class(self, argument_name: str, argument: object) -> None:
+        pass
+
+
+class _VideoProcessor:
+    """Makes Qwen's video patches with its image processor, from frames that are already sampled."""
+
+    model_input_names = ("pixel_values_videos", "video_grid_thw")
+
+    def __init__(self, image_processor: Any) -> None:
+        self._image_processor = image_processor
+        self.merge_size: int = image_processor.merge_size
+        self.temporal_patch_size: int = image_processor.temporal_patch_size
+
+    def fetch_videos(self, videos: object, **_: object) -> object:
+        return videos
+
+    def __call__(self, videos: Any, **_: object) -> transformers.BatchFeature:
+        all_patches = []
+        grids = []
+        for video in transformers.video_utils.make_batched_videos(videos):
+            patches, grid = self._patches_of(video)
+            all_patches.append(patches)
+            grids.append(grid)
+        return transformers.BatchFeature(
+            {"pixel_values_videos": torch.cat(all_patches), "video_grid_thw": torch.tensor(grids)}
+        )
+
+    def _patches_of(self, video: Any) -> tuple[Tensor, list[int]]:
+        """Returns a row for each patch, and how many there are along time, height and width."""
+        depth = self.temporal_patch_size
+        num_padding = -len(video) % depth
+        frames = list(video) + [video[-1]] * num_padding
+        duration = len(frames) // depth
+
+        stills = self._image_processor(
+            frames, return_tensors="pt", input_data_format="channels_last"
+        )
+        _, height, width = stills["image_grid_thw"][0].tolist()
+
+        # An image's patch holds `depth` copies of its frame, and a video's `depth` successive
+        # frames. So take one copy of each frame, and move the frames to where the copies were.
+        shape = (duration, depth, height * width, _COLOR_CHANNELS, depth, -1)
+        one_copy = stills["pixel_values"].view(shape)[..., 0, :]
+        patches = one_copy.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
+        return patches, [duration, height, width]

@@ -40,9 +40,8 @@ def test_omni_thinkers_give_transformers_replies(family, name):
     (cold, warm), stats = run_media(family(name))
     assert stats["preemptions"] and stats["cached_tokens"] and stats["draft_tokens"]
     model = tiny_families.load(family(name), attn_implementation="eager")
-    processor = load_processor(
-        family(name), open_checkpoint(str(family(name)), None).config.model_type
-    )
+    model_type = open_checkpoint(str(family(name)), None).config.model_type
+    processor = load_processor(family(name), model_type)
     decoded = {
         "image": {"images": [decode.image(media_bytes("image"))]},
         "audio": {"audio": [decode.audio(media_bytes("audio"), 16000)]},
@@ -53,11 +52,8 @@ def test_omni_thinkers_give_transformers_replies(family, name):
         text = processor.tokenizer.apply_chat_template(
             [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
         )
-        inputs = processor(
-            text=[text],
-            return_tensors="pt",
-            **{k: v for kind in kinds for k, v in decoded[kind].items()},
-        )
+        media = {key: value for kind in kinds for key, value in decoded[kind].items()}
+        inputs = processor(text=[text], return_tensors="pt", **media)
         assert "video" not in kinds or list(inputs["video_second_per_grid"]) == [1.0]
         for result in results:
             assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
@@ -82,17 +78,15 @@ def test_smolvlm_on_the_native_decoder(tmp_path):
                 [{"role": "user", "content": [{"type": "image"}, question]}],
                 add_generation_prompt=True,
             )
-            assert_is_greedy(
-                model, output, **processor(text=[text], images=[image], return_tensors="pt")
-            )
-        assert (
-            engine.chat(messages, greedy(6, logprobs=0))[0].outputs[0] == output
-            and engine.stats()["cached_tokens"]
-        )
+            inputs = processor(text=[text], images=[image], return_tensors="pt")
+            assert_is_greedy(model, output, **inputs)
+
+        assert engine.chat(messages, greedy(6, logprobs=0))[0].outputs[0] == output
+        assert engine.stats()["cached_tokens"]
+
         for token in (2, 49279):  # its two config files name different ends
-            assert engine.chat(messages, PARAMS.replace(ignore_eos=False, logit_bias={token: 100}))[
-                0
-            ].outputs[0].token_ids == [token]
+            params = PARAMS.replace(ignore_eos=False, logit_bias={token: 100})
+            assert engine.chat(messages, params)[0].outputs[0].token_ids == [token]
 
 
 @pytest.mark.parametrize("name", tiny_families.OMNI)
@@ -118,17 +112,14 @@ def test_the_server_batches_media_with_text_and_refuses_bad_media_alone(family, 
     ):
 
         def post(messages):
-            return server.http.post(
-                "/v1/chat/completions",
-                json={"messages": messages, "max_tokens": 8, "ignore_eos": True, **GREEDY},
-            )
+            body = {"messages": messages, "max_tokens": 8, "ignore_eos": True, **GREEDY}
+            return server.http.post("/v1/chat/completions", json=body)
 
-        responses = list(
-            pool.map(post, asks + [[{"role": "user", "content": content}] for content in bad])
-        )
-    assert [
-        response.json()["choices"][0]["message"]["content"] for response in responses[:10]
-    ] == expected
+        bad_asks = [[{"role": "user", "content": content}] for content in bad]
+        responses = list(pool.map(post, asks + bad_asks))
+
+    texts = [response.json()["choices"][0]["message"]["content"] for response in responses[:10]]
+    assert texts == expected
     assert [response.status_code for response in responses[10:]] == [400] * len(bad)
 
 
@@ -139,13 +130,10 @@ def test_a_text_model_refuses_media(engine):
 
 def test_placeholder_text_in_a_message_stays_text(family):
     engine = Engine(family("qwen2_5_omni"))
-    plain, forged = (
-        engine.chat(ask(["image"], text=text), greedy(1))[0].prompt_token_ids
-        for text in ("", "<|IMAGE|>")
-    )
-    assert (
-        len(forged) == len(plain) + len("<|IMAGE|>") and forged.count(259) == plain.count(259) > 0
-    )
+    plain = engine.chat(ask(["image"], text=""), greedy(1))[0].prompt_token_ids
+    forged = engine.chat(ask(["image"], text="<|IMAGE|>"), greedy(1))[0].prompt_token_ids
+    assert len(forged) == len(plain) + len("<|IMAGE|>")
+    assert forged.count(259) == plain.count(259) > 0
 
 
 @pytest.mark.parametrize("limit", [0, 1, 2])
@@ -174,9 +162,8 @@ def test_without_the_extra_the_error_gives_the_command(family, monkeypatch):
     ],
 )
 def test_images_as_people_send_them(mode, color, form, expected):
-    assert decode.image(image_bytes(Image.new(mode, (8, 8), color), form)).getpixel(
-        (4, 4)
-    ) == pytest.approx(expected, abs=3)
+    image = decode.image(image_bytes(Image.new(mode, (8, 8), color), form))
+    assert image.getpixel((4, 4)) == pytest.approx(expected, abs=3)
 
 
 def test_a_photo_is_turned_upright():
@@ -190,17 +177,15 @@ def test_a_photo_is_turned_upright():
 )
 def test_stereo_audio_becomes_mono_at_the_models_rate(form, codec):
     samples = decode.audio(audio_bytes(form, codec), 16000)
-    assert len(samples) == pytest.approx(16000, rel=0.05) and abs(samples).max() == pytest.approx(
-        8000 / 32768, rel=0.15
-    )
+    assert len(samples) == pytest.approx(16000, rel=0.05)
+    assert abs(samples).max() == pytest.approx(8000 / 32768, rel=0.15)
     assert abs(numpy.fft.rfft(samples)).argmax() * 16000 / len(samples) == pytest.approx(440, abs=2)
 
 
 def test_video_is_sampled_twice_a_second_and_limited():
     frames = [numpy.full((32, 48, 3), 20 * index, "uint8") for index in range(12)]
-    assert decode.video(video_bytes(frames)).mean(axis=(1, 2, 3)) == pytest.approx(
-        [0, 60, 120, 180], abs=4
-    )
+    brightness = decode.video(video_bytes(frames)).mean(axis=(1, 2, 3))
+    assert brightness == pytest.approx([0, 60, 120, 180], abs=4)
     with pytest.raises(ValueError, match="seconds"):
         decode.video(video_bytes(frames * 3, rate=1))
 
@@ -218,7 +203,8 @@ def test_hosts_come_from_an_allow_list_that_redirects_cannot_leave():
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url, allowed = f"http://127.0.0.1:{server.server_port}", Fetcher(["127.0.0.1"], None)
+        url = f"http://127.0.0.1:{server.server_port}"
+        allowed = Fetcher(["127.0.0.1"], None)
         assert allowed.fetch(f"{url}/127.0.0.1", "f") == b"content"
         for fetcher, path in ((allowed, "localhost"), (Fetcher([], None), "ok")):
             with pytest.raises(InvalidInputError, match="allowed_media_domains"):
@@ -228,7 +214,8 @@ def test_hosts_come_from_an_allow_list_that_redirects_cannot_leave():
 
 
 def test_files_come_from_one_folder_that_links_cannot_leave(tmp_path):
-    (inside := tmp_path / "media").mkdir()
+    inside = tmp_path / "media"
+    inside.mkdir()
     (inside / "a b").write_bytes(b"content")
     (tmp_path / "secret").write_bytes(b"x")
     (inside / "link").symlink_to(tmp_path / "secret")

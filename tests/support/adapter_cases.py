@@ -1,4 +1,8 @@
-"""One mixed run of a family, in any process. As a script it runs folders on the simulated device and prints JSON."""
+"""One mixed run of a family, and the media to ask it about.
+
+As a script, it takes pairs of a folder and a mode, runs each on the simulated device, and prints
+the tokens and logprobs as JSON.
+"""
 
 import base64
 import io
@@ -46,15 +50,16 @@ def data_url(content):
 
 
 def image_bytes(image, form="PNG", **options):
-    image.save(buffer := io.BytesIO(), form, **options)
+    buffer = io.BytesIO()
+    image.save(buffer, form, **options)
     return buffer.getvalue()
 
 
 def audio_bytes(form="wav", codec="pcm_s16le", seconds=1.0, pitch=440, rate=44100):
-    wave = (
-        8000 * numpy.sin(2 * numpy.pi * pitch * numpy.arange(int(seconds * rate)) / rate)
-    ).astype("int16")
-    with av.open(buffer := io.BytesIO(), "w", form) as container:
+    phase = 2 * numpy.pi * pitch * numpy.arange(int(seconds * rate)) / rate
+    wave = (8000 * numpy.sin(phase)).astype("int16")
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", form) as container:
         stream = container.add_stream(codec, rate=rate, layout="stereo")
         frame = av.AudioFrame.from_ndarray(wave.repeat(2)[None], format="s16", layout="stereo")
         frame.sample_rate = rate
@@ -63,7 +68,8 @@ def audio_bytes(form="wav", codec="pcm_s16le", seconds=1.0, pitch=440, rate=4410
 
 
 def video_bytes(frames, rate=6):
-    with av.open(buffer := io.BytesIO(), "w", "mp4") as container:
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", "mp4") as container:
         stream = container.add_stream("mpeg4", rate=rate)
         stream.height, stream.width = frames[0].shape[:2]
         for pixels in frames:
@@ -91,10 +97,8 @@ def part(kind, content):
 
 
 def ask(kinds, seed=0, text="What?"):
-    content = [
-        *(part(kind, media_bytes(kind, seed)) for kind in kinds),
-        {"type": "text", "text": text},
-    ]
+    content = [part(kind, media_bytes(kind, seed)) for kind in kinds]
+    content.append({"type": "text", "text": text})
     return [{"role": "user", "content": content}]
 
 
@@ -102,29 +106,30 @@ MEDIA_ASKS = [["image"], ["audio"], ["video"], ["image", "audio", "video"], []]
 
 
 def run(folder, speculation, **options):
-    """The replies, cold and then warm, and the engine's counts."""
-    with Engine(
-        folder, speculation=speculation, num_speculative_tokens=3, **TIGHT, **options
-    ) as engine:
-        return [replies(engine, PROMPTS, params) for params in ROUNDS], engine.stats()
+    """Returns the replies, cold and then warm, and the engine's counts."""
+    settings = TIGHT | {"speculation": speculation, "num_speculative_tokens": 3}
+    with Engine(folder, **settings, **options) as engine:
+        rounds = [replies(engine, PROMPTS, params) for params in ROUNDS]
+        return rounds, engine.stats()
 
 
 def run_media(folder, **options):
-    with Engine(
-        folder, **TIGHT | {"num_kv_blocks": 33}, num_speculative_tokens=2, **options
-    ) as engine:
-        return [
-            engine.chat([ask(kinds) for kinds in MEDIA_ASKS], params) for params in ROUNDS
-        ], engine.stats()
+    """Returns the results of MEDIA_ASKS, cold and then warm, and the engine's counts."""
+    settings = TIGHT | {"num_kv_blocks": 33, "num_speculative_tokens": 2}
+    conversations = [ask(kinds) for kinds in MEDIA_ASKS]
+    with Engine(folder, **settings, **options) as engine:
+        rounds = [engine.chat(conversations, params) for params in ROUNDS]
+        return rounds, engine.stats()
 
 
 def tokens_and_logprobs(folder, mode, **options):
+    """Returns all that one run generates. `mode` is "media" or a kind of speculation."""
     if mode == "media":
-        outputs = [
-            result.outputs[0] for results in run_media(folder, **options)[0] for result in results
-        ]
+        rounds, _ = run_media(folder, **options)
+        outputs = [result.outputs[0] for results in rounds for result in results]
     else:
-        outputs = [output for outputs in run(folder, mode, **options)[0] for output in outputs]
+        rounds, _ = run(folder, mode, **options)
+        outputs = [output for outputs in rounds for output in outputs]
     entries = [entry for output in outputs for entry in output.logprobs]
     return [entry.token_id for entry in entries], [entry.logprob for entry in entries]
 
