@@ -7,88 +7,152 @@ from typing import Literal, NamedTuple, NoReturn
 from .detokenizer import undecided_from
 from .tools import CALL_END, CALL_START
 
-THINK_START, THINK_END = "<think>", "</think>"
+THINK_START = "<think>"
+THINK_END = "</think>"
 
+# Whether a reply begins with reasoning: it cannot, it may open with `<think>`, or the prompt has
+# already opened it.
 Thinking = Literal["never", "maybe", "already"]
+
+_Section = Literal["undecided", "reasoning", "content"]
+_FIRST_SECTION: dict[Thinking, _Section] = {
+    "never": "content",
+    "maybe": "undecided",
+    "already": "reasoning",
+}
 
 
 class ToolCall(NamedTuple):
     name: str
-    arguments: str  # JSON
+    arguments: str  # a JSON object
 
 
 class Parts(NamedTuple):
+    """What one piece of a reply turned out to hold."""
+
     reasoning: str
     content: str
     calls: list[ToolCall]
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not JSON")
-
-
 class ReplyParser:
-    """Whitespace beside a marker is dropped. A call that is cut off, malformed or to no known tool stays content."""
+    """Parses one reply, and holds back text until it is clear which part it belongs to.
+
+    Whitespace beside a marker is dropped. A call that is cut off, malformed or to no known tool
+    stays content.
+    """
 
     def __init__(self, thinking: Thinking, tool_names: Collection[str] = ()) -> None:
-        self._state = {"never": "content", "maybe": "start", "already": "reasoning"}[thinking]
-        self._tool_names, self._held, self._after_marker = tool_names, "", thinking == "already"
+        self._section = _FIRST_SECTION[thinking]
+        self._tool_names = tool_names
+        self._held = ""
+        self._follows_marker = thinking == "already"
 
     def push(self, text: str, *, last: bool) -> Parts:
+        """Takes the next piece of the reply, and returns what has become certain."""
         self._held += text
-        reasoning, content, calls = "", "", []
-        if self._state == "start":
-            opening = self._held.lstrip()
-            if opening.startswith(THINK_START):
-                self._state, self._held, self._after_marker = (
-                    "reasoning",
-                    opening.removeprefix(THINK_START),
-                    True,
-                )
-            elif last or not THINK_START.startswith(opening):
-                self._state = "content"
-        if self._state == "reasoning":
-            reasoning, found = self._take_until(THINK_END, last)
-            if found:
-                self._state, self._held, self._after_marker = (
-                    "content",
-                    self._held.partition(THINK_END)[2],
-                    True,
-                )
-        while self._state == "content":
-            piece, found = self._take_until(CALL_START if self._tool_names else None, last)
-            content += piece
-            if not found or not (call := self._take_call(last)):
-                break
-            calls.append(call)
+        reasoning = ""
+        content = ""
+        calls: list[ToolCall] = []
+
+        if self._section == "undecided":
+            self._read_opening(last)
+        if self._section == "reasoning":
+            reasoning = self._read_reasoning(last)
+        if self._section == "content":
+            content = self._read_content(calls, last)
+
         if last:
-            content, self._held = content + self._held, ""
+            content += self._held
+            self._held = ""
         return Parts(reasoning, content, calls)
 
-    def _take_until(self, marker: str | None, last: bool) -> tuple[str, bool]:
-        """Leaves the marker, or what could become it, and the whitespace before that."""
-        if self._after_marker:
+    def _read_opening(self, last: bool) -> None:
+        opening = self._held.lstrip()
+        if opening.startswith(THINK_START):
+            self._section = "reasoning"
+            self._resume_after_marker(opening.removeprefix(THINK_START))
+        elif last or not THINK_START.startswith(opening):
+            self._section = "content"
+
+    def _read_reasoning(self, last: bool) -> str:
+        reasoning = self._take_until(THINK_END, last)
+        _, marker, rest = self._held.partition(THINK_END)
+        if marker:
+            self._section = "content"
+            self._resume_after_marker(rest)
+        return reasoning
+
+    def _read_content(self, calls: list[ToolCall], last: bool) -> str:
+        """Returns the content that is certain, and adds the calls within it to `calls`."""
+        if not self._tool_names:
+            return self._take_until(None, last)
+
+        content = self._take_until(CALL_START, last)
+        while CALL_START in self._held:
+            call = self._take_call(last)
+            if call is None:
+                break
+            calls.append(call)
+            content += self._take_until(CALL_START, last)
+        return content
+
+    def _resume_after_marker(self, rest: str) -> None:
+        self._held = rest
+        self._follows_marker = True
+
+    def _take_until(self, marker: str | None, last: bool) -> str:
+        """Takes the held text up to a marker.
+
+        It leaves the marker, or what could still become it, and the whitespace before that.
+        """
+        if self._follows_marker:
             self._held = self._held.lstrip()
-            self._after_marker = not self._held
-        end, found = len(self._held), marker is not None and marker in self._held
-        if marker is not None and (found or not last):
-            end = self._held.index(marker) if found else undecided_from(self._held, marker)
-            end = len(self._held[:end].rstrip())
-        taken, self._held = self._held[:end], self._held[end:]
-        return taken, found
+            self._follows_marker = not self._held
+
+        held = self._held
+        if marker is not None and marker in held:
+            taken = held[: held.index(marker)].rstrip()
+        elif marker is not None and not last:
+            taken = held[: undecided_from(held, marker)].rstrip()
+        else:
+            taken = held
+        self._held = held[len(taken) :]
+        return taken
 
     def _take_call(self, last: bool) -> ToolCall | None:
+        """Takes the call that the held text begins with, if it is whole and well formed."""
         if not last and CALL_END not in self._held:
             return None
+
         body = self._held.lstrip().removeprefix(CALL_START).lstrip()
         try:
-            call, end = json.JSONDecoder(parse_constant=_refuse).raw_decode(body)
-            rest, arguments = body[end:].lstrip(), call.get("arguments", {})
-            closed = rest.startswith(CALL_END) or (last and CALL_END.startswith(rest))
-            if not (closed and call["name"] in self._tool_names and isinstance(arguments, dict)):
-                return None
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode().decode()
-        except (ValueError, AttributeError, KeyError, TypeError, RecursionError):
+            value, end = json.JSONDecoder(parse_constant=_refuse_constant).raw_decode(body)
+            call = self._known_call(value)
+        except (ValueError, RecursionError):
             return None
-        self._held, self._after_marker = rest[len(CALL_END) :], True
-        return ToolCall(call["name"], text)
+
+        rest = body[end:].lstrip()
+        is_closed = rest.startswith(CALL_END) or (last and CALL_END.startswith(rest))
+        if call is None or not is_closed:
+            return None
+        self._resume_after_marker(rest[len(CALL_END) :])
+        return call
+
+    def _known_call(self, value: object) -> ToolCall | None:
+        """Reads decoded JSON as a call. Raises ValueError if its arguments could not be sent."""
+        if not isinstance(value, dict):
+            return None
+        name = value.get("name")
+        arguments = value.get("arguments", {})
+        is_known = isinstance(name, str) and name in self._tool_names
+        if not is_known or not isinstance(arguments, dict):
+            return None
+
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        text.encode()  # raises on a lone surrogate
+        return ToolCall(name=value["name"], arguments=text)
+
+
+def _refuse_constant(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")

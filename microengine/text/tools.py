@@ -1,69 +1,99 @@
-"""Tool calls as text: `<tool_call>` around a JSON object, the form that Qwen and SmolLM3 are trained on."""
+"""Writes tool calls as text: `<tool_call>` around a JSON object.
+
+This is the form that Qwen and SmolLM3 are trained on.
+"""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+CALL_START = "<tool_call>"
+CALL_END = "</tool_call>"
 
 Json = dict[str, Any]
 
+_NO_ARGUMENTS: Json = {"properties": {}, "additionalProperties": False}
+
 
 def template_writes_calls(template: str) -> bool:
+    """Tells whether a chat template knows this form. Some put XML between the same tags."""
     return CALL_START in template and "<function=" not in template
 
 
 def spell_out_tools(messages: list[Json], tools: Sequence[Json]) -> list[Json]:
-    """The conversation in plain turns, for a template that does not know this form."""
+    """Rewrites a conversation in plain turns, for a template that does not know this form."""
     turns: list[Json] = []
-    for index, message in enumerate(messages):
-        role, parts = message["role"], [message["content"]]
-        if role != "tool" and "tool_calls" not in message:
-            turns.append(message)
-            continue
-        for call in message.get("tool_calls", ()):
-            parts.append(
-                f"{CALL_START}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CALL_END}"
-            )
+    previous_role = None
+    for message in messages:
+        role = message["role"]
         if role == "tool":
-            role, parts = "user", [f"<tool_response>\n{parts[0]}\n</tool_response>"]
-            if (
-                index and messages[index - 1]["role"] == "tool"
-            ):  # some templates insist that roles alternate
-                parts.insert(0, turns.pop()["content"])
-        kept = {
-            key: value
-            for key, value in message.items()
-            if key not in ("tool_calls", "tool_call_id")
-        }
-        turns.append(kept | {"role": role, "content": "\n".join(filter(None, parts))})
+            texts = [f"<tool_response>\n{message['content']}\n</tool_response>"]
+            if previous_role == "tool":  # some templates insist that roles alternate
+                texts.insert(0, turns.pop()["content"])
+            turns.append(_plain_turn(message, "user", texts))
+        elif "tool_calls" in message:
+            calls = [_call_text(call["function"]) for call in message["tool_calls"]]
+            turns.append(_plain_turn(message, role, [message["content"], *calls]))
+        else:
+            turns.append(message)
+        previous_role = role
+
     if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        guide = (
-            f"You can call these functions:\n{listed}\nTo call one, write:\n"
-            f'{CALL_START}\n{{"name": <its name>, "arguments": <a JSON object>}}\n{CALL_END}'
-        )
-        system = f"{turns.pop(0)['content']}\n\n" if turns[0]["role"] == "system" else ""
-        turns.insert(0, {"role": "system", "content": system + guide})
+        system_text = _tool_guide(tools)
+        if turns[0]["role"] == "system":
+            system_text = f"{turns.pop(0)['content']}\n\n{system_text}"
+        turns.insert(0, {"role": "system", "content": system_text})
     return turns
+
+
+def _plain_turn(message: Json, role: str, texts: Sequence[str]) -> Json:
+    turn = message | {"role": role, "content": "\n".join(text for text in texts if text)}
+    turn.pop("tool_calls", None)
+    turn.pop("tool_call_id", None)
+    return turn
+
+
+def _call_text(function: Json) -> str:
+    return f"{CALL_START}\n{json.dumps(function, ensure_ascii=False)}\n{CALL_END}"
+
+
+def _tool_guide(tools: Sequence[Json]) -> str:
+    """Tells a model which tools it has, and how to call one."""
+    lines = [
+        "You can call these functions:",
+        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        "To call one, write:",
+        CALL_START,
+        '{"name": <its name>, "arguments": <a JSON object>}',
+        CALL_END,
+    ]
+    return "\n".join(lines)
 
 
 def call_grammar(
     functions: Sequence[Json], *, required: bool, several: bool, json_layout: Json
 ) -> str:
-    """A Lark grammar of calls whose arguments fit their schemas. Unless one is required, any text may come too."""
-    rules, bodies = [], []
+    """Returns a Lark grammar of calls whose arguments fit their schemas.
+
+    Unless a call is required, any text may come too.
+    """
+    rules = []
+    alternatives = []
     for index, function in enumerate(functions):
-        schema = function.get("parameters") or {"properties": {}, "additionalProperties": False}
-        rules.append(
-            f"arguments_{index}: %json {json.dumps({'type': 'object', 'x-guidance': json_layout} | schema)}"
-        )
-        head = f'\n{{"name": {json.dumps(function["name"])}, "arguments": '
-        bodies.append(f"{json.dumps(head)} arguments_{index}")
-    rules.append(f'call: ({" | ".join(bodies)}) "}}\\n{CALL_END}"')
+        parameters = function.get("parameters") or _NO_ARGUMENTS
+        schema = {"type": "object", "x-guidance": json_layout} | parameters
+        rules.append(f"arguments_{index}: %json {json.dumps(schema)}")
+
+        opening = f'\n{{"name": {json.dumps(function["name"])}, "arguments": '
+        alternatives.append(f"{json.dumps(opening)} arguments_{index}")
+    rules.append(f'call: ({" | ".join(alternatives)}) "}}\\n{CALL_END}"')
+
     if required:
-        start = f'"{CALL_START}" call' + f' ("\\n{CALL_START}" call)*' * several
+        start = f'"{CALL_START}" call'
+        if several:
+            start += f' ("\\n{CALL_START}" call)*'
     else:
         start = "(lead call)* TEXT" if several else "TEXT | lead call"
-        rules += [f'lead[lazy]: TEXT "{CALL_START}"', r"TEXT: /(?s:.)*/"]
+        rules.append(f'lead[lazy]: TEXT "{CALL_START}"')
+        rules.append("TEXT: /(?s:.)*/")
     return "\n".join([f"start: {start}", *rules])
