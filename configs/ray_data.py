@@ -1,4 +1,4 @@
-"""python configs/ray_data.py PROMPTS.jsonl OUTPUT_FOLDER"""
+"""Answers a file of prompts on Ray Data: python configs/ray_data.py PROMPTS.jsonl OUTPUT_FOLDER"""
 
 import sys
 
@@ -9,6 +9,7 @@ from microengine.ray import generate
 
 source, target = sys.argv[1:]
 params = SamplingParams(temperature=0.7, max_tokens=64, seed=1)
-generate(ray.data.read_json(source), params=params, num_replicas=2, num_kv_blocks=2048).write_json(
-    target
-)
+
+prompts = ray.data.read_json(source)
+replies = generate(prompts, params=params, num_replicas=2, num_kv_blocks=2048)
+replies.write_json(target)

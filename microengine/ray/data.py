@@ -1,20 +1,23 @@
 """A Ray Data stage that answers a dataset's prompts."""
 
-from typing import TYPE_CHECKING, Any
+import asyncio
+import contextlib
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import msgspec
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
 from ..config import DEFAULT_MODEL, Count, EngineConfig, checked
 from ..errors import InvalidInputError
+from ..outputs import CompletionOutput, join_deltas
 from ..sampling.params import SamplingParams
 from .resources import reserve
 
 if TYPE_CHECKING:
-    from ..engine.base import Job
+    from ..engine.request import Request
 
-_RESULT = pyarrow.schema(
+_INPUT_COLUMNS = ("prompt", "messages", "sampling_params")
+_RESULT_SCHEMA = pyarrow.schema(
     {
         "generated_text": pyarrow.string(),
         "generated_token_ids": pyarrow.list_(pyarrow.int32()),
@@ -22,6 +25,15 @@ _RESULT = pyarrow.schema(
         "error": pyarrow.string(),
     }
 )
+
+
+class _Result(NamedTuple):
+    """The values that one row gets in the columns of `_RESULT_SCHEMA`."""
+
+    generated_text: str | None = None
+    generated_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    error: str | None = None
 
 
 def generate(
@@ -33,88 +45,112 @@ def generate(
     batch_size: int = 1024,
     **options: Any,
 ) -> Dataset:
-    """Adds each row's reply to its `prompt` or `messages`. A row's `sampling_params` override `params`."""
-    for name, value in (("num_replicas", num_replicas), ("batch_size", batch_size)):
-        checked(name, value, Count)
-    if params:
+    """Adds to each row the reply to its `prompt` or `messages`.
+
+    A row's own `sampling_params` override `params`. The options are the fields of `EngineConfig`.
+    """
+    checked("num_replicas", num_replicas, Count)
+    checked("batch_size", batch_size, Count)
+    if params is not None:
         _require_one_reply(params)
-    config, resources = reserve(EngineConfig(model=model, **options), num_replicas)
-    resources["num_cpus"] -= 1  # Ray waits for ever if none is left to read and write
-    stage: dict[str, Any] = {
-        "compute": ActorPoolStrategy(size=num_replicas),
-        "batch_format": "pyarrow",
-        **resources,
-    }
+
+    reservation = reserve(EngineConfig(model=model, **options), num_replicas)
     return dataset.map_batches(
-        _Generate, fn_constructor_args=(config, params), batch_size=batch_size, **stage
+        _Generate,
+        fn_constructor_args=(reservation.config, params),
+        batch_size=batch_size,
+        batch_format="pyarrow",
+        compute=ActorPoolStrategy(size=num_replicas),
+        num_cpus=reservation.num_cpus - 1,  # Ray waits for ever if none is left to read and write
+        num_gpus=reservation.num_gpus,
     )
+
+
+class _Generate:
+    """The stage's actor. It holds one engine, and answers a table of rows at a time."""
+
+    def __init__(self, config: EngineConfig, params: SamplingParams | None) -> None:
+        from ..engine.serving import ServingEngine  # imports torch, which only the actors need
+
+        self._engine = ServingEngine(config)
+        self._params = params or self._engine.default_params
+
+    def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
+        _check_columns(table.column_names)
+        inputs = table.select([name for name in _INPUT_COLUMNS if name in table.column_names])
+        results = self._answer([_without_nulls(row) for row in inputs.to_pylist()])
+
+        for field in _RESULT_SCHEMA:
+            values = [getattr(result, field.name) for result in results]
+            table = table.append_column(field, pyarrow.array(values, field.type))
+        return table
+
+    def _answer(self, rows: list[dict[str, Any]]) -> list[_Result]:
+        """Returns a result for each row. A row that is invalid fails alone."""
+        results: dict[int, _Result] = {}
+        requests: dict[int, Request] = {}
+        for index, row in enumerate(rows):
+            try:
+                requests[index] = self._request(row)
+            except InvalidInputError as error:
+                results[index] = _Result(finish_reason="error", error=str(error))
+
+        replies = asyncio.run(self._run(list(requests.values())))
+        if self._engine.stopped:  # no fault of these rows, so they must not pass for answered
+            raise RuntimeError("the engine has stopped")
+
+        for index, reply in zip(requests, replies, strict=True):
+            results[index] = _Result(
+                generated_text=reply.text,
+                generated_token_ids=reply.token_ids,
+                finish_reason=reply.finish_reason,
+                error=reply.error,
+            )
+        return [results[index] for index in range(len(rows))]
+
+    def _request(self, row: dict[str, Any]) -> "Request":
+        if ("prompt" in row) == ("messages" in row):
+            raise InvalidInputError("a row needs a prompt or messages, and not both")
+
+        overrides = checked("sampling_params", row.get("sampling_params", {}), dict)
+        params = self._params.replace(**overrides)
+        _require_one_reply(params)
+
+        inputs = self._engine.inputs
+        if "prompt" in row:
+            token_ids = inputs.encode(row["prompt"])
+        else:
+            token_ids = inputs.encode_chat(row["messages"])
+        (request,) = inputs.requests(token_ids, params)
+        return request
+
+    async def _run(self, requests: "list[Request]") -> list[CompletionOutput]:
+        collected: list[list[CompletionOutput]] = [[] for _ in requests]
+        async with contextlib.aclosing(self._engine.deltas(requests)) as batches:
+            async for batch in batches:
+                for index, delta in batch:
+                    collected[index].append(delta)
+        return [join_deltas(deltas) for deltas in collected]
 
 
 def _require_one_reply(params: SamplingParams) -> None:
     if params.n != 1 or params.logprobs is not None or params.prompt_logprobs is not None:
-        raise InvalidInputError(
-            "a row has room for one reply: n, logprobs and prompt_logprobs cannot be used"
-        )
+        message = "a row has room for one reply: n, logprobs and prompt_logprobs cannot be used"
+        raise InvalidInputError(message)
+
+
+def _check_columns(names: list[str]) -> None:
+    taken = set(_RESULT_SCHEMA.names).intersection(names)
+    if taken:
+        raise InvalidInputError(f"the dataset already has a column {min(taken)!r}")
+    if "prompt" not in names and "messages" not in names:
+        raise InvalidInputError("the dataset has neither a 'prompt' nor a 'messages' column")
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct of a column every field that any of them has."""
+    """Drops null fields, since Arrow gives each struct of a column every field that any has."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-class _Generate:
-    def __init__(self, config: EngineConfig, params: SamplingParams | None) -> None:
-        from ..engine.engine import Engine
-
-        self._engine = Engine(**msgspec.structs.asdict(config))
-        self._params = params or self._engine.default_params
-
-    def __call__(self, batch: Any) -> Any:
-        if taken := set(_RESULT.names) & set(batch.column_names):
-            raise InvalidInputError(f"the dataset already has a column {min(taken)!r}")
-        if not {"prompt", "messages"} & set(batch.column_names):
-            raise InvalidInputError("the dataset has neither a 'prompt' nor a 'messages' column")
-        inputs = batch.select(
-            [
-                name
-                for name in ("prompt", "messages", "sampling_params")
-                if name in batch.column_names
-            ]
-        )
-        jobs = [self._job(_without_nulls(row)) for row in inputs.to_pylist()]
-        replies = iter(
-            self._engine._run([job for job in jobs if not isinstance(job, str)], progress=False)
-        )
-        results: list[tuple[Any, ...]] = []
-        for job in jobs:
-            if isinstance(job, str):
-                results.append((None, None, "error", job))
-            else:
-                reply = next(replies).outputs[0]
-                results.append((reply.text, reply.token_ids, reply.finish_reason, reply.error))
-        for index, field in enumerate(_RESULT):
-            batch = batch.append_column(
-                field, pyarrow.array([result[index] for result in results], field.type)
-            )
-        return batch
-
-    def _job(self, row: dict[str, Any]) -> "Job | str":
-        """Or why the row is refused."""
-        inputs = self._engine._core.inputs
-        try:
-            if ("prompt" in row) == ("messages" in row):
-                raise InvalidInputError("a row needs a prompt or messages, and not both")
-            params = self._params.replace(
-                **checked("sampling_params", row.get("sampling_params", {}), dict)
-            )
-            _require_one_reply(params)
-            ids = (
-                inputs.encode(row["prompt"])
-                if "prompt" in row
-                else inputs.encode_chat(row["messages"])
-            )
-            return self._engine._jobs([(None, ids)], params)[0]
-        except InvalidInputError as error:
-            return str(error)
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value

@@ -1,4 +1,7 @@
-"""A Ray Serve application: a front that reads each request's prefix, and replicas that run the ordinary server."""
+"""A Ray Serve application: a front, and replicas that each run the ordinary server.
+
+The front reads the start of each request's prompt, by which the router picks a replica.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -19,68 +22,74 @@ from ..server.wire import END_OF_STREAM, error_event, error_response
 from .resources import reserve
 from .routing import PrefixRouter, prefix_of
 
-_LOST = HTTPException(503, "the replica that held this request was lost")
+_REPLICA_LOST = HTTPException(503, "the replica that held this request was lost")
+_FORWARDED_SCOPE_KEYS = ("type", "method", "path", "root_path", "headers", "query_string")
 
 
 def build_app(args: dict[str, Any]) -> Any:
-    """`args` holds `num_replicas`, and the options of `microengine serve`."""
-    reject_unknown(
-        args, ["num_replicas", *EngineConfig.__struct_fields__, *ServeOptions.__struct_fields__]
-    )
-    if misplaced := args.keys() & {"host", "port"}:
-        raise InvalidInputError(
-            f"{min(misplaced)} belongs in Ray Serve's http_options", min(misplaced)
-        )
-    count, values = (
-        checked("num_replicas", args.get("num_replicas", 1), Count),
-        serving_defaults() | args,
-    )
+    """Builds the application from `num_replicas` and the options of `microengine serve`."""
+    known = ["num_replicas", *EngineConfig.__struct_fields__, *ServeOptions.__struct_fields__]
+    reject_unknown(args, known)
+    for name in ("host", "port"):
+        if name in args:
+            raise InvalidInputError(f"{name} belongs in Ray Serve's http_options", name)
+
+    num_replicas = checked("num_replicas", args.get("num_replicas", 1), Count)
+    values = serving_defaults() | args
     options = ServeOptions(**pick(values, ServeOptions))
-    config, resources = reserve(EngineConfig(**pick(values, EngineConfig)), count)
-    # Ray's default of 5 would starve batching. Twice the server's own limit leaves it to send the 429.
-    room, patience = 2 * options.max_queued_requests, options.shutdown_timeout
+    reservation = reserve(EngineConfig(**pick(values, EngineConfig)), num_replicas)
+
+    # Ray's default of 5 would starve batching. Twice the server's own limit leaves it to the
+    # server to send the 429.
+    requests_per_replica = 2 * options.max_queued_requests
     router: dict[str, Any] = {"request_router_class": PrefixRouter}
     replicas: Any = serve.deployment(
         _Replica,
         name="Replica",
-        num_replicas=count,
-        ray_actor_options=resources,
-        max_ongoing_requests=room,
-        graceful_shutdown_timeout_s=patience,
+        num_replicas=num_replicas,
+        ray_actor_options={"num_cpus": reservation.num_cpus, "num_gpus": reservation.num_gpus},
+        max_ongoing_requests=requests_per_replica,
+        graceful_shutdown_timeout_s=options.shutdown_timeout,
         request_router_config=RequestRouterConfig(**router),
     )
     front: Any = serve.deployment(
         _Front,
         name="Front",
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=count * room,
-        graceful_shutdown_timeout_s=patience,
+        max_ongoing_requests=num_replicas * requests_per_replica,
+        graceful_shutdown_timeout_s=options.shutdown_timeout,
     )
-    return front.bind(replicas.bind(config, options), options.max_body_bytes)
+    return front.bind(replicas.bind(reservation.config, options), options.max_body_bytes)
 
 
 class _Replica:
+    """One engine, behind the same application that `microengine serve` runs."""
+
     def __init__(self, config: EngineConfig, options: ServeOptions) -> None:
-        from ..engine.core import EngineCore
-        from ..engine.thread import Driver
+        # These import torch, which the front has no use for.
+        from ..engine.serving import ServingEngine
         from ..server.app import create_app
 
-        self._driver = Driver(EngineCore(config))
-        self._app = create_app(self._driver, config.model, options)
+        self._engine = ServingEngine(config)
+        self._app = create_app(self._engine, config.model, options)
 
     def check_health(self) -> None:
-        if self._driver.core.stopped:
+        if self._engine.stopped:
             raise RuntimeError("the engine has stopped")
 
     async def respond(self, prefix: bytes, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        """The server's ASGI messages. `prefix` is for the router."""
+        """Yields the ASGI messages of the server's response. `prefix` is only for the router."""
         received: asyncio.Queue[Message] = asyncio.Queue()
-        sent: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
+        sent: asyncio.Queue[Message | None] = asyncio.Queue()
+
         answering = asyncio.create_task(self._app(scope, received.get, sent.put))
-        answering.add_done_callback(lambda _: sent.put_nowait({}))
+        answering.add_done_callback(lambda _: sent.put_nowait(None))
         try:
-            while message := await sent.get():
+            while True:
+                message = await sent.get()
+                if message is None:
+                    break
                 yield message
             await answering
         finally:
@@ -88,42 +97,53 @@ class _Replica:
 
 
 class _Front:
+    """Takes HTTP requests, and passes each to a replica."""
+
     def __init__(self, replicas: Any, max_body_bytes: int) -> None:
-        self._replicas, self._max_body_bytes = replicas.options(stream=True), max_body_bytes
+        self._replicas = replicas.options(stream=True)
+        self._max_body_bytes = max_body_bytes
 
     async def __call__(self, http: Request) -> Response:
         if http.url.path.endswith("/metrics"):
             return error_response(HTTPException(404, "replicas count apart: use Ray's own metrics"))
-        content = bytearray()
-        async for chunk in http.stream():
-            content += chunk
-            if len(content) > self._max_body_bytes:  # enough for the replica to refuse
-                break
-        scope = {
-            key: http.scope[key]
-            for key in ("type", "method", "path", "root_path", "headers", "query_string")
-        }
-        messages = self._replicas.respond.remote(prefix_of(body := bytes(content)), scope, body)
+
+        body = await self._read_body(http)
+        scope = {key: http.scope[key] for key in _FORWARDED_SCOPE_KEYS}
+        messages = self._replicas.respond.remote(prefix_of(body), scope, body)
         try:
-            start = await anext(messages)
-            headers = {name.decode(): value.decode() for name, value in start["headers"]}
-            if headers.get("content-type", "").startswith("text/event-stream"):
-                return StreamingResponse(_events(messages), start["status"], headers)
-            return Response(
-                b"".join([message["body"] async for message in messages]), start["status"], headers
-            )
+            return await _relay(messages)
         except RayError:
-            return error_response(_LOST)
+            return error_response(_REPLICA_LOST)
         except asyncio.CancelledError:
             messages.cancel()
             raise
 
+    async def _read_body(self, http: Request) -> bytes:
+        """Reads the body, or of one that is too large, enough for the replica to refuse it."""
+        content = bytearray()
+        async for chunk in http.stream():
+            content += chunk
+            if len(content) > self._max_body_bytes:
+                break
+        return bytes(content)
 
-async def _events(messages: Any) -> AsyncIterator[bytes]:
+
+async def _relay(messages: Any) -> Response:
+    """Makes a response of the ASGI messages that a replica sends."""
+    start = await anext(messages)
+    headers = {name.decode(): value.decode() for name, value in start["headers"]}
+    if headers.get("content-type", "").startswith("text/event-stream"):
+        return StreamingResponse(_relay_stream(messages), start["status"], headers)
+
+    pieces = [message["body"] async for message in messages]
+    return Response(b"".join(pieces), start["status"], headers)
+
+
+async def _relay_stream(messages: Any) -> AsyncIterator[bytes]:
     try:
         async for message in messages:
             yield message["body"]
     except RayError:
-        yield error_event(_LOST) + END_OF_STREAM
+        yield error_event(_REPLICA_LOST) + END_OF_STREAM
     finally:
         messages.cancel()

@@ -1,48 +1,108 @@
-"""The HTTP routes."""
+"""The ASGI application: its routes, and the limit on how much work it holds."""
 
 import asyncio
+import functools
 import re
 import time
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..engine.thread import Driver
-from . import responses
-from .api import Api
-from .call import Call
+from ..engine.serving import ServingEngine
+from .core.service import Service
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
-from .protocol import Json, decode_json
-from .responses import Reply
-from .wire import error_response, json_response
+from .protocols import ENDPOINTS, Endpoint
+from .reply import Reply
+from .transport import ReplyResponse, read_body
+from .wire import Json, decode_json, error_response, json_response
 
-_SMALL_BODY = 1 << 15
-_MEDIA = re.compile(rb'_url"|"input_audio"')
+_MAX_SMALL_BODY_BYTES = 32 * 1024
+_SMALL_BODY_THREADS = 4
+_MEDIA_FIELD = re.compile(rb'_url"|"input_audio"')
 
 
-class _Routes:
-    def __init__(self, api: Api, options: ServeOptions) -> None:
-        self._api, self._options, self._core = api, options, api.driver.core
-        self._metrics = Metrics(self._core, api.model)
-        api.driver.observe = self._metrics.observe
-        self._started = int(time.time())
-        self._load = 0  # calls being read or checked, and choices being answered
-        # Large bodies queue for a thread of their own, so that they hold up neither streams nor small requests.
-        self._for_large, self._for_small = (
-            ThreadPoolExecutor(1, "large-body"),
-            ThreadPoolExecutor(4, "small-body"),
+def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
+    """Builds the application. Clients call the model `model`, unless the options rename it."""
+    handlers = _Handlers(engine, options.served_model_name or model, options)
+    routes = [
+        Route(path, functools.partial(handlers.post, endpoint), methods=["POST"])
+        for path, endpoint in ENDPOINTS.items()
+    ]
+    routes += [
+        Route("/v1/models", handlers.models),
+        Route("/health", handlers.health),
+        Route("/metrics", handlers.metrics),
+    ]
+    return Starlette(
+        routes=routes,
+        middleware=_middleware(options),
+        exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
+    )
+
+
+def _middleware(options: ServeOptions) -> list[Middleware]:
+    """Lists the middleware, outermost first."""
+    middleware = [Middleware(LogRequests)]
+    # CORS goes outside the key check, since a browser's preflight carries no key.
+    if options.allowed_origins:
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
         )
+        middleware.append(cors)
+    if options.api_key is not None:
+        middleware.append(Middleware(RequireKey, options.api_key))
+    return middleware
+
+
+async def _handle_error(_: Request, error: Exception) -> Response:
+    return error_response(error)
+
+
+class _Capacity:
+    """Counts the work that the server holds: calls being read or checked, and running choices."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._held = 0
+
+    def take(self, count: int) -> None:
+        # An idle server takes any call, or one with more choices than the limit could never run.
+        if self._held and self._held + count > self._limit:
+            message = f"the server holds its limit of {self._limit} requests"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._held += count
+
+    def release(self, count: int) -> None:
+        self._held -= count
+
+
+class _Handlers:
+    """Answers the requests of each route."""
+
+    def __init__(self, engine: ServingEngine, model_name: str, options: ServeOptions) -> None:
+        self._engine = engine
+        self._metrics = Metrics(engine, model_name)
+        self._service = Service(engine, model_name, new_observer=self._metrics.new_observer)
+        self._capacity = _Capacity(options.max_queued_requests)
+        self._max_body_bytes = options.max_body_bytes
+        self._created = int(time.time())
+
+        # Large bodies queue for a thread of their own, so that they hold up neither streams nor
+        # small requests.
+        self._large_body_pool = ThreadPoolExecutor(1, "large-body")
+        self._small_body_pool = ThreadPoolExecutor(_SMALL_BODY_THREADS, "small-body")
 
     async def health(self, _: Request) -> Response:
         self._require_running()
@@ -54,104 +114,51 @@ class _Routes:
 
     async def models(self, _: Request) -> Response:
         card = {
-            "id": self._api.model,
+            "id": self._service.model_name,
             "object": "model",
-            "created": self._started,
+            "created": self._created,
             "owned_by": "microengine",
+            "max_model_len": self._engine.max_model_len,
         }
-        return json_response(
-            {"object": "list", "data": [card | {"max_model_len": self._api.inputs.max_model_len}]}
-        )
+        return json_response({"object": "list", "data": [card]})
 
-    def post(
-        self, handle: Callable[[Any], Call | Json]
-    ) -> Callable[[Request], Awaitable[Response]]:
-        async def route(http: Request) -> Response:
-            try:
-                self._require_running()
-                self._take_room(1)
-                try:
-                    content = await self._read(http)
-                    pool = (
-                        self._for_small
-                        if len(content) <= _SMALL_BODY and not _MEDIA.search(content)
-                        else self._for_large
-                    )
-                    result = await asyncio.get_running_loop().run_in_executor(
-                        pool, lambda: handle(decode_json(content))
-                    )
-                finally:
-                    self._give_room(1)
-                if not isinstance(result, Call):
-                    return json_response(result)
-                self._take_room(count := len(result.requests))
-                return Reply(result, lambda: self._give_room(count))
-            except Exception as error:
-                return error_response(error)
+    async def post(self, endpoint: Endpoint, http: Request) -> Response:
+        """Answers a call in any protocol."""
+        try:
+            self._require_running()
+            answer = await self._read_call(endpoint, http)
+            if not isinstance(answer, Reply):
+                return json_response(answer)
 
-        return route
+            num_choices = answer.generation.num_choices
+            self._capacity.take(num_choices)
+            return ReplyResponse(
+                answer,
+                error_response=endpoint.error_response,
+                on_end=functools.partial(self._capacity.release, num_choices),
+            )
+        except Exception as error:
+            return endpoint.error_response(error)
+
+    async def _read_call(self, endpoint: Endpoint, http: Request) -> Reply | Json:
+        """Reads the body, and has the endpoint check and tokenise it off the event loop."""
+        self._capacity.take(1)
+        try:
+            content = await read_body(http, self._max_body_bytes)
+            loop = asyncio.get_running_loop()
+            pool = self._pool_for(content)
+            return await loop.run_in_executor(pool, self._handle, endpoint, content)
+        finally:
+            self._capacity.release(1)
+
+    def _handle(self, endpoint: Endpoint, content: bytes) -> Reply | Json:
+        return endpoint.handle(self._service, decode_json(content))
+
+    def _pool_for(self, content: bytes) -> ThreadPoolExecutor:
+        if len(content) > _MAX_SMALL_BODY_BYTES or _MEDIA_FIELD.search(content):
+            return self._large_body_pool
+        return self._small_body_pool
 
     def _require_running(self) -> None:
-        if self._core.stopped:
+        if self._engine.stopped:
             raise HTTPException(503, "the engine has stopped")
-
-    def _take_room(self, count: int) -> None:
-        """An idle server takes any call, or one with more choices than the limit could never run."""
-        if self._load and self._load + count > self._options.max_queued_requests:
-            message = f"the server holds its limit of {self._options.max_queued_requests} requests"
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self._load += count
-
-    def _give_room(self, count: int) -> None:
-        self._load -= count
-
-    async def _read(self, http: Request) -> bytes:
-        limit, content = self._options.max_body_bytes, bytearray()
-        too_large = HTTPException(413, f"the body is limited to {limit} bytes")
-        if int(http.headers.get("content-length", 0)) > limit:
-            raise too_large
-        try:
-            async with asyncio.timeout(responses.PATIENCE_SECONDS):
-                async for chunk in http.stream():
-                    if len(content) + len(chunk) > limit:
-                        raise too_large
-                    content += chunk
-        except TimeoutError:
-            raise HTTPException(
-                408, f"the body did not arrive in {responses.PATIENCE_SECONDS:g} seconds"
-            ) from None
-        except ClientDisconnect:
-            raise HTTPException(400, "the body was cut short") from None
-        return bytes(content)
-
-
-async def _handle_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
-
-
-def create_app(driver: Driver, model: str, options: ServeOptions) -> Starlette:
-    api = Api(driver, options.served_model_name or model)
-    routes, middleware = _Routes(api, options), [Middleware(LogRequests)]
-    if options.allowed_origins:  # outside the key check, since a browser's preflight carries no key
-        anything = {"allow_methods": ["*"], "allow_headers": ["*"]}
-        middleware.append(
-            Middleware(CORSMiddleware, allow_origins=options.allowed_origins, **anything)  # type: ignore[arg-type]
-        )
-    if options.api_key is not None:
-        middleware.append(Middleware(RequireKey, options.api_key))
-    posts = {
-        "/v1/completions": routes.post(api.completion),
-        "/v1/chat/completions": routes.post(api.chat),
-        "/tokenize": routes.post(api.tokenize),
-        "/detokenize": routes.post(api.detokenize),
-    }
-    return Starlette(
-        routes=[
-            *(Route(path, route, methods=["POST"]) for path, route in posts.items()),
-            Route("/v1/models", routes.models),
-            Route("/health", routes.health),
-            Route("/metrics", routes.metrics),
-        ],
-        middleware=middleware,
-        exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
-    )

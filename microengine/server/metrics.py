@@ -1,111 +1,125 @@
 """Prometheus metrics, under vLLM's names where it has one."""
 
+import functools
+import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from ..engine.core import EngineCore
 from ..engine.request import Request
+from ..engine.serving import ServingEngine
 from ..outputs import CompletionOutput
+from .core.generation import Observer
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
-_LABEL = ["model_name"]
+_BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
+_LABELS = ["model_name"]
 
 
 class Metrics(Collector):
-    def __init__(self, core: EngineCore, model: str) -> None:
-        self._core, self._model, self.registry = core, model, CollectorRegistry()
+    """The server's metrics.
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(
-                f"vllm:{name}_seconds", meaning, _LABEL, registry=self.registry, buckets=_SECONDS
-            ).labels(model)
+    Latencies are recorded as the deltas are made. The rest is read from the engine on each scrape.
+    """
 
-        self._queued = histogram("request_queue_time", "From arrival to the first step.")
-        self._first = histogram("time_to_first_token", "From arrival to the first token.")
-        self._gap = histogram("inter_token_latency", "Between a request's tokens.")
-        self._whole = histogram("e2e_request_latency", "From arrival to the last token.")
-        self._tokens = Counter(
-            "vllm:generation_tokens", "Tokens generated.", _LABEL, registry=self.registry
-        ).labels(model)
-        self._ended = Counter(
+    def __init__(self, engine: ServingEngine, model_name: str) -> None:
+        self.registry = CollectorRegistry()
+        self._engine = engine
+        self._model_name = model_name
+
+        self._queue_time = self._histogram("request_queue_time", "From arrival to the first step.")
+        self._first_token_time = self._histogram(
+            "time_to_first_token", "From arrival to the first token."
+        )
+        self._token_gap = self._histogram("inter_token_latency", "Between a request's tokens.")
+        self._total_time = self._histogram("e2e_request_latency", "From arrival to the last token.")
+
+        tokens = Counter(
+            "vllm:generation_tokens", "Tokens generated.", _LABELS, registry=self.registry
+        )
+        self._generated_tokens = tokens.labels(model_name)
+        self._finished = Counter(
             "vllm:request_success",
             "Replies ended.",
-            [*_LABEL, "finished_reason"],
+            [*_LABELS, "finished_reason"],
             registry=self.registry,
         )
         self.registry.register(self)
 
-    def observe(self, request: Request, delta: CompletionOutput) -> None:
-        now = self._core.clock()
-        if request.heard_at is not None:
-            self._gap.observe(now - request.heard_at)
+    def new_observer(self) -> Observer:
+        """Returns what records the deltas of one generation.
+
+        The times of its latest deltas go away with it, so an aborted request leaves nothing behind.
+        """
+        return functools.partial(self._observe, {})
+
+    def _observe(
+        self, latest_delta_at: dict[Request, float], request: Request, delta: CompletionOutput
+    ) -> None:
+        now = time.perf_counter()
+        previous = latest_delta_at.get(request)
+        latest_delta_at[request] = now
+
+        if previous is not None:
+            self._token_gap.observe(now - previous)
         elif request.started_at is not None:
-            self._queued.observe(request.started_at - request.arrived_at)
-            self._first.observe(now - request.arrived_at)
-        request.heard_at = now
-        self._tokens.inc(len(delta.token_ids))
+            self._queue_time.observe(request.started_at - request.arrived_at)
+            self._first_token_time.observe(now - request.arrived_at)
+
+        self._generated_tokens.inc(len(delta.token_ids))
         if delta.finish_reason:
-            self._whole.observe(now - request.arrived_at)
-            self._ended.labels(self._model, delta.finish_reason).inc()
+            self._total_time.observe(now - request.arrived_at)
+            self._finished.labels(self._model_name, delta.finish_reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        scheduler, stats, gauge, counter = (
-            self._core.scheduler,
-            self._core.stats(),
-            GaugeMetricFamily,
-            CounterMetricFamily,
+        """Yields the figures that the engine keeps itself."""
+        occupancy = self._engine.occupancy()
+        stats = self._engine.stats()
+
+        running = occupancy.running
+        yield self._gauge("num_requests_running", "Requests that hold KV blocks.", running)
+        yield self._gauge("num_requests_waiting", "Requests in the queue.", occupancy.waiting)
+        yield self._gauge(
+            "kv_cache_usage_perc",
+            "The share of KV blocks that requests hold, from 0 to 1.",
+            1 - stats["free_blocks"] / stats["total_blocks"],
         )
-        in_use = 1 - stats["free_blocks"] / stats["total_blocks"]
-        for kind, name, meaning, value in (
-            (
-                gauge,
-                "num_requests_running",
-                "Requests that hold KV blocks.",
-                len(scheduler.running),
-            ),
-            (gauge, "num_requests_waiting", "Requests in the queue.", len(scheduler.waiting)),
-            (
-                gauge,
-                "kv_cache_usage_perc",
-                "The share of KV blocks that requests hold, from 0 to 1.",
-                in_use,
-            ),
-            (
-                counter,
-                "prompt_tokens",
-                "Prompt tokens of requests that started.",
-                scheduler.num_prompt_tokens,
-            ),
-            (
-                counter,
-                "prefix_cache_queries",
-                "Prompt tokens looked up in the cache.",
-                scheduler.num_prompt_tokens,
-            ),
-            (
-                counter,
-                "prefix_cache_hits",
-                "Prompt tokens found in the cache.",
-                stats["cached_tokens"],
-            ),
-            (counter, "num_preemptions", "Preemptions.", stats["preemptions"]),
-            (counter, "spec_decode_num_draft_tokens", "Tokens drafted.", stats["draft_tokens"]),
-            (
-                counter,
-                "spec_decode_num_accepted_tokens",
-                "Drafts accepted.",
-                stats["accepted_tokens"],
-            ),
-        ):
-            family = kind(f"vllm:{name}", meaning, labels=_LABEL)
-            family.add_metric([self._model], value)
-            yield family
-        steps = counter(
-            "microengine:steps", "Steps, by attention state.", labels=[*_LABEL, "state"]
+
+        prompted = occupancy.prompt_tokens
+        cached = stats["cached_tokens"]
+        yield self._count("prompt_tokens", "Prompt tokens of requests that started.", prompted)
+        yield self._count("prefix_cache_queries", "Prompt tokens looked up in the cache.", prompted)
+        yield self._count("prefix_cache_hits", "Prompt tokens found in the cache.", cached)
+        yield self._count("num_preemptions", "Preemptions.", stats["preemptions"])
+
+        accepted = stats["accepted_tokens"]
+        yield self._count("spec_decode_num_draft_tokens", "Tokens drafted.", stats["draft_tokens"])
+        yield self._count("spec_decode_num_accepted_tokens", "Drafts accepted.", accepted)
+
+        steps = CounterMetricFamily(
+            "microengine:steps", "Steps, by attention state.", labels=[*_LABELS, "state"]
         )
         for state, count in stats["steps"].items():
-            steps.add_metric([self._model, state], count)
+            steps.add_metric([self._model_name, state], count)
         yield steps
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        histogram = Histogram(
+            f"vllm:{name}_seconds",
+            meaning,
+            _LABELS,
+            registry=self.registry,
+            buckets=_BUCKET_SECONDS,
+        )
+        return histogram.labels(self._model_name)
+
+    def _gauge(self, name: str, meaning: str, value: float) -> Metric:
+        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
+        family.add_metric([self._model_name], value)
+        return family
+
+    def _count(self, name: str, meaning: str, value: int) -> Metric:
+        family = CounterMetricFamily(f"vllm:{name}", meaning, labels=_LABELS)
+        family.add_metric([self._model_name], value)
+        return family

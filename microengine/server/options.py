@@ -13,6 +13,8 @@ _Text = Annotated[str, Meta(min_length=1)]
 
 
 class ServeOptions(Options, frozen=True, kw_only=True):
+    """Each option is a flag of `microengine serve`, a TOML key and an argument on Ray Serve."""
+
     host: Annotated[str, Meta(min_length=1, description="the address to listen on")] = "127.0.0.1"
     port: Annotated[
         int, Meta(ge=0, le=65535, description="the port to listen on; 0 takes a free one")
@@ -36,4 +38,5 @@ class ServeOptions(Options, frozen=True, kw_only=True):
 
 
 def serving_defaults() -> dict[str, Any]:
+    """Returns the defaults that hold only when serving, for options of the engine's or these."""
     return {"max_step_ms": 250, "api_key": os.environ.get(API_KEY_VARIABLE)}

@@ -1,26 +1,56 @@
-"""How JSON, events and errors are written. It imports no torch, so that a proxy can use it."""
+"""Reads and writes JSON, server-sent events and errors.
 
-import logging
+This module imports no torch, so that a proxy can use it.
+"""
+
+import codecs
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ..errors import ContextLengthError, InvalidInputError
-from .protocol import Json
+from ..errors import InvalidInputError
+from .errors import Failure, failure_of
+from .limits import MAX_JSON_DEPTH
 
-_log = logging.getLogger(__name__)
+Json = dict[str, Any]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
-
-class UnknownModelError(InvalidInputError):
-    pass
+_TOO_DEEP = f"JSON may be nested at most {MAX_JSON_DEPTH} deep"
 
 
-class RequestFailedError(RuntimeError):
-    """A request that was valid could not be finished."""
+def decode_json(content: bytes | str) -> Any:
+    """Parses a client's JSON, and refuses any that is nested too deeply."""
+    if isinstance(content, bytes):
+        content = content.removeprefix(codecs.BOM_UTF8)
+    try:
+        value = msgspec.json.decode(content)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidInputError(f"not valid JSON: {error}") from None
+    except RecursionError:
+        raise InvalidInputError(_TOO_DEEP) from None
+
+    if _is_too_deep(value):
+        raise InvalidInputError(_TOO_DEEP)
+    return value
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        children: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                children.extend(item.values())
+            elif isinstance(item, list):
+                children.extend(item)
+        level = [child for child in children if isinstance(child, list | dict)]
+        if not level:
+            return False
+    return True
 
 
 def json_response(
@@ -29,34 +59,31 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
-def describe_error(error: Exception) -> tuple[int, Json]:
-    """The status, and what goes under "error"."""
-    status, message, param, code = 500, str(error), None, None
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-        code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-    elif isinstance(error, UnknownModelError):
-        status, param, code = 404, error.param, "model_not_found"
-    elif isinstance(error, InvalidInputError):
-        status, param = 400, error.param
-        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
-    elif not isinstance(error, RequestFailedError):
-        _log.error("a request failed", exc_info=error)
-        message = "internal error; see the log"
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return status, {"message": message, "type": kind, "param": param, "code": code}
-
-
-def error_response(error: Exception) -> Response:
-    status, details = describe_error(error)
-    return json_response(
-        {"error": details}, status, error.headers if isinstance(error, HTTPException) else None
-    )
-
-
-def event(content: Json) -> bytes:
+def data_event(content: Json) -> bytes:
+    """Encodes one server-sent event."""
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
+def error_body(failure: Failure) -> Json:
+    """Puts a failure in OpenAI's envelope, which the server's own routes use too."""
+    kind = "invalid_request_error" if failure.status < 500 else "server_error"
+    details = {
+        "message": failure.message,
+        "type": kind,
+        "param": failure.param,
+        "code": failure.code,
+    }
+    return {"error": details}
+
+
+def error_response(error: Exception) -> Response:
+    failure = failure_of(error)
+    headers = None
+    if isinstance(error, HTTPException):
+        headers = error.headers
+    return json_response(error_body(failure), failure.status, headers)
+
+
 def error_event(error: Exception) -> bytes:
-    return event({"error": describe_error(error)[1]})
+    """Encodes an error that comes after a stream's status has been sent."""
+    return data_event(error_body(failure_of(error)))

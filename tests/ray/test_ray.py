@@ -43,9 +43,8 @@ def cluster():
 def served(cluster, tiny):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    (example,) = yaml.safe_load((Path(__file__).parents[2] / "configs/ray-serve.yaml").read_text())[
-        "applications"
-    ]
+    example_path = Path(__file__).parents[2] / "configs/ray-serve.yaml"
+    (example,) = yaml.safe_load(example_path.read_text())["applications"]
     model = str(tiny(max_position_embeddings=65536))
     args = {
         "model": model,
@@ -56,13 +55,10 @@ def served(cluster, tiny):
     }
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     serve.run(build_app(example["args"] | args | {"max_body_bytes": 9999, "num_threads": 1}))
+    url = f"http://127.0.0.1:{port}"
     with (
-        httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", headers={"Authorization": "Bearer key"}
-        ) as http,
-        openai.OpenAI(
-            base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0, timeout=60
-        ) as client,
+        httpx.Client(base_url=url, headers={"Authorization": "Bearer key"}) as http,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, timeout=60) as client,
     ):
         yield SimpleNamespace(model=model, http=http, client=client)
     serve.shutdown()
@@ -70,12 +66,8 @@ def served(cluster, tiny):
 
 class TestServe:
     def test_the_openai_client_gets_one_engines_replies(self, served):
-        expected = (
-            Engine(served.model)
-            .chat(HI, SamplingParams(temperature=0, max_tokens=20))[0]
-            .outputs[0]
-            .text
-        )
+        (result,) = Engine(served.model).chat(HI, SamplingParams(temperature=0, max_tokens=20))
+        expected = result.outputs[0].text
         create = served.client.chat.completions.create
         assert create(messages=HI, max_tokens=20, **GREEDY).choices[0].message.content == expected
         chunks = create(messages=HI, max_tokens=20, stream=True, **GREEDY)
@@ -86,23 +78,17 @@ class TestServe:
         post = served.http.post
         assert post("/v1/completions", content=b"[" * 5000).status_code == 400
         assert post("/v1/completions", content=b" " * 10000).status_code == 413
-        assert (
-            post("/v1/completions", json={"prompt": "a"}, headers={"Authorization": ""}).status_code
-            == 401
-        )
+        keyless = post("/v1/completions", json={"prompt": "a"}, headers={"Authorization": ""})
+        assert keyless.status_code == 401
         assert served.http.get("/metrics").status_code == 404
 
     def test_a_common_prefix_goes_to_one_replica(self, served):
         def cached(text):
-            return served.client.completions.create(
-                prompt=text, **GREEDY
-            ).usage.prompt_tokens_details.cached_tokens
+            usage = served.client.completions.create(prompt=text, **GREEDY).usage
+            return usage.prompt_tokens_details.cached_tokens
 
-        assert [cached(letter * 320 + end) for letter in "abcd" for end in "123"] == [
-            0,
-            320,
-            320,
-        ] * 4
+        counts = [cached(letter * 320 + end) for letter in "abcd" for end in "123"]
+        assert counts == [0, 320, 320] * 4
 
     @pytest.mark.parametrize("streamed", [True, False])
     def test_a_client_that_leaves_gives_up_its_seat(self, served, streamed):
@@ -122,8 +108,9 @@ class TestServe:
         assert served.client.completions.create(prompt="a", **GREEDY).choices[0].finish_reason
 
     def test_a_killed_replica_fails_its_own_requests_aloud(self, served):
-        """Twelve streams of one prompt also pass Ray's usual limit of 5, and spill over to the second replica."""
-        started, enough = threading.Semaphore(0), threading.Event()
+        """Twelve streams of one prompt pass Ray's usual limit of 5, and reach both replicas."""
+        started = threading.Semaphore(0)
+        enough = threading.Event()
 
         def listen():
             try:
@@ -149,14 +136,10 @@ class TestServe:
                 wait_until(lambda: any(outcome.done() for outcome in outcomes))
             finally:
                 enough.set()
-        assert {outcome.result() for outcome in outcomes} == {
-            "running",
-            "the replica that held this request was lost",
-        }
-        assert all(
-            served.client.completions.create(prompt=letter, **GREEDY).choices
-            for letter in "abcdefgh"
-        )
+        endings = {outcome.result() for outcome in outcomes}
+        assert endings == {"running", "the replica that held this request was lost"}
+        for letter in "abcdefgh":
+            assert served.client.completions.create(prompt=letter, **GREEDY).choices
 
 
 def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tiny):
@@ -165,13 +148,13 @@ def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tin
         for index in range(1000)
     ]
     bad = [{"id": 1000, "prompt": "", "sampling_params": {"seed": 0}}]
-    params, results = SamplingParams(max_tokens=12), []
-    dataset = ray.data.from_items(rows + bad, override_num_blocks=40).map(
-        lambda row: row
-    )  # which needs a CPU too
-    for row in generate(
-        dataset, str(tiny()), params, num_replicas=2, num_threads=1, batch_size=25
-    ).iter_rows():
+    params = SamplingParams(max_tokens=12)
+    dataset = ray.data.from_items(rows + bad, override_num_blocks=40)
+    dataset = dataset.map(lambda row: row)  # which needs a CPU too
+    answered = generate(dataset, str(tiny()), params, num_replicas=2, num_threads=1, batch_size=25)
+
+    results = []
+    for row in answered.iter_rows():
         if not results:
             descendants("_Generate")[0].kill()
         results.append(row)
@@ -179,9 +162,8 @@ def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tin
     expected = Engine(tiny()).generate(
         [row["prompt"] for row in rows], [params.replace(seed=i) for i in range(1000)]
     )
-    assert [
-        (row["id"], row["generated_text"], list(row["generated_token_ids"])) for row in results
-    ] == [
+    got = [(row["id"], row["generated_text"], list(row["generated_token_ids"])) for row in results]
+    assert got == [
         (index, result.outputs[0].text, result.outputs[0].token_ids)
         for index, result in enumerate(expected)
     ]
@@ -198,30 +180,28 @@ def test_the_data_stage_takes_messages_and_fails_a_bad_row_alone(tiny):
             {"prompt": None, "messages": None, "sampling_params": None},
         ]
     )
-    stage, engine = _Generate(EngineConfig(model=str(tiny())), greedy(5)), Engine(tiny())
+    stage = _Generate(EngineConfig(model=str(tiny())), greedy(5))
+    engine = Engine(tiny())
     chat, short, *bad = stage(table).to_pylist()
     assert chat["generated_text"] == engine.chat(HI, greedy(5))[0].outputs[0].text
     assert short["generated_token_ids"] == reply(engine, "a", greedy(2)).token_ids
-    for row, cause in zip(
-        bad, ["one reply", "did you mean 'seed'", "a prompt or messages"], strict=True
-    ):
+    causes = ["one reply", "did you mean 'seed'", "a prompt or messages"]
+    for row, cause in zip(bad, causes, strict=True):
         assert cause in row["error"]
     with pytest.raises(InvalidInputError, match="already has a column"):
         stage(stage(table))
 
 
 def test_a_busy_replica_is_passed_over_and_a_lost_one_moves_only_its_own_prefixes():
-    prefixes, idle = [bytes([index]) for index in range(60)], dict.fromkeys("abc", 0)
+    prefixes = [bytes([index]) for index in range(60)]
+    idle = dict.fromkeys("abc", 0)
     homes = {prefix: favourite(prefix, idle) for prefix in prefixes}
     assert set(homes.values()) == set("abc")
     for loads in (idle | {"a": 9}, {"b": 0, "c": 8}):
-        assert all(
-            (favourite(prefix, loads) == home) == (home != "a") for prefix, home in homes.items()
-        )
-    assert (
-        prefix_of(b'{"n": 1, "prompt": "x"}') == b'"x"'
-        and prefix_of(b"[") == prefix_of(b"{}") == b""
-    )
+        for prefix, home in homes.items():
+            assert (favourite(prefix, loads) == home) == (home != "a")
+    assert prefix_of(b'{"n": 1, "prompt": "x"}') == b'"x"'
+    assert prefix_of(b"[") == prefix_of(b"{}") == b""
 
 
 @pytest.mark.parametrize(

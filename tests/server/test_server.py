@@ -36,21 +36,17 @@ def test_completions_equal_the_engines(server, local):
     response = server.client.completions.create(
         prompt=["abc", "de"], logprobs=2, extra_body={"ignore_eos": True}, **GREEDY
     )
-    assert (
-        response.usage.prompt_tokens,
-        response.usage.completion_tokens,
-        response.usage.total_tokens,
-    ) == (5, 32, 37)
+    usage = response.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (5, 32, 37)
+
+    params = SamplingParams(temperature=0, max_tokens=16, logprobs=2, ignore_eos=True)
     for index, (choice, prompt) in enumerate(zip(response.choices, ["abc", "de"], strict=True)):
-        expected = reply(
-            local, prompt, SamplingParams(temperature=0, max_tokens=16, logprobs=2, ignore_eos=True)
-        )
+        expected = reply(local, prompt, params)
         assert (choice.index, choice.text, choice.finish_reason) == (index, expected.text, "length")
         logprobs = choice.logprobs
         assert logprobs.token_logprobs == [entry.logprob for entry in expected.logprobs]
-        assert [
-            top[token] for top, token in zip(logprobs.top_logprobs, logprobs.tokens, strict=True)
-        ] == logprobs.token_logprobs
+        pairs = zip(logprobs.top_logprobs, logprobs.tokens, strict=True)
+        assert [top[token] for top, token in pairs] == logprobs.token_logprobs
         assert {len(top) for top in logprobs.top_logprobs} == {2}
         assert logprobs.text_offset == sorted(logprobs.text_offset) and logprobs.text_offset[0] == 0
 
@@ -68,28 +64,24 @@ def test_a_streamed_completion_equals_the_whole_one(server):
     for whole in server.client.completions.create(**call).choices:
         own = [chunk for chunk in chunks if chunk.index == whole.index]
         assert "".join(chunk.text for chunk in own) == whole.text
-        assert [
-            offset for chunk in own for offset in chunk.logprobs.text_offset
-        ] == whole.logprobs.text_offset
-        assert [chunk.finish_reason for chunk in own] == [None] * (len(own) - 1) + [
-            whole.finish_reason
-        ]
+        offsets = [offset for chunk in own for offset in chunk.logprobs.text_offset]
+        assert offsets == whole.logprobs.text_offset
+        reasons = [chunk.finish_reason for chunk in own]
+        assert reasons == [None] * (len(own) - 1) + [whole.finish_reason]
 
 
 def test_chat_whole_and_streamed(server, local):
     expected = local.chat(HI, SamplingParams(temperature=0, max_tokens=None))[0].outputs[0]
     (choice,) = server.client.chat.completions.create(messages=HI, **GREEDY).choices
-    assert (choice.message.role, choice.message.content, choice.logprobs) == (
-        "assistant",
-        expected.text,
-        None,
-    )
+    assert choice.message.role == "assistant"
+    assert choice.message.content == expected.text
+    assert choice.logprobs is None
+
     *chunks, last = server.client.chat.completions.create(
         messages=HI, stream=True, stream_options={"include_usage": True}, **GREEDY
     )
-    assert [chunk.choices[0].delta.role for chunk in chunks] == ["assistant"] + [None] * (
-        len(chunks) - 1
-    )
+    roles = [chunk.choices[0].delta.role for chunk in chunks]
+    assert roles == ["assistant"] + [None] * (len(chunks) - 1)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
     assert (last.choices, last.usage.completion_tokens) == ([], len(expected.token_ids))
     assert last.usage.prompt_tokens_details.cached_tokens == 16
@@ -100,10 +92,8 @@ def test_chat_logprobs_carry_each_tokens_bytes(server):
     (choice,) = server.client.chat.completions.create(**call, **GREEDY).choices
     entries = choice.logprobs.content
     assert [len(entry.top_logprobs) for entry in entries] == [3] * 9
-    assert (
-        bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace")
-        == choice.message.content
-    )
+    data = bytes(byte for entry in entries for byte in entry.bytes)
+    assert data.decode(errors="replace") == choice.message.content
 
 
 def test_the_raw_event_stream(server):
@@ -111,13 +101,10 @@ def test_the_raw_event_stream(server):
         "/v1/completions", json={"prompt": "abc", "stream": True, "max_tokens": 3, "seed": 0}
     )
     *events, done, end = response.text.split("\n\n")
-    assert response.headers["content-type"].startswith("text/event-stream") and (done, end) == (
-        "data: [DONE]",
-        "",
-    )
-    assert events and all(
-        "usage" not in json.loads(event.removeprefix("data: ")) for event in events
-    )
+    assert response.headers["content-type"].startswith("text/event-stream")
+    assert (done, end) == ("data: [DONE]", "")
+    assert events
+    assert all("usage" not in json.loads(event.removeprefix("data: ")) for event in events)
 
 
 def test_nulls_and_harmless_extras_pass(server):
@@ -131,10 +118,9 @@ def test_nulls_and_harmless_extras_pass(server):
         "stop": None,
     }
     nulls = dict.fromkeys(["max_tokens", "top_p", "seed", "stream", "tools", "logprobs"])
-    plain, padded = (
-        server.http.post("/v1/completions", json={"prompt": "a", **GREEDY, **more})
-        for more in ({}, extras | nulls)
-    )
+    body = {"prompt": "a", **GREEDY}
+    plain = server.http.post("/v1/completions", json=body)
+    padded = server.http.post("/v1/completions", json=body | extras | nulls)
     assert plain.json()["choices"] == padded.json()["choices"]
 
 
@@ -223,58 +209,44 @@ def test_nulls_and_harmless_extras_pass(server):
     ],
 )
 def test_errors_come_in_the_envelope(server, route, body, status, param, code):
-    response = server.http.post(
-        f"/v1/{route}", content=json.dumps(body) if isinstance(body, dict) else body
-    )
+    content = json.dumps(body) if isinstance(body, dict) else body
+    response = server.http.post(f"/v1/{route}", content=content)
     error = response.json()["error"]
-    assert (response.status_code, error["type"], error["param"], error["code"]) == (
-        status,
-        "invalid_request_error",
-        param,
-        code,
-    )
+    assert (response.status_code, error["param"], error["code"]) == (status, param, code)
+    assert error["type"] == "invalid_request_error"
     assert error["message"]
 
 
 def test_the_last_position_of_the_context_can_be_used(server):
-    assert (
-        server.client.completions.create(
-            prompt=[1] * 127, max_tokens=1, **GREEDY
-        ).usage.total_tokens
-        == 128
-    )
+    response = server.client.completions.create(prompt=[1] * 127, max_tokens=1, **GREEDY)
+    assert response.usage.total_tokens == 128
 
 
 def test_concurrent_clients_get_their_own_replies(server, local):
+    def ask(seed):
+        response = server.client.completions.create(model="tiny", prompt="abc", seed=seed)
+        return response.choices[0].text
+
     with ThreadPoolExecutor(8) as pool:
-        texts = pool.map(
-            lambda seed: (
-                server.client.completions.create(model="tiny", prompt="abc", seed=seed)
-                .choices[0]
-                .text
-            ),
-            range(24),
-        )
-        assert list(texts) == [
-            reply(local, "abc", SamplingParams(seed=seed, max_tokens=16)).text for seed in range(24)
-        ]
+        texts = list(pool.map(ask, range(24)))
+    params = [SamplingParams(seed=seed, max_tokens=16) for seed in range(24)]
+    assert texts == [reply(local, "abc", each).text for each in params]
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("prompt_length", [2, 100])
 def test_a_client_that_leaves_is_gone_after_the_step(server, monkeypatch, stream, prompt_length):
-    core, gate, forward = server.core, threading.Event(), server.core.runner.forward
+    core = server.core
+    gate = threading.Event()
+    forward = core.runner.forward
     monkeypatch.setattr(core.runner, "forward", lambda batch: gate.wait(60) and forward(batch))
     wait_until(lambda: is_idle(core))
     steps = count_steps(core)
-    body = json.dumps(
-        {"prompt": [1] * prompt_length, "n": 3, "stream": stream, "ignore_eos": True}
-    ).encode()
+    call = {"prompt": [1] * prompt_length, "n": 3, "stream": stream, "ignore_eos": True}
+    body = json.dumps(call).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n" % len(body)
     with socket.create_connection(server.address) as connection:
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s"
-            % (len(body), body)
-        )
+        connection.sendall(head + body)
         wait_until(lambda: not is_idle(core))
     wait_until(lambda: sum(action == core.scheduler.finish for action, _ in list(core._inbox)) == 3)
     gate.set()
@@ -289,10 +261,8 @@ def test_a_failed_step_is_an_error_and_the_server_goes_on(server, monkeypatch):
             server.client.completions.create(prompt="abc", **GREEDY)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):
             list(server.client.completions.create(prompt="abc", stream=True, **GREEDY))
-    assert (
-        server.client.completions.create(prompt="abc", **GREEDY).choices[0].finish_reason
-        == "length"
-    )
+    (choice,) = server.client.completions.create(prompt="abc", **GREEDY).choices
+    assert choice.finish_reason == "length"
 
 
 def test_a_dead_engine_fails_requests_and_health(tiny):

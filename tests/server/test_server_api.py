@@ -20,8 +20,8 @@ CITY = {
     "type": "object",
     "properties": {"city": {"enum": ["Oslo", "São Paulo"]}},
     "required": ["city"],
+    "additionalProperties": False,
 }
-CITY |= {"additionalProperties": False}
 TOOLS = [
     {
         "type": "function",
@@ -34,7 +34,8 @@ TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 THINKING_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}"
-    "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments.city }}{% endfor %}<|im_end|>{% endfor %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments.city }}{% endfor %}"
+    "<|im_end|>{% endfor %}"
     "{{ opening }}"
 )
 
@@ -65,35 +66,36 @@ def script(monkeypatch):
         ids = inputs.tokenizer.encode(text)
 
         def push(output, logits):
-            logits[
-                ids[len(output)] if len(output) < len(ids) else inputs.tokenizer.eos_token_id
-            ] = 1e4
+            wanted = ids[len(output)] if len(output) < len(ids) else inputs.tokenizer.eos_token_id
+            logits[wanted] = 1e4
 
         monkeypatch.setattr(inputs, "default_params", SamplingParams(logits_processors=[push]))
 
     return script
 
 
+def joined_parts(messages):
+    """The reasoning, content and calls of a whole message, or of a stream's deltas."""
+    reasoning = "".join(getattr(message, "reasoning_content", None) or "" for message in messages)
+    content = "".join(message.content or "" for message in messages)
+    functions = [call.function for message in messages for call in message.tool_calls or ()]
+    calls = [(function.name, json.loads(function.arguments)) for function in functions]
+    return reasoning, content, calls
+
+
 def both_ways(server, **call):
     """Reasoning, content, calls and finish reason, which must be the same streamed and not."""
     call = {"messages": HI, **GREEDY} | call
-    (whole,) = server.client.chat.completions.create(**call).choices
-    chunks = [
-        chunk.choices[0] for chunk in server.client.chat.completions.create(stream=True, **call)
-    ]
-    results = []
-    for messages in ([whole.message], [chunk.delta for chunk in chunks]):
-        calls = [each.function for message in messages for each in message.tool_calls or ()]
-        texts = (
-            "".join(getattr(m, key, None) or "" for m in messages)
-            for key in ("reasoning_content", "content")
-        )
-        results.append((*texts, [(each.name, json.loads(each.arguments)) for each in calls]))
-    assert results[0] == results[1] and whole.finish_reason == chunks[-1].finish_reason
-    assert [each.index for chunk in chunks for each in chunk.delta.tool_calls or ()] == list(
-        range(len(calls))
-    )
-    return *results[0], whole.finish_reason
+    create = server.client.chat.completions.create
+    (whole,) = create(**call).choices
+    chunks = [chunk.choices[0] for chunk in create(stream=True, **call)]
+
+    reasoning, content, calls = joined_parts([whole.message])
+    assert joined_parts([chunk.delta for chunk in chunks]) == (reasoning, content, calls)
+    assert whole.finish_reason == chunks[-1].finish_reason
+    indexes = [each.index for chunk in chunks for each in chunk.delta.tool_calls or ()]
+    assert indexes == list(range(len(calls)))
+    return reasoning, content, calls, whole.finish_reason
 
 
 def test_n_choices_of_several_prompts(server, tiny):
@@ -104,10 +106,8 @@ def test_n_choices_of_several_prompts(server, tiny):
     expected = [output.text for result in results for output in result.outputs]
     assert [(choice.index, choice.text) for choice in response.choices] == list(enumerate(expected))
     assert response.usage.prompt_tokens == 5
-    chunks = [
-        chunk.choices[0]
-        for chunk in server.client.chat.completions.create(messages=HI, n=2, stream=True, **GREEDY)
-    ]
+    stream = server.client.chat.completions.create(messages=HI, n=2, stream=True, **GREEDY)
+    chunks = [chunk.choices[0] for chunk in stream]
     for index in range(2):
         assert next(chunk.delta.role for chunk in chunks if chunk.index == index) == "assistant"
 
@@ -125,23 +125,19 @@ def test_echo_with_logprobs_as_lm_eval_asks(server, tiny, max_tokens):
     }
     choices = server.client.completions.create(**call, **GREEDY).choices
     scored = Engine(tiny()).generate(prompts, SamplingParams(max_tokens=0, prompt_logprobs=1))
-    chunks = [
-        chunk.choices[0]
-        for chunk in server.client.completions.create(stream=True, **call, **GREEDY)
-    ]
+    stream = server.client.completions.create(stream=True, **call, **GREEDY)
+    chunks = [chunk.choices[0] for chunk in stream]
     for choice in choices:
-        logprobs, (_, *entries) = choice.logprobs, scored[choice.index // 2].prompt_logprobs
+        logprobs = choice.logprobs
+        _, *entries = scored[choice.index // 2].prompt_logprobs
         assert choice.text == ["<|im_start|>abé" * 7, "c"][choice.index // 2]
         assert len(logprobs.tokens) == 1 + len(entries) + max_tokens  # the last is EOS
-        assert logprobs.token_logprobs[: 1 + len(entries)] == [
-            None,
-            *(entry.logprob for entry in entries),
-        ]
+        expected = [None, *(entry.logprob for entry in entries)]
+        assert logprobs.token_logprobs[: len(expected)] == expected
         pairs = zip(logprobs.top_logprobs[1:], logprobs.tokens[1:], strict=True)
         assert [top[token] for top, token in pairs] == logprobs.token_logprobs[1:]
-        assert [
-            (chunk.text, chunk.logprobs) for chunk in chunks if chunk.index == choice.index
-        ] == [(choice.text, logprobs)]
+        own = [(chunk.text, chunk.logprobs) for chunk in chunks if chunk.index == choice.index]
+        assert own == [(choice.text, logprobs)]
     assert choices[0].logprobs.text_offset[:6] == [0, 12, 13, 14, 14, 15]
 
 
@@ -150,12 +146,10 @@ def test_a_prompt_that_fills_the_context_can_only_be_scored(server):
         body = {"prompt": [1] * length, "max_tokens": max_tokens, "echo": True, "logprobs": 0}
         return server.http.post("/v1/completions", json=body).status_code
 
-    assert [status(1023, 1), status(1024, 1), status(1024, 0), status(1025, 0)] == [
-        200,
-        400,
-        200,
-        400,
-    ]
+    assert status(1023, 1) == 200
+    assert status(1024, 1) == 400
+    assert status(1024, 0) == 200
+    assert status(1025, 0) == 400
 
 
 def test_vllms_extra_fields(server):
@@ -174,16 +168,12 @@ def test_vllms_extra_fields(server):
 def test_tokenize_and_detokenize(server):
     reply = server.http.post("/tokenize", json={"prompt": "hé<|im_end|>" * 500}).json()
     assert (reply["count"], reply["max_model_len"]) == (2000, 1024)
-    assert server.http.post("/detokenize", json={"tokens": reply["tokens"][:4]}).json() == {
-        "prompt": "hé<|im_end|>"
-    }
+    detokenized = server.http.post("/detokenize", json={"tokens": reply["tokens"][:4]})
+    assert detokenized.json() == {"prompt": "hé<|im_end|>"}
+
     count = server.http.post("/tokenize", json={"messages": HI}).json()["count"]
-    assert (
-        count
-        == server.client.chat.completions.create(
-            messages=HI, max_tokens=1, **GREEDY
-        ).usage.prompt_tokens
-    )
+    chat = server.client.chat.completions.create(messages=HI, max_tokens=1, **GREEDY)
+    assert count == chat.usage.prompt_tokens
     assert server.http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
 
 
@@ -197,9 +187,8 @@ def test_response_format_and_a_required_tool_on_the_real_model():
             messages=ask, response_format=Capital, **GREEDY
         )
         assert "Oslo" in parsed.choices[0].message.parsed.city
-        assert isinstance(
-            json.loads(both_ways(server, response_format={"type": "json_object"})[1]), dict
-        )
+        _, content, _, _ = both_ways(server, response_format={"type": "json_object"})
+        assert isinstance(json.loads(content), dict)
         named = {"type": "function", "function": {"name": "weather"}}
         result = both_ways(server, messages=ask, tools=TOOLS, tool_choice=named)
         assert result == ("", "", [("weather", {"city": "Oslo"})], "tool_calls")
@@ -207,7 +196,8 @@ def test_response_format_and_a_required_tool_on_the_real_model():
 
 @pytest.mark.parametrize("which", ["server", "thinker"])
 def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which):
-    server, names = request.getfixturevalue(which), set()
+    server = request.getfixturevalue(which)
+    names = set()
     for seed in range(8):
         settings = {
             "tool_choice": "required",
@@ -224,31 +214,20 @@ def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which
 
 @pytest.mark.parametrize("which", ["server", "thinker"])
 def test_calls_that_the_model_chooses(request, script, which):
-    server, weather = request.getfixturevalue(which), ("weather", {"city": "São Paulo"})
-    script(server, f"Let me look.\n{WEATHER}\n{TIME}")
-    assert both_ways(server, tools=TOOLS) == (
-        "",
-        "Let me look.",
-        [weather, ("time", {})],
-        "tool_calls",
-    )
-    assert both_ways(server, tools=TOOLS, parallel_tool_calls=False) == (
-        "",
-        "Let me look.",
-        [weather],
-        "tool_calls",
-    )
-    assert both_ways(server, tools=TOOLS, tool_choice="none")[1:] == (
-        f"Let me look.\n{WEATHER}\n{TIME}",
-        [],
-        "stop",
-    )
+    server = request.getfixturevalue(which)
+    weather = ("weather", {"city": "São Paulo"})
+    said = f"Let me look.\n{WEATHER}\n{TIME}"
+    script(server, said)
+
+    result = both_ways(server, tools=TOOLS)
+    assert result == ("", "Let me look.", [weather, ("time", {})], "tool_calls")
+    result = both_ways(server, tools=TOOLS, parallel_tool_calls=False)
+    assert result == ("", "Let me look.", [weather], "tool_calls")
+    assert both_ways(server, tools=TOOLS, tool_choice="none")[1:] == (said, [], "stop")
+
     _, cut, calls, reason = both_ways(server, tools=TOOLS, max_tokens=40)
-    assert (
-        f"Let me look.\n{WEATHER}".startswith(cut)
-        and "name" in cut
-        and (calls, reason) == ([], "length")
-    )
+    assert f"Let me look.\n{WEATHER}".startswith(cut) and "name" in cut
+    assert (calls, reason) == ([], "length")
 
     script(server, WEATHER.replace("São Paulo", "Osaka"))
     strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
@@ -267,55 +246,35 @@ def test_tools_and_their_results_reach_the_prompt_as_text(server, thinker):
         (server, 4, '"arguments": {"city": "Oslo"}'),
         (thinker, 3, "<tool_call>Oslo"),
     ):
-        ids = each.http.post("/tokenize", json={"messages": messages, "tools": TOOLS}).json()[
-            "tokens"
-        ]
+        body = {"messages": messages, "tools": TOOLS}
+        ids = each.http.post("/tokenize", json=body).json()["tokens"]
         text = each.http.post("/detokenize", json={"tokens": ids}).json()["prompt"]
-        assert ids.count(258) == turns and all(
-            part in text for part in (written, "Rain<|im_end|>", "São Paulo")
-        )
+        assert ids.count(258) == turns
+        assert all(part in text for part in (written, "Rain<|im_end|>", "São Paulo"))
 
 
 def test_reasoning_is_split_out_only_for_a_model_that_thinks(server, thinker, script):
     script(thinker, f"<think>\nHm, {TIME}?\n</think>\n\nYes. {TIME}")
     assert both_ways(thinker, tools=TOOLS) == (f"Hm, {TIME}?", "Yes.", [("time", {})], "tool_calls")
     script(thinker, "So.</think> Done <think>")
-    assert both_ways(thinker, extra_body={"chat_template_kwargs": {"opening": "<think>\n"}})[
-        :2
-    ] == (
-        "So.",
-        "Done <think>",
-    )
+    opened = {"chat_template_kwargs": {"opening": "<think>\n"}}
+    assert both_ways(thinker, extra_body=opened)[:2] == ("So.", "Done <think>")
     assert both_ways(thinker)[:2] == ("", "So.</think> Done <think>")
     script(server, "<think>a</think>b")
     assert both_ways(server)[:2] == ("", "<think>a</think>b")
 
 
 def test_the_parser_gives_the_same_parts_however_the_text_is_cut():
-    pieces = [
-        "<think>",
-        "</think>",
-        "<tool_call>",
-        "</tool_call>",
-        TIME,
-        " ",
-        "\n",
-        "a",
-        "<",
-        "{",
-        '{"name": "x"}',
-    ]
+    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    pieces = [*markers, TIME, " ", "\n", "a", "<", "{", '{"name": "x"}']
     pieces.append('<tool_call>{"name": "time", "arguments": {"note": "</tool_call>"}}</tool_call>')
     rng = random.Random(0)
     for _ in range(2000):
-        text, thinking = (
-            "".join(rng.choices(pieces, k=rng.randint(0, 6))),
-            rng.choice(["never", "maybe", "already"]),
-        )
-        whole, parser = (
-            ReplyParser(thinking, ["time"]).push(text, last=True),
-            ReplyParser(thinking, ["time"]),
-        )
+        text = "".join(rng.choices(pieces, k=rng.randint(0, 6)))
+        thinking = rng.choice(["never", "maybe", "already"])
+        whole = ReplyParser(thinking, ["time"]).push(text, last=True)
+
+        parser = ReplyParser(thinking, ["time"])
         cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([2, 40])))
         parts = [
             parser.push(text[a:b], last=b is None)

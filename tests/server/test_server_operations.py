@@ -11,8 +11,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from helpers import is_idle, wait_until
 from microengine import SamplingParams
-from microengine.server import responses
-from microengine.server.protocol import ChatBody, CompletionBody
+from microengine.server import transport
+from microengine.server.protocols.chat import ChatBody
+from microengine.server.protocols.completions import CompletionBody
 from serving import HI, serving
 
 ASK = {"prompt": "abc", "max_tokens": 4, "ignore_eos": True}
@@ -23,10 +24,8 @@ def post_raw(address, body, length=None):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     connection.settimeout(60)
     connection.connect(address)
-    connection.sendall(
-        b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s"
-        % (length or len(body), body)
-    )
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    connection.sendall(head % (length or len(body)) + body)
     return connection
 
 
@@ -39,10 +38,8 @@ def test_the_key_and_cors(tiny):
             ("bearer sésame", 200),
         ):
             headers = {"Authorization": header.encode()} if header else {}
-            assert {
-                server.http.get(path, headers=headers).status_code
-                for path in ("/v1/models", "/metrics")
-            } == {status}
+            for path in ("/v1/models", "/metrics"):
+                assert server.http.get(path, headers=headers).status_code == status
         assert server.http.post("/tokenize", json={}).json()["error"]["code"] == "invalid_api_key"
         assert server.http.get("/health").status_code == 200
         for origin, allowed in (
@@ -50,21 +47,15 @@ def test_the_key_and_cors(tiny):
             ("http://other.example", None),
         ):
             asking = {"Origin": origin, "Access-Control-Request-Method": "POST"}
-            assert (
-                server.http.options("/tokenize", headers=asking).headers.get(
-                    "access-control-allow-origin"
-                )
-                == allowed
-            )
+            preflight = server.http.options("/tokenize", headers=asking)
+            assert preflight.headers.get("access-control-allow-origin") == allowed
 
 
 def test_metrics(tiny):
     with serving(tiny(), served_model_name="m") as server:
         for _ in range(2):
-            assert (
-                server.http.post("/v1/completions", json=ASK | {"prompt": [1] * 20}).json()["model"]
-                == "m"
-            )
+            response = server.http.post("/v1/completions", json=ASK | {"prompt": [1] * 20})
+            assert response.json()["model"] == "m"
         families = text_string_to_metric_families(server.http.get("/metrics").text)
         values = {}
         for sample in (sample for family in families for sample in family.samples):
@@ -89,22 +80,20 @@ def test_metrics(tiny):
 
 def test_a_full_queue_is_a_429_until_it_drains(tiny):
     with serving(tiny(), max_queued_requests=3) as server, ThreadPoolExecutor() as pool:
-        gate, forward = threading.Event(), server.core.runner.forward
+        gate = threading.Event()
+        forward = server.core.runner.forward
         server.core.runner.forward = lambda batch: gate.wait(60) and forward(batch)
         held = pool.submit(server.http.post, "/v1/completions", json=ASK | {"n": 3})
         wait_until(lambda: not is_idle(server.core))
         refused = server.http.post("/v1/completions", json=ASK)
         gate.set()
-        assert (refused.status_code, refused.headers["retry-after"], held.result().status_code) == (
-            429,
-            "1",
-            200,
-        )
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert held.result().status_code == 200
         assert server.http.post("/v1/completions", json=ASK | {"n": 5}).status_code == 200
 
 
 def test_bodies_that_are_too_large_or_never_arrive(tiny, monkeypatch):
-    monkeypatch.setattr(responses, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(transport, "CLIENT_TIMEOUT_SECONDS", 0.2)
     with serving(tiny(), max_body_bytes=100) as server:
         assert server.http.post("/v1/completions", content=iter([b" " * 60] * 2)).status_code == 413
         for length, status in ((101, b"413"), (50, b"408")):
@@ -113,7 +102,7 @@ def test_bodies_that_are_too_large_or_never_arrive(tiny, monkeypatch):
 
 
 def test_a_client_that_never_reads_is_dropped_and_stalls_no_one(tiny, monkeypatch):
-    monkeypatch.setattr(responses, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(transport, "CLIENT_TIMEOUT_SECONDS", 0.3)
     with serving(tiny(), {"max_model_len": 2048}) as server:
         body = ASK | {"stream": True, "max_tokens": 2000, "n": 12, "logprobs": 100}
         with post_raw(server.address, json.dumps(body).encode()):
@@ -126,11 +115,9 @@ def test_a_client_that_never_reads_is_dropped_and_stalls_no_one(tiny, monkeypatc
 
 def test_large_prompts_being_tokenised_hold_up_no_small_one(tiny, monkeypatch):
     with serving(tiny()) as server, ThreadPoolExecutor(12) as pool:
-        tokenizer, gate, entered = (
-            server.core.inputs.tokenizer,
-            threading.Event(),
-            threading.Event(),
-        )
+        gate = threading.Event()
+        entered = threading.Event()
+        tokenizer = server.core.inputs.tokenizer
         encode = tokenizer.encode
 
         def slow_when_large(text, **options):
@@ -149,41 +136,10 @@ def test_large_prompts_being_tokenised_hold_up_no_small_one(tiny, monkeypatch):
         assert {each.result().status_code for each in large} == {400}
 
 
-ATOMS = [
-    None,
-    True,
-    False,
-    0,
-    1,
-    2,
-    -1,
-    7,
-    258,
-    10**30,
-    0.5,
-    -1e308,
-    1e-320,
-    "",
-    "a",
-    "(",
-    "auto",
-    "required",
-    "\0🙂",
-]
-KEYS = [
-    "type",
-    "function",
-    "name",
-    "arguments",
-    "role",
-    "content",
-    "text",
-    "json",
-    "regex",
-    "choice",
-    "grammar",
-    "5",
-]
+NUMBERS = [0, 1, 2, -1, 7, 258, 10**30, 0.5, -1e308, 1e-320]
+ATOMS = [None, True, False, *NUMBERS, "", "a", "(", "auto", "required", "\0🙂"]
+MESSAGE_KEYS = ["type", "function", "name", "arguments", "role", "content", "text"]
+KEYS = [*MESSAGE_KEYS, "json", "regex", "choice", "grammar", "5"]
 SHAPED = [
     [
         {
@@ -215,7 +171,9 @@ def random_value(rng, depth=0):
     ],
 )
 def test_any_body_gets_a_200_or_a_4xx_in_the_envelope(tiny, route, kind, base):
-    rng, statuses, accepted = random.Random(0), [], [("seed", 0)]
+    rng = random.Random(0)
+    statuses = []
+    accepted = [("seed", 0)]
     names = [
         *kind.__struct_fields__,
         *SamplingParams.__struct_fields__,
@@ -227,9 +185,8 @@ def test_any_body_gets_a_200_or_a_4xx_in_the_envelope(tiny, route, kind, base):
         for _ in range(1200):
             body = base | {"max_tokens": 3, "stream": rng.random() < 0.3}
             field = rng.choice(names), random_value(rng)
-            body |= dict(
-                [*rng.choices(accepted, k=rng.randint(0, 4)), field]
-            )  # so that valid options meet
+            # Fields that passed before are mixed in, so that valid options meet.
+            body |= dict([*rng.choices(accepted, k=rng.randint(0, 4)), field])
             response = server.http.post(f"/v1/{route}", json=body)
             statuses.append(response.status_code)
             if response.status_code == 200:

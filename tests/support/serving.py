@@ -10,39 +10,35 @@ import uvicorn
 
 from microengine import EngineConfig
 from microengine.cli.serve import _listen
-from microengine.engine.core import EngineCore
-from microengine.engine.thread import Driver
+from microengine.engine.serving import ServingEngine
 from microengine.server.app import create_app
 from microengine.server.options import ServeOptions
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"model": "tiny", "temperature": 0}
 
+_SMALL_ENGINE = {"max_model_len": 128, "max_num_batched_tokens": 16}
+
 
 @contextlib.contextmanager
 def serving(model, engine=None, **options):
-    driver = Driver(
-        EngineCore(
-            EngineConfig(
-                model=str(model),
-                **{"max_model_len": 128, "max_num_batched_tokens": 16} | (engine or {}),
-            )
-        )
-    )
-    with _listen(ServeOptions(port=0)) as listener, contextlib.closing(driver):
-        server = uvicorn.Server(
-            uvicorn.Config(
-                create_app(driver, "tiny", ServeOptions(**options)), loop="asyncio", log_config=None
-            )
-        )
+    """Serves `model` as "tiny". `engine` holds the engine's options; the rest are the server's."""
+    config = EngineConfig(model=str(model), **_SMALL_ENGINE | (engine or {}))
+    with (
+        contextlib.closing(ServingEngine(config)) as served,
+        _listen(ServeOptions(port=0)) as listener,
+    ):
+        app = create_app(served, "tiny", ServeOptions(**options))
+        server = uvicorn.Server(uvicorn.Config(app, loop="asyncio", log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
-        address = listener.getsockname()
-        url = f"http://127.0.0.1:{address[1]}"
+
+        host, port = listener.getsockname()
+        url = f"http://{host}:{port}"
         with (
             httpx.Client(base_url=url) as http,
             openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
         ):
-            yield SimpleNamespace(core=driver.core, address=address, http=http, client=client)
+            yield SimpleNamespace(core=served._core, address=(host, port), http=http, client=client)
         server.should_exit = True
         thread.join()

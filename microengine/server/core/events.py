@@ -1,0 +1,36 @@
+"""What comes out of the core: events, and the count of tokens used."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+from ...outputs import TokenLogprob
+from ...text.reply_parser import ToolCall
+
+EndReason = Literal["stop", "length", "error", "tool_calls"]
+
+
+class Event(msgspec.Struct, kw_only=True, gc=False):
+    """What is new in one choice: reasoning, text, tool calls, logprobs, or its end.
+
+    A stream has at most one event for each token, so that a token costs one object. A reply that
+    is not streamed has one event for each choice, which holds all of it.
+    """
+
+    choice: int  # counted through all the prompts
+    reasoning: str = ""
+    text: str
+    tool_calls: Sequence[ToolCall] = ()
+    logprobs: list[TokenLogprob] | None
+    prompt_logprobs: list[TokenLogprob | None] | None  # only in a choice's first event
+    finish_reason: EndReason | None  # only in its last
+    stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
+
+
+class Usage(msgspec.Struct, frozen=True, kw_only=True):
+    """The tokens that a generation has used so far. A prompt counts once, whatever `n` is."""
+
+    prompt_tokens: int
+    cached_tokens: int  # the prompt tokens that were found in the prefix cache
+    completion_tokens: int

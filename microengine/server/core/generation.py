@@ -1,0 +1,159 @@
+"""Runs the requests of one call on the engine, and turns their deltas into events."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from ...engine.request import Request
+from ...engine.serving import ServingEngine
+from ...errors import InvalidInputError
+from ...outputs import CompletionOutput, TokenLogprob, join_deltas
+from ...text.reply_parser import ReplyParser
+from ..errors import RequestFailedError
+from .events import Event, Usage
+
+Observer = Callable[[Request, CompletionOutput], None]
+
+_Deltas = list[tuple[int, CompletionOutput]]  # each with the number of its choice
+
+
+class EncodedPrompt(NamedTuple):
+    text: str | None  # None when it was given as ids or as messages
+    token_ids: list[int]
+
+
+class Generation:
+    """The checked requests of one call, one for each choice of each prompt.
+
+    Nothing runs until `whole` or `stream` is used, and only one of them may be, once.
+    """
+
+    def __init__(
+        self,
+        engine: ServingEngine,
+        prompts: Sequence[EncodedPrompt],
+        requests: Sequence[Request],
+        new_parser: Callable[[], ReplyParser] | None,
+        observer: Observer | None,
+    ) -> None:
+        """Without `new_parser`, a reply is all text: it holds no reasoning or tool calls."""
+        self.prompts = prompts
+        self.num_choices = len(requests)
+        self.choices_per_prompt = len(requests) // len(prompts)
+        self._engine = engine
+        self._requests = requests
+        self._observer = observer
+
+        self._parsers: list[ReplyParser] = []
+        if new_parser is not None:
+            self._parsers = [new_parser() for _ in requests]
+        self._choices_with_calls: set[int] = set()
+
+        self._prompt_scores: _PromptScores | None = None
+        if requests[0].sampling.params.prompt_logprobs is not None:
+            self._prompt_scores = _PromptScores()
+
+    async def whole(self) -> list[Event]:
+        """Runs to the end, and returns one event for each choice, in order."""
+        collected: list[list[CompletionOutput]] = [[] for _ in self._requests]
+        async with self._run() as batches:
+            async for batch in batches:
+                for choice, delta in self._receive(batch):
+                    collected[choice].append(delta)
+        return [self._event(choice, join_deltas(deltas)) for choice, deltas in enumerate(collected)]
+
+    async def stream(self) -> AsyncGenerator[list[Event], None]:
+        """Yields the events that became ready together. Closing it aborts the requests."""
+        async with self._run() as batches:
+            async for batch in batches:
+                events = [
+                    self._event(choice, delta)
+                    for choice, delta in self._receive(batch)
+                    if delta.text or delta.logprobs or delta.prompt_logprobs or delta.finish_reason
+                ]
+                if events:
+                    yield events
+
+    def usage(self) -> Usage:
+        first_choices = self._requests[:: self.choices_per_prompt]
+        return Usage(
+            prompt_tokens=sum(request.prompt_length for request in first_choices),
+            cached_tokens=sum(request.num_cached for request in first_choices),
+            completion_tokens=sum(len(request.sampling.output) for request in self._requests),
+        )
+
+    def _run(self) -> contextlib.aclosing[AsyncGenerator[_Deltas, None]]:
+        return contextlib.aclosing(self._engine.deltas(self._requests, self._observer))
+
+    def _receive(self, batch: _Deltas) -> _Deltas:
+        """Returns the deltas that can be passed on, or raises if a request has failed."""
+        for choice, delta in batch:
+            if delta.error is None:
+                continue
+            if self._requests[choice].at_fault:
+                raise InvalidInputError(delta.error)
+            raise RequestFailedError(delta.error)
+
+        if self._prompt_scores is None:
+            return batch
+        return self._prompt_scores.share(batch)
+
+    def _event(self, choice: int, delta: CompletionOutput) -> Event:
+        if not self._parsers:
+            return Event(
+                choice=choice,
+                text=delta.text,
+                logprobs=delta.logprobs,
+                prompt_logprobs=delta.prompt_logprobs,
+                finish_reason=delta.finish_reason,
+                stop_reason=delta.stop_reason,
+            )
+
+        parts = self._parsers[choice].push(delta.text, last=delta.finish_reason is not None)
+        if parts.calls:
+            self._choices_with_calls.add(choice)
+        ends_in_calls = delta.finish_reason == "stop" and choice in self._choices_with_calls
+        return Event(
+            choice=choice,
+            reasoning=parts.reasoning,
+            text=parts.content,
+            tool_calls=parts.calls,
+            logprobs=delta.logprobs,
+            prompt_logprobs=delta.prompt_logprobs,
+            finish_reason="tool_calls" if ends_in_calls else delta.finish_reason,
+            stop_reason=delta.stop_reason,
+        )
+
+
+class _PromptScores:
+    """Gives every choice its prompt's logprobs.
+
+    Only a prompt's first choice scores it, so the deltas of the others wait for that one.
+    """
+
+    def __init__(self) -> None:
+        self._scores: dict[int, list[TokenLogprob | None]] = {}  # by the prompt's first choice
+        self._held: _Deltas = []
+        self._started: set[int] = set()
+
+    def share(self, batch: _Deltas) -> _Deltas:
+        """Returns the deltas that need wait no longer, with the scores on each choice's first."""
+        for choice, delta in batch:
+            if delta.prompt_logprobs is not None:
+                self._scores[choice] = delta.prompt_logprobs
+
+        waiting = self._held + batch
+        self._held = []
+        ready = []
+        for choice, delta in waiting:
+            first_choice = choice - delta.index
+            if first_choice not in self._scores:
+                self._held.append((choice, delta))
+                continue
+            if choice not in self._started:
+                self._started.add(choice)
+                delta = msgspec.structs.replace(delta, prompt_logprobs=self._scores[first_choice])
+            ready.append((choice, delta))
+        return ready

@@ -1,0 +1,46 @@
+"""The limits on what one call may ask for, whatever its protocol."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ..errors import InvalidInputError
+
+MAX_JSON_DEPTH = 64
+MAX_CHOICES = 1024  # prompts times n
+
+_MAX_COUNTS = {"n": 128, "stop": 64, "bad_words": 1024, "stop_token_ids": 1024, "tools": 512}
+
+_KIB = 1024
+_MAX_BYTES = {
+    "stop": 16 * _KIB,
+    "bad_words": 64 * _KIB,
+    "structured_outputs": 512 * _KIB,
+    "tools": 512 * _KIB,
+}
+
+
+def check_limits(fields: Mapping[str, Any]) -> None:
+    """Refuses a field that holds too many items or bytes. Its type need not be checked yet."""
+    for name, limit in _MAX_COUNTS.items():
+        count = _count(name, fields.get(name))
+        if count > limit:
+            message = f"{name} is limited to {limit}, got {reprlib.repr(count)}"
+            raise InvalidInputError(message, name)
+
+    for name, limit in _MAX_BYTES.items():
+        if name not in fields:
+            continue
+        size = len(msgspec.json.encode(fields[name]))
+        if size > limit:
+            raise InvalidInputError(f"{name} is limited to {limit} bytes of JSON, got {size}", name)
+
+
+def _count(name: str, value: object) -> int:
+    if isinstance(value, list):
+        return len(value)
+    if name == "n" and isinstance(value, int):
+        return value
+    return 0

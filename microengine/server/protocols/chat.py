@@ -1,0 +1,145 @@
+"""OpenAI's chat API: `POST /v1/chat/completions`."""
+
+import uuid
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from ...errors import InvalidInputError
+from ...outputs import TokenLogprob
+from ...text.reply_parser import ToolCall
+from ...text.tokenizer import Tokenizer
+from ..core.events import Event
+from ..core.service import Service
+from ..core.specs import ChatPrompt, ChatSpec, ToolChoice
+from ..reply import Reply
+from ..wire import Json
+from .openai_body import FunctionTool, GenerationBody, parse_body
+from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
+
+_CALL_ID_DIGITS = 24
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[Any]
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
+    tools: list[FunctionTool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = field(default_factory=dict)
+
+
+def handle(service: Service, raw: object) -> Reply:
+    body = parse_body(raw, ChatBody)
+    spec = ChatSpec(prompt=_prompt(body), sampling=_sampling(body), tool_choice=_tool_choice(body))
+    service.check_model(body.model)
+    generation = service.chat(spec)
+
+    tokenizer = service.inputs.tokenizer
+    writers = [_ChoiceWriter(tokenizer, body.stream) for _ in range(generation.num_choices)]
+    return OpenAIReply(
+        generation,
+        body,
+        writers,
+        model_name=service.model_name,
+        id_prefix="chatcmpl",
+        object_name="chat.completion.chunk" if body.stream else "chat.completion",
+    )
+
+
+def _prompt(body: ChatBody) -> ChatPrompt:
+    return ChatPrompt(
+        messages=body.messages,
+        tools=[tool.function for tool in body.tools],
+        template_variables=body.chat_template_kwargs,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+    )
+
+
+def _sampling(body: ChatBody) -> Json:
+    sampling = body.sampling_options()
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidInputError("top_logprobs needs logprobs to be true", "top_logprobs")
+    if body.logprobs:
+        sampling["logprobs"] = body.top_logprobs or 0
+    if body.max_completion_tokens is not None:
+        sampling["max_tokens"] = body.max_completion_tokens
+    return sampling
+
+
+def _tool_choice(body: ChatBody) -> ToolChoice:
+    parallel = body.parallel_tool_calls
+    if isinstance(body.tool_choice, FunctionTool):
+        return ToolChoice(mode="required", name=body.tool_choice.function.name, parallel=parallel)
+    return ToolChoice(mode=body.tool_choice, parallel=parallel)
+
+
+class _ChoiceWriter:
+    """Writes the events of one choice as a message, or in a stream as the deltas of one."""
+
+    def __init__(self, tokenizer: Tokenizer, streamed: bool) -> None:
+        self._tokenizer = tokenizer
+        self._streamed = streamed
+        self._message_key = "delta" if streamed else "message"
+        self._has_sent_role = False
+        self._num_calls = 0
+
+    def write(self, event: Event) -> Json:
+        choice: Json = {
+            "index": event.choice,
+            "finish_reason": event.finish_reason,
+            "stop_reason": event.stop_reason,
+            self._message_key: self._message(event),
+            "logprobs": None,
+        }
+        if event.logprobs is not None:
+            choice["logprobs"] = {"content": [self._drawn_token(each) for each in event.logprobs]}
+        if event.prompt_logprobs is not None:
+            entries = event.prompt_logprobs
+            choice["prompt_logprobs"] = prompt_logprobs_field(self._tokenizer, entries)
+        return choice
+
+    def _message(self, event: Event) -> Json:
+        message: Json = {}
+        if not self._has_sent_role:
+            self._has_sent_role = True
+            message["role"] = "assistant"
+
+        message["content"] = event.text
+        if not event.text and (event.reasoning or event.tool_calls):
+            message["content"] = None
+
+        if event.reasoning:
+            # Clients differ on the name.
+            message["reasoning"] = event.reasoning
+            message["reasoning_content"] = event.reasoning
+        if event.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in event.tool_calls]
+        return message
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        entry: Json = {
+            "id": f"call_{uuid.uuid4().hex[:_CALL_ID_DIGITS]}",
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.arguments},
+        }
+        if self._streamed:
+            entry["index"] = self._num_calls
+        self._num_calls += 1
+        return entry
+
+    def _drawn_token(self, entry: TokenLogprob) -> Json:
+        top = [self._token(token_id, logprob) for token_id, logprob in entry.top_logprobs.items()]
+        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+    def _token(self, token_id: int, logprob: float) -> Json:
+        return {
+            "token": token_name(self._tokenizer, token_id),
+            "logprob": floored(logprob),
+            "bytes": list(self._tokenizer.token_bytes(token_id)),
+        }

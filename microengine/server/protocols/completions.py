@@ -1,0 +1,157 @@
+"""OpenAI's completions API: `POST /v1/completions`."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+
+from ...outputs import TokenLogprob
+from ...text.tokenizer import Tokenizer
+from ..core.events import Event
+from ..core.service import Service
+from ..core.specs import CompletionSpec
+from ..reply import Reply
+from ..wire import Json
+from .openai_body import GenerationBody, parse_body
+from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | Annotated[list[Any], Meta(min_length=1)]
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+def handle(service: Service, raw: object) -> Reply:
+    body = parse_body(raw, CompletionBody)
+    spec = _spec(body)
+    service.check_model(body.model)
+    generation = service.complete(spec)
+
+    tokenizer = service.inputs.tokenizer
+    writers = []
+    for prompt in generation.prompts:
+        echo = None
+        if body.echo:
+            text = prompt.text or tokenizer.decode(prompt.token_ids)
+            echo = _Echo(text=text, first_token_id=prompt.token_ids[0])
+        writers += [_ChoiceWriter(tokenizer, echo) for _ in range(generation.choices_per_prompt)]
+
+    return OpenAIReply(
+        generation,
+        body,
+        writers,
+        model_name=service.model_name,
+        id_prefix="cmpl",
+        object_name="text_completion",
+    )
+
+
+def _spec(body: CompletionBody) -> CompletionSpec:
+    sampling = body.sampling_options()
+    if body.echo and "logprobs" in sampling:
+        sampling["prompt_logprobs"] = sampling["logprobs"]
+    return CompletionSpec(
+        prompts=body.prompt,
+        sampling=sampling,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
+        add_special_tokens=body.add_special_tokens,
+    )
+
+
+class _Echo(NamedTuple):
+    """A prompt that is to be repeated before its completion."""
+
+    text: str
+    first_token_id: int  # it has no logprob to carry its id
+
+
+class _Logprobs(msgspec.Struct):
+    """A choice's `logprobs`: four lists, with an entry in each for every token."""
+
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+    top_logprobs: list[dict[str, float] | None] = []
+    text_offset: list[int] = []
+
+
+class _ChoiceWriter:
+    """Writes the events of one choice as text, and keeps count of where each token begins."""
+
+    def __init__(self, tokenizer: Tokenizer, echo: _Echo | None) -> None:
+        self._tokenizer = tokenizer
+        self._echo = echo  # None once it has been written
+        self._text_offset = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def write(self, event: Event) -> Json:
+        echo = self._echo
+        self._echo = None
+
+        choice: Json = {
+            "index": event.choice,
+            "finish_reason": event.finish_reason,
+            "stop_reason": event.stop_reason,
+            "text": event.text,
+            "logprobs": None,
+        }
+        if echo is not None:
+            choice["text"] = echo.text + event.text
+
+        prompt_logprobs = event.prompt_logprobs
+        if event.logprobs is not None:
+            logprobs = _Logprobs()
+            if echo is not None:
+                self._add_prompt(logprobs, echo, prompt_logprobs or ())
+                prompt_logprobs = None  # so that they are not sent twice
+            self._add_completion(logprobs, event.logprobs)
+            choice["logprobs"] = logprobs
+
+        if prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs_field(self._tokenizer, prompt_logprobs)
+        return choice
+
+    def _add_prompt(
+        self, logprobs: _Logprobs, echo: _Echo, entries: Sequence[TokenLogprob | None]
+    ) -> None:
+        for entry in entries:
+            token_id = echo.first_token_id if entry is None else entry.token_id
+            self._add_token(logprobs, token_id, entry, min(self._text_offset, len(echo.text)))
+
+            # A special token is in the text if the client wrote it, but not if it was added.
+            name = token_name(self._tokenizer, token_id)
+            is_written = echo.text.startswith(name, self._text_offset)
+            if is_written or token_id not in self._tokenizer.special_tokens:
+                self._advance_past(token_id)
+        self._text_offset = len(echo.text)
+
+    def _add_completion(self, logprobs: _Logprobs, entries: Sequence[TokenLogprob]) -> None:
+        for entry in entries:
+            self._add_token(logprobs, entry.token_id, entry, self._text_offset)
+            if entry.token_id not in self._tokenizer.special_tokens:
+                self._advance_past(entry.token_id)
+
+    def _add_token(
+        self, logprobs: _Logprobs, token_id: int, entry: TokenLogprob | None, offset: int
+    ) -> None:
+        logprobs.tokens.append(token_name(self._tokenizer, token_id))
+        logprobs.text_offset.append(offset)
+        if entry is None:
+            logprobs.token_logprobs.append(None)
+            logprobs.top_logprobs.append(None)
+            return
+
+        candidates = entry.top_logprobs | {token_id: entry.logprob}
+        top = {
+            token_name(self._tokenizer, candidate): floored(logprob)
+            for candidate, logprob in candidates.items()
+        }
+        logprobs.token_logprobs.append(floored(entry.logprob))
+        logprobs.top_logprobs.append(top)
+
+    def _advance_past(self, token_id: int) -> None:
+        self._text_offset += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))

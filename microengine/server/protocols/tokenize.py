@@ -1,0 +1,55 @@
+"""vLLM's `POST /tokenize` and `POST /detokenize`, which answer without running the model."""
+
+from typing import Any
+
+from msgspec import field
+
+from ...config import token_ids
+from ...errors import InvalidInputError
+from ..core.service import Service
+from ..core.specs import ChatPrompt
+from ..wire import Json
+from .openai_body import Body, FunctionTool, parse_body
+
+
+class TokenizeBody(Body, kw_only=True):
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: list[Any] | None = None
+    tools: list[FunctionTool] = field(default_factory=list)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = field(default_factory=dict)
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: list[int]
+
+
+def tokenize(service: Service, raw: object) -> Json:
+    body = parse_body(raw, TokenizeBody)
+    service.check_model(body.model)
+
+    inputs = service.inputs
+    if body.prompt is not None and body.messages is None:
+        tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    elif body.messages is not None and body.prompt is None:
+        prompt = ChatPrompt(
+            messages=body.messages,
+            tools=[tool.function for tool in body.tools],
+            template_variables=body.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+        )
+        tokens = inputs.chat.encode(prompt.messages, prompt.template_options())
+    else:
+        raise InvalidInputError("give either prompt or messages", "prompt")
+    return {"count": len(tokens), "max_model_len": inputs.max_model_len, "tokens": tokens}
+
+
+def detokenize(service: Service, raw: object) -> Json:
+    body = parse_body(raw, DetokenizeBody)
+    service.check_model(body.model)
+
+    tokens = token_ids(body.tokens, service.inputs.vocab_size, "tokens")
+    return {"prompt": service.inputs.tokenizer.decode(tokens)}

@@ -1,0 +1,29 @@
+"""What a protocol hands back to the app when a call needs the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+
+from .core.generation import Generation
+from .wire import Json
+
+
+class Reply(ABC):
+    """A generation that has yet to run, with the way to write its events in one protocol."""
+
+    end_of_stream: bytes  # the last thing that a stream sends, even after an error
+
+    def __init__(self, generation: Generation, *, streamed: bool) -> None:
+        self.generation = generation
+        self.streamed = streamed
+
+    @abstractmethod
+    async def whole(self) -> Json:
+        """Runs the generation to its end, and returns the body of the response."""
+
+    @abstractmethod
+    def stream(self) -> AsyncGenerator[bytes, None]:
+        """Runs the generation, and yields server-sent events as they become ready."""
+
+    @abstractmethod
+    def error_event(self, error: Exception) -> bytes:
+        """Encodes an error that cut the stream short."""

@@ -1,0 +1,107 @@
+"""Reads bodies and sends replies over HTTP, and gives up on a client that stalls or leaves."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from .reply import Reply
+from .wire import json_response
+
+CLIENT_TIMEOUT_SECONDS = 60.0  # for a body to arrive, and for a stream's client to read
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+async def read_body(http: Request, max_bytes: int) -> bytes:
+    """Reads a request's body, and refuses one that is too large or too slow."""
+    too_large = HTTPException(413, f"the body is limited to {max_bytes} bytes")
+    if int(http.headers.get("content-length", 0)) > max_bytes:
+        raise too_large
+
+    content = bytearray()
+    try:
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+            async for chunk in http.stream():
+                if len(content) + len(chunk) > max_bytes:
+                    raise too_large
+                content += chunk
+    except TimeoutError:
+        message = f"the body did not arrive in {CLIENT_TIMEOUT_SECONDS:g} seconds"
+        raise HTTPException(408, message) from None
+    except ClientDisconnect:
+        raise HTTPException(400, "the body was cut short") from None
+    return bytes(content)
+
+
+class ReplyResponse(Response):
+    """A response that runs a reply until it ends or its client goes away."""
+
+    def __init__(
+        self,
+        reply: Reply,
+        *,
+        error_response: Callable[[Exception], Response],
+        on_end: Callable[[], None],
+    ) -> None:
+        super().__init__()
+        self._reply = reply
+        self._error_response = error_response
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # A send that fails would tell too late that the client has left: a long prefill or an
+        # unstreamed reply sends nothing for a while.
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                answering = tasks.create_task(self._answer(scope, receive, send))
+                watching = tasks.create_task(_wait_for_disconnect(receive))
+                answering.add_done_callback(lambda _: watching.cancel())
+                watching.add_done_callback(lambda _: answering.cancel())
+        finally:
+            scope["state"]["usage"] = self._reply.generation.usage()  # for the request log
+            self._on_end()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._reply.streamed:
+            # OSError means a closed connection, or a client that stopped reading.
+            with contextlib.suppress(OSError):
+                await self._stream(send)
+            return
+
+        try:
+            response = json_response(await self._reply.whole())
+        except Exception as error:
+            response = self._error_response(error)
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            async with contextlib.aclosing(self._reply.stream()) as pieces:
+                async for piece in pieces:
+                    await _write(send, piece)
+        except OSError:
+            raise
+        except Exception as error:
+            await _write(send, self._reply.error_event(error))
+        await _write(send, self._reply.end_of_stream, more=False)
+
+
+async def _write(send: Send, data: bytes, *, more: bool = True) -> None:
+    async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+        await send({"type": "http.response.body", "body": data, "more_body": more})
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while True:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return
