@@ -1,22 +1,44 @@
-"""`microengine doctor`."""
+"""`microengine doctor`: shows whether the engine works on this machine."""
 
 import platform
 from importlib import metadata
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
 from ..config import CpuKernelsOption, DeviceOption, EngineConfig, Options, SamplerDeviceOption
 from ..errors import one_line
 
+if TYPE_CHECKING:
+    from ..worker.devices import Placement
+
+_PACKAGES = ("microengine", "torch", "transformers", "triton")
+
 
 class DoctorOptions(Options, frozen=True, kw_only=True):
+    """The engine options that decide which kernels run."""
+
     device: DeviceOption = "auto"
     dtype: Annotated[
         Literal["bfloat16", "float16", "float32"], Meta(description="of the weights to try")
     ] = "bfloat16"
     cpu_kernels: CpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
+
+
+def doctor(values: dict[str, Any]) -> int:
+    """Show what was found and chosen, and check each op against its reference."""
+    from ..worker.devices import place
+
+    options = DoctorOptions(**values)
+    _print_installation()
+
+    placement = place(EngineConfig(**values))
+    _print_device(placement)
+    _print_kernels(placement)
+
+    healthy = _check_ops(placement, options.dtype)
+    return 0 if healthy else 1
 
 
 def _version(package: str) -> str:
@@ -26,46 +48,65 @@ def _version(package: str) -> str:
         return "missing"
 
 
-def doctor(values: dict[str, Any]) -> int:
-    """Show what was found and chosen, and check each op against its reference."""
+def _print_installation() -> None:
+    from microengine_kernels import available_instruction_sets, cuda
+
+    system = f"{platform.system()} {platform.machine()}"
+    packages = ", ".join(f"{name} {_version(name)}" for name in _PACKAGES)
+    print(f"Python {platform.python_version()} on {system}, {packages}")
+
+    instruction_sets = ", ".join(available_instruction_sets())
+    print(f"C++ kernels: {instruction_sets or 'not installed'}")
+    print(f"CUDA: {'present' if cuda.has_cuda() else 'absent'}")
+
+
+def _print_device(placement: "Placement") -> None:
+    from microengine_kernels import cuda
+
+    from ..worker.memory import format_bytes, free_bytes
+
+    device = placement.device
+    name = str(device)
+    if device.type == "cuda":
+        name += f" ({cuda.card_name(device)})"
+
+    free = free_bytes(device)
+    memory = "unknown memory" if free is None else format_bytes(free)
+    print(f"device: {name}, {memory} free")
+
+
+def _print_kernels(placement: "Placement") -> None:
     import torch
 
-    from microengine_kernels import available_instruction_sets, cuda, select_backend
+    from microengine_kernels import select_backend
 
-    from ..worker.devices import place
-    from ..worker.memory import format_bytes, free_bytes
+    model_backend = select_backend(placement.device, placement.cpu_kernels)
+    print(f"model: {model_backend.name} kernels, with {placement.num_threads} CPU threads")
+
+    sampler_device = placement.device
+    if placement.offload:
+        sampler_device = torch.device("cpu")
+    sampler_backend = select_backend(sampler_device, placement.cpu_kernels)
+    print(f"sampler: {sampler_backend.name} kernels on {sampler_device}")
+
+
+def _check_ops(placement: "Placement", dtype: str) -> bool:
+    """Prints how far each op is from its reference, and returns whether all are near enough."""
+    import torch
+
     from ..worker.self_check import check_model_ops, check_sampler
-
-    options = DoctorOptions(**values)
-    packages = ", ".join(
-        f"{name} {_version(name)}" for name in ("microengine", "torch", "transformers", "triton")
-    )
-    print(
-        f"Python {platform.python_version()} on {platform.system()} {platform.machine()}, {packages}"
-    )
-    print(f"C++ kernels: {', '.join(available_instruction_sets()) or 'not installed'}")
-    print(f"CUDA: {'present' if cuda.has_cuda() else 'absent'}")
-    placement = place(EngineConfig(**values))
-    device, kernels, free = placement.device, placement.cpu_kernels, free_bytes(placement.device)
-    card = f" ({cuda.card_name(device)})" if device.type == "cuda" else ""
-    print(
-        f"device: {device}{card}, {'unknown memory' if free is None else format_bytes(free)} free"
-    )
-    print(
-        f"model: {select_backend(device, kernels).name} kernels, with {placement.num_threads} CPU threads"
-    )
-    sampler_device = torch.device("cpu") if placement.offload else device
-    print(f"sampler: {select_backend(sampler_device, kernels).name} kernels on {sampler_device}")
 
     healthy = True
     for check in (check_model_ops, check_sampler):
         try:
-            for name, error, tolerance in check(placement, getattr(torch, options.dtype)):
-                healthy &= error <= tolerance
-                print(
-                    f"{'ok' if error <= tolerance else 'WRONG':7}{name:29}error {error:.1e}, at most {tolerance:g}"
-                )
-        except Exception as failure:
+            for name, error, tolerance in check(placement, getattr(torch, dtype)):
+                if error <= tolerance:
+                    verdict = "ok"
+                else:
+                    verdict = "WRONG"
+                    healthy = False
+                print(f"{verdict:7}{name:29}error {error:.1e}, at most {tolerance:g}")
+        except Exception as failure:  # a broken kernel or driver may raise anything
             healthy = False
             print(f"FAILED {type(failure).__name__}: {one_line(failure)}")
-    return 0 if healthy else 1
+    return healthy

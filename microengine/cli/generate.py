@@ -1,7 +1,7 @@
-"""`microengine generate`."""
+"""`microengine generate`: answers one prompt, or a file of them."""
 
-import io
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,11 +10,15 @@ from msgspec import Meta
 
 from ..config import EngineConfig, Options, pick
 from ..errors import InvalidInputError
+from ..outputs import CompletionOutput
 from ..sampling.params import SamplingParams
 from ..text.encoding import decode_text
+from .console import escape_unprintable, print_error
 
 
 class GenerateOptions(Options, frozen=True, kw_only=True):
+    """Where `generate` takes its prompts from, and where the replies go."""
+
     prompt: Annotated[
         str | None, Meta(description="the text to continue (default: standard input)")
     ] = None
@@ -33,54 +37,68 @@ class GenerateOptions(Options, frozen=True, kw_only=True):
     ] = False
 
 
-def escape_unprintable() -> None:
-    """A model may write characters that the locale lacks."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-
-
 def generate(values: dict[str, Any]) -> int:
     """Continue a prompt and print the reply as it comes, or answer a file of prompts."""
     options = GenerateOptions(**pick(values, GenerateOptions))
     if options.input or options.output or options.resume or options.input_format != "auto":
-        if not (options.input and options.output) or options.prompt is not None:
-            raise InvalidInputError(
-                "a file of prompts needs both --input and --output, and no --prompt", "input"
-            )
-        from .batch import run_batch
+        return _answer_file(options, values)
+    return _answer_prompt(options, values)
 
-        config, sampling = EngineConfig(**pick(values, EngineConfig)), pick(values, SamplingParams)
-        files = Path(options.input), Path(options.output)
-        return run_batch(
-            *files,
-            config,
-            sampling,
-            form=options.input_format,
-            chat=options.chat,
-            resume=options.resume,
-        )
-    prompt = options.prompt
-    if prompt is None and not sys.stdin.isatty():
-        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
-    if not prompt:
-        raise InvalidInputError(
-            "the prompt is empty: give --prompt TEXT, or pipe text in", "prompt"
-        )
 
+def _answer_file(options: GenerateOptions, values: dict[str, Any]) -> int:
+    if not options.input or not options.output or options.prompt is not None:
+        message = "a file of prompts needs both --input and --output, and no --prompt"
+        raise InvalidInputError(message, "input")
+
+    from .batch import run_batch
+
+    return run_batch(
+        Path(options.input),
+        Path(options.output),
+        EngineConfig(**pick(values, EngineConfig)),
+        pick(values, SamplingParams),
+        form=options.input_format,
+        chat=options.chat,
+        resume=options.resume,
+    )
+
+
+def _answer_prompt(options: GenerateOptions, values: dict[str, Any]) -> int:
+    text = _read_prompt(options)
+    prompt = [{"role": "user", "content": text}] if options.chat else text
     escape_unprintable()
 
     from ..engine.engine import Engine
 
     with Engine(**pick(values, EngineConfig)) as engine:
         params = engine.default_params.replace(**pick(values, SamplingParams))
-        for delta in engine.stream(
-            [{"role": "user", "content": prompt}] if options.chat else prompt, params
-        ):
-            if params.n == 1 and params.logprobs is None and params.prompt_logprobs is None:
-                print(delta.text, end="\n" if delta.finish_reason else "", flush=True)
-            else:  # plain text has no place for them
-                print(msgspec.json.encode(delta).decode(), flush=True)
-            if delta.error:
-                print(f"microengine: error: {delta.error}", file=sys.stderr)
-                return 1
+        return _print_reply(engine.stream(prompt, params), params)
+
+
+def _read_prompt(options: GenerateOptions) -> str:
+    prompt = options.prompt
+    if prompt is None and not sys.stdin.isatty():
+        prompt = decode_text(sys.stdin.buffer.read(), "standard input").removesuffix("\n")
+    if not prompt:
+        message = "the prompt is empty: give --prompt TEXT, or pipe text in"
+        raise InvalidInputError(message, "prompt")
+    return prompt
+
+
+def _print_reply(deltas: Iterable[CompletionOutput], params: SamplingParams) -> int:
+    """Prints each delta as it comes, and returns the exit status."""
+    # Plain text has no place for several choices or for logprobs.
+    as_json = params.n > 1 or params.logprobs is not None or params.prompt_logprobs is not None
+
+    for delta in deltas:
+        if as_json:
+            print(msgspec.json.encode(delta).decode(), flush=True)
+        elif delta.finish_reason:
+            print(delta.text, flush=True)
+        else:
+            print(delta.text, end="", flush=True)
+
+        if delta.error:
+            print_error(delta.error)
+            return 1
     return 0

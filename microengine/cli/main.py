@@ -1,4 +1,4 @@
-"""The `microengine` command."""
+"""Parses the command line, runs the command that it names, and sets the exit status."""
 
 import argparse
 import logging
@@ -8,20 +8,36 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..bench.load import LoadOptions, load
+from ..bench.load import LoadOptions
 from ..config import EngineConfig, Options, pick, reject_unknown
 from ..errors import InvalidInputError
 from ..sampling.params import SamplingParams
 from ..server.options import ServeOptions
-from .bench import BenchOptions, SamplerBenchOptions, sampler, throughput
+from .bench import (
+    SamplerBenchOptions,
+    ThroughputOptions,
+    bench_sampler,
+    bench_serve,
+    bench_throughput,
+)
 from .chat import ChatCommandOptions, chat
+from .console import print_error
 from .doctor import DoctorOptions, doctor
-from .flags import add_flags, read_config
+from .flags import add_flags, check_values, flag_of, option_names, read_config
 from .generate import GenerateOptions, generate
 from .serve import serve
 
+# A command takes the options that were given, by name, and returns the exit status.
+Command = Callable[[dict[str, Any]], int]
+
+_EXIT_BAD_INPUT = 2
+_EXIT_INTERRUPTED = 130  # as a shell reports SIGINT
+_EXIT_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
+
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises its errors, so that they print like all other bad input."""
+
     def __init__(self, **settings: Any) -> None:
         # An abbreviation that works today would break when an option is added.
         super().__init__(allow_abbrev=False, **settings)
@@ -30,12 +46,41 @@ class _Parser(argparse.ArgumentParser):
         raise InvalidInputError(f"{message} (see `{self.prog} --help`)")
 
 
+def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of all commands. It sets `run` and `structs` for the one that is named."""
+    parser = _Parser(prog="microengine", description="A small LLM inference engine.")
+    generation: dict[str, type[Options]] = {"sampling": SamplingParams, "engine": EngineConfig}
+
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_command(commands, "serve", serve, server=ServeOptions, engine=EngineConfig)
+    _add_command(commands, "generate", generate, input=GenerateOptions, **generation)
+    _add_command(commands, "chat", chat, chat=ChatCommandOptions, **generation)
+    _add_command(commands, "doctor", doctor, doctor=DoctorOptions)
+
+    bench = commands.add_parser("bench", help="Measure the engine's speed.")
+    kinds = bench.add_subparsers(required=True, metavar="KIND")
+    _add_command(
+        kinds, "throughput", bench_throughput, benchmark=ThroughputOptions, engine=EngineConfig
+    )
+    _add_command(kinds, "sampler", bench_sampler, benchmark=SamplerBenchOptions)
+    _add_command(kinds, "serve", bench_serve, load=LoadOptions)
+    return parser
+
+
 def _add_command(
-    commands: Any, name: str, run: Callable[[dict[str, Any]], int], **groups: type[Options]
+    commands: "argparse._SubParsersAction[_Parser]",
+    name: str,
+    run: Command,
+    **groups: type[Options],
 ) -> None:
-    usage = "%(prog)s [MODEL] [options]" if "engine" in groups else "%(prog)s [options]"
-    parser = commands.add_parser(name, help=run.__doc__, description=run.__doc__, usage=usage)
+    """Adds a command, whose help is `run`'s docstring. Each keyword titles a group of flags."""
+    parser = commands.add_parser(
+        name, help=run.__doc__, description=run.__doc__, usage="%(prog)s [options]"
+    )
+    parser.set_defaults(run=run, structs=list(groups.values()), named_model=None)
+
     if "engine" in groups:
+        parser.usage = "%(prog)s [MODEL] [options]"
         parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument(
         "--config",
@@ -45,78 +90,69 @@ def _add_command(
     )
     for title, options in groups.items():
         add_flags(parser, f"{title} options", options)
-    parser.set_defaults(run=run, structs=list(groups.values()))
 
 
-def _parser() -> _Parser:
-    parser = _Parser(prog="microengine", description="A small LLM inference engine.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add_command(commands, "serve", serve, server=ServeOptions, engine=EngineConfig)
-    _add_command(
-        commands,
-        "generate",
-        generate,
-        input=GenerateOptions,
-        sampling=SamplingParams,
-        engine=EngineConfig,
-    )
-    _add_command(
-        commands,
-        "chat",
-        chat,
-        chat=ChatCommandOptions,
-        sampling=SamplingParams,
-        engine=EngineConfig,
-    )
-    _add_command(commands, "doctor", doctor, doctor=DoctorOptions)
-    bench = commands.add_parser("bench", help="Measure the engine's speed.")
-    kinds = bench.add_subparsers(required=True, metavar="KIND")
-    _add_command(kinds, "throughput", throughput, benchmark=BenchOptions, engine=EngineConfig)
-    _add_command(kinds, "sampler", sampler, benchmark=SamplerBenchOptions)
-    _add_command(kinds, "serve", load, load=LoadOptions)
-    return parser
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """Parses the command line. Unlike `parse_args`, it suggests a flag for a misspelt one."""
+    arguments, extras = build_parser().parse_known_args(argv)
+
+    known_flags = ["--config", *map(flag_of, option_names(arguments.structs))]
+    extra_flags = [extra.partition("=")[0] for extra in extras if extra.startswith("-")]
+    reject_unknown(extra_flags, known_flags)
+    if extras:
+        raise InvalidInputError(f"unexpected argument {extras[0]!r}")
+    return arguments
+
+
+def _given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns the config file's options, overridden by the flags."""
+    values: dict[str, Any] = {}
+    if arguments.config:
+        values = read_config(arguments.config, arguments.structs)
+    for struct in arguments.structs:
+        values |= pick(vars(arguments), struct)
+
+    if arguments.named_model is not None:
+        if "model" in arguments:
+            raise InvalidInputError("give the model once, as MODEL or as --model")
+        values["model"] = arguments.named_model
+    return values
 
 
 def _run(argv: Sequence[str] | None) -> int:
-    arguments, extras = _parser().parse_known_args(argv)
-    names = [name for struct in arguments.structs for name in struct.__struct_fields__]
-    flags = ["--config", *("--" + name.replace("_", "-") for name in names)]
-    reject_unknown((extra.partition("=")[0] for extra in extras if extra.startswith("-")), flags)
-    if extras:
-        raise InvalidInputError(f"unexpected argument {extras[0]!r}")
-    values = read_config(arguments.config, arguments.structs) if arguments.config else {}
-    if getattr(arguments, "named_model", None) is not None:
-        if "model" in arguments:
-            raise InvalidInputError("give the model once, as MODEL or as --model")
-        arguments.model = arguments.named_model
-    for struct in arguments.structs:
-        values |= pick(vars(arguments), struct)
-        struct(**pick(values, struct))  # refuses a bad value before the model is loaded
-    if (
-        values.get("tensor_parallel_size", 1) > 1
-    ):  # before a second rank takes the port or the output file
+    arguments = _parse(argv)
+    values = _given_options(arguments)
+    check_values(values, arguments.structs)  # before the model is loaded
+
+    if values.get("tensor_parallel_size", 1) > 1:
         from ..distributed.roles import follow_under_torchrun
 
+        # The other ranks stop here, before one of them takes the port or the output file.
         follow_under_torchrun(EngineConfig(**pick(values, EngineConfig)))
-    status: int = arguments.run(values)
-    return status
+
+    command: Command = arguments.run
+    return command(values)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `microengine` command, and returns its exit status."""
     log = logging.getLogger("microengine")
-    handler, level = logging.StreamHandler(), log.level
+    previous_level = log.level
+    handler = logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+
     try:
         return _run(argv)
     except InvalidInputError as error:
-        print(f"microengine: error: {error}", file=sys.stderr)
-        return 2
+        print_error(error)
+        return _EXIT_BAD_INPUT
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader has gone; without this, the flush at exit would fail again
+        return _EXIT_INTERRUPTED
+    except BrokenPipeError:
+        # The reader has gone. Without this, the flush at exit would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _EXIT_BROKEN_PIPE
     finally:
         log.removeHandler(handler)
-        log.setLevel(level)
+        log.setLevel(previous_level)

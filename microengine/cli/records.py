@@ -1,7 +1,5 @@
 """Reads prompts from a file of plain text, JSON Lines or a JSON array, one at a time."""
 
-import codecs
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -9,99 +7,148 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from ..errors import InvalidInputError
+from ..text.encoding import END_OF_FILE_MARK, TextFile, is_undecodable, open_text, strip_marks
 
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
-_CHUNK = 1 << 16
-_LONGEST_VALUE = 1 << 26
-_BETWEEN_VALUES = re.compile(r"[\s,]*")
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+_CHUNK_CHARS = 1 << 16
+_MAX_VALUE_CHARS = 1 << 26
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+_STARTS_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
+_SEPARATORS = re.compile(r"[\s,]*")
 
 
 class Record(NamedTuple):
-    line: int
+    """One prompt or request, as the file spells it.
+
+    A resumed job recognises its input by `line` and `text`, so a file must always give the same.
+    """
+
+    line: int  # where it starts, counting from 1
     text: str
     is_json: bool
-    error: str | None = None
-
-
-def _open(path: Path) -> tuple[TextIO, str]:
-    """The file as text, and how it begins."""
-    file = path.open("rb", buffering=_CHUNK)
-    assert isinstance(file, io.BufferedReader)
-    head = file.peek(_CHUNK)
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    if (
-        encoding is None and head.count(0) > len(head) / 4
-    ):  # UTF-16 with no mark: most of its zeros are high bytes
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    # Bytes that are not UTF-8 become surrogates, which fail their own record only.
-    settings = (encoding, "surrogatepass") if encoding else ("utf-8-sig", "surrogateescape")
-    return io.TextIOWrapper(file, *settings), head.decode(settings[0], "ignore")
+    error: str | None = None  # why it could not be read
 
 
 def read_records(path: Path, form: str) -> Iterator[Record]:
+    """Yields a file's records. `form` is "text", "json", or "auto" to tell from the file."""
     try:
-        file, head = _open(path)
-        with file:
+        file = open_text(path)
+        with file.stream:
             if form == "auto":
-                named = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-                form = "json" if named or _LOOKS_LIKE_JSON.match(head) else "text"
-            spans_lines = form == "json" and re.match(r"\s*(\[|\{[ \t]*[\r\n])", head)
-            for record in _values(file) if spans_lines else _lines(file, form == "json"):
-                undecodable = re.search("[\0\ud800-\udfff]", record.text)
-                yield (
-                    record._replace(text="", error="it is not UTF-8 text: save the file as UTF-8")
-                    if undecodable
-                    else record
-                )
+                form = _guess_form(path, file.head)
+            for record in _split(file, is_json=form == "json"):
+                if is_undecodable(record.text):
+                    problem = "it is not UTF-8 text: save the file as UTF-8"
+                    yield record._replace(text="", error=problem)
+                else:
+                    yield record
     except OSError as error:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}", "input") from None
     except UnicodeDecodeError as error:
-        raise InvalidInputError(
-            f"{path} is not valid {error.encoding}: {error.reason}", "input"
-        ) from None
+        message = f"{path} is not valid {error.encoding}: {error.reason}"
+        raise InvalidInputError(message, "input") from None
 
 
-def _lines(file: TextIO, is_json: bool) -> Iterator[Record]:
-    for number, line in enumerate(file, 1):
-        # Joined files keep their marks, and old Windows tools end a file with Ctrl-Z.
-        if (text := line.removesuffix("\n").lstrip("\ufeff").rstrip("\x1a")).strip():
+def _guess_form(path: Path, head: str) -> str:
+    if path.suffix.lower() in _JSON_SUFFIXES or _STARTS_LIKE_JSON.match(head):
+        return "json"
+    return "text"
+
+
+def _split(file: TextFile, is_json: bool) -> Iterator[Record]:
+    if is_json and _STARTS_ARRAY_OR_INDENTED_OBJECT.match(file.head):
+        return _JsonSplitter(file.stream).records()
+    return _split_lines(file.stream, is_json)
+
+
+def _split_lines(stream: TextIO, is_json: bool) -> Iterator[Record]:
+    for number, line in enumerate(stream, start=1):
+        text = strip_marks(line.removesuffix("\n"))
+        if text.strip():
             yield Record(number, text, is_json)
 
 
-def _values(file: TextIO) -> Iterator[Record]:
-    """The items of an array, or objects that follow one another. Nothing can be trusted after a syntax error."""
-    decoder, text, at, line, in_array = json.JSONDecoder(), "", 0, 1, False
-    chunk: str | None = ""
-    while chunk is not None:
-        chunk = file.read(max(_CHUNK, len(text) - at)) or None
-        text, at = text[at:] + (chunk or ""), 0
+class _JsonSplitter:
+    """Splits out JSON values that may span lines: an array's items, or objects in a row.
+
+    It holds only a piece of the file at a time, which `json.load` cannot do.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self._decoder = json.JSONDecoder()
+        self._buffer = ""
+        self._position = 0  # in the buffer
+        self._line = 1  # of that position, in the file
+
+    def records(self) -> Iterator[Record]:
+        in_array = False
+        while self._skip_separators():
+            character = self._buffer[self._position]
+            if character == END_OF_FILE_MARK:
+                break
+            if character == "[" and not in_array:
+                in_array = True
+                self._position += 1
+            elif character == "]" and in_array:
+                in_array = False
+                self._position += 1
+            else:
+                record = self._take_value()
+                yield record
+                if record.error:  # nothing can be trusted after a syntax error
+                    return
+
+        if in_array:
+            yield self._failure("the array does not end, so the file may have been cut short")
+
+    def _skip_separators(self) -> bool:
+        """Moves past white space and commas. Returns False if the file holds nothing else."""
         while True:
-            gap = _BETWEEN_VALUES.match(text, at)
-            assert gap
-            line, at = line + gap[0].count("\n"), gap.end()
-            if at == len(text) or text[at : at + 1] == "\x1a":
-                break
-            if text[at] == "[]"[in_array]:
-                at, in_array = at + 1, not in_array
-                continue
+            separators = _SEPARATORS.match(self._buffer, self._position)
+            assert separators
+            self._take(separators.end())
+            if self._position < len(self._buffer):
+                return True
+            if not self._read_more():
+                return False
+
+    def _take_value(self) -> Record:
+        while True:
             try:
-                end = decoder.raw_decode(text, at)[1]
+                _, end = self._decoder.raw_decode(self._buffer, self._position)
             except (ValueError, RecursionError) as error:
-                if chunk is not None and len(text) - at < _LONGEST_VALUE:
-                    break
+                if self._unread < _MAX_VALUE_CHARS and self._read_more():
+                    continue
                 reason = getattr(error, "msg", "it is nested too deeply")
-                yield Record(
-                    line,
-                    "",
-                    True,
-                    f"not valid JSON ({reason}), so the rest of the file was not read",
-                )
-                return
-            if end == len(text) and chunk is not None:  # a number may go on
-                break
-            yield Record(line, text[at:end], True)
-            line, at = line + text.count("\n", at, end), end
-    if in_array:
-        yield Record(line, "", True, "the array does not end, so the file may have been cut short")
+                problem = f"not valid JSON ({reason}), so the rest of the file was not read"
+                return self._failure(problem)
+
+            if end == len(self._buffer) and self._read_more():  # a number may go on
+                continue
+            line = self._line
+            return Record(line, self._take(end), is_json=True)
+
+    def _take(self, end: int) -> str:
+        """Moves on to `end` in the buffer, and returns the text that was passed."""
+        text = self._buffer[self._position : end]
+        self._position = end
+        self._line += text.count("\n")
+        return text
+
+    def _read_more(self) -> bool:
+        """Extends the buffer. Returns False at the end of the file."""
+        # The size doubles, because a long value is parsed from its start after each read.
+        chunk = self._stream.read(max(_CHUNK_CHARS, self._unread))
+        if not chunk:
+            return False
+        self._buffer = self._buffer[self._position :] + chunk
+        self._position = 0
+        return True
+
+    @property
+    def _unread(self) -> int:
+        return len(self._buffer) - self._position
+
+    def _failure(self, problem: str) -> Record:
+        return Record(self._line, text="", is_json=True, error=problem)

@@ -1,17 +1,75 @@
-"""Reads small text files as people save them."""
+"""Turns files into text, in the encodings that people's editors and shells save them in."""
 
 import codecs
+import io
+import re
+from pathlib import Path
+from typing import NamedTuple, TextIO
 
 from ..errors import InvalidInputError
 
+END_OF_FILE_MARK = "\x1a"  # Ctrl-Z, with which old Windows tools end a file
+
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UTF32_MARKS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
+_HEAD_BYTES = 1 << 16
+_UNDECODABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class TextFile(NamedTuple):
+    """A file that is open as text."""
+
+    stream: TextIO
+    head: str  # a copy of how the stream begins, since a pipe cannot be read twice
+
 
 def decode_text(content: bytes, source: str) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write with a byte-order mark."""
-    encoding = (
-        "utf-16" if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    )
+    """Decodes a small file: UTF-8, or the UTF-16 that Windows tools write with a byte-order mark.
+
+    Every line ending becomes a newline. `source` names the file in an error.
+    """
+    encoding = "utf-16" if content.startswith(_UTF16_MARKS) else "utf-8-sig"
     try:
-        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return io.StringIO(content.decode(encoding), newline=None).read()
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise InvalidInputError(f"{source} is not UTF-8 (line {line}): save it as UTF-8") from None
+
+
+def open_text(path: Path) -> TextFile:
+    """Opens a file of any size, in UTF-8, UTF-16 or UTF-32.
+
+    Bytes that are not UTF-8 become surrogates, so that they spoil only their own line.
+    `is_undecodable` finds them.
+    """
+    file = io.BufferedReader(io.FileIO(path), _HEAD_BYTES)
+    head = file.peek(_HEAD_BYTES)
+
+    encoding = _encoding_of(head)
+    errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+    stream = io.TextIOWrapper(file, encoding, errors)
+    return TextFile(stream, head.decode(encoding, "ignore"))
+
+
+def is_undecodable(text: str) -> bool:
+    """Tells whether a piece of a file from `open_text` held bytes that are not text."""
+    return _UNDECODABLE.search(text) is not None
+
+
+def strip_marks(line: str) -> str:
+    """Removes the marks of a file's beginning and end, which joined files keep on inner lines."""
+    return line.lstrip("\ufeff").rstrip(END_OF_FILE_MARK)
+
+
+def _encoding_of(head: bytes) -> str:
+    if head.startswith(_UTF32_MARKS):  # first, since one of them begins with a UTF-16 mark
+        return "utf-32"
+    if head.startswith(_UTF16_MARKS):
+        return "utf-16"
+    if head.count(0) <= len(head) / 4:
+        return "utf-8-sig"
+
+    # So many zeros mean UTF-16 with no mark, in which most of them are high bytes.
+    if head[1::2].count(0) > head[::2].count(0):
+        return "utf-16-le"
+    return "utf-16-be"

@@ -1,6 +1,9 @@
-"""The memory and cores that this process may really use, container limits included."""
+"""Finds the memory and cores that this process may really use, container limits included.
 
-import math
+Containers set limits through cgroups. Both versions are read, v2's files first. `root` stands in
+for the file system's root in tests.
+"""
+
 import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -8,54 +11,95 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _ROOT = Path("/")
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []
-
-
-def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup folders and their ancestors, v1 or v2: a limit on any of them binds it."""
-    for line in _words(root / "proc/self/cgroup"):
-        _, _, rest = line.partition(":")
-        controllers, _, group = rest.partition(":")
-        if not controllers or controller in controllers.split(","):
-            path = PurePosixPath(group.lstrip("/"))
-            yield from (
-                root / "sys/fs/cgroup" / controllers / folder for folder in (path, *path.parents)
-            )
+_UNLIMITED = ("max", "-1")
 
 
 def available_memory(root: Path = _ROOT) -> int:
+    """Returns how many more bytes this process can take."""
     available = psutil.virtual_memory().available
-    for folder in _cgroups("memory", root):
-        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
-        usage = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
-        if limit and usage and limit[0] != "max":
-            words = _words(folder / "memory.stat")
-            stat = dict(zip(words[::2], words[1::2], strict=False))
-            # Usage counts the page cache, the checkpoint just read among it, which the kernel gives back on demand.
-            cache = sum(
-                int(stat.get(f"total_{key}", stat.get(key, 0)))
-                for key in ("inactive_file", "active_file")
-            )
-            available = min(available, int(limit[0]) - int(usage[0]) + cache)
+    for cgroup in _cgroups("memory", root):
+        headroom = _memory_headroom(cgroup)
+        if headroom is not None:
+            available = min(available, headroom)
     return max(available, 0)
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores, since two threads on one core share its vector units."""
-    allowed = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    for folder in _cgroups("cpu", root):
-        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(
-            folder / "cpu.cfs_period_us"
-        )
-        if len(quota) == 2 and quota[0] not in ("max", "-1"):
-            cores = min(cores, math.floor(int(quota[0]) / int(quota[1])))
+    """Returns how many cores this process can keep busy.
+
+    It counts physical cores, since two threads on one core share its vector units.
+    """
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+
+    physical = psutil.cpu_count(logical=False)
+    if physical:
+        cores = min(cores, physical)
+
+    for cgroup in _cgroups("cpu", root):
+        quota = _core_quota(cgroup)
+        if quota is not None:
+            cores = min(cores, quota)
     return max(cores, 1)
+
+
+def _cgroups(controller: str, root: Path) -> Iterator[Path]:
+    """Yields this process's cgroup folders and their ancestors, since a limit on any binds it."""
+    for line in _read_words(root / "proc/self/cgroup"):
+        # A line is "id:controllers:path". In v2 the controllers are left empty.
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if controllers and controller not in controllers.split(","):
+            continue
+
+        mount = root / "sys/fs/cgroup" / controllers
+        cgroup = PurePosixPath(path.lstrip("/"))
+        for folder in (cgroup, *cgroup.parents):
+            yield mount / folder
+
+
+def _memory_headroom(cgroup: Path) -> int | None:
+    """Returns the bytes left under a cgroup's memory limit, or None if it has no limit."""
+    limit = _read_words(cgroup / "memory.max") or _read_words(cgroup / "memory.limit_in_bytes")
+    usage = _read_words(cgroup / "memory.current") or _read_words(cgroup / "memory.usage_in_bytes")
+    if not limit or not usage or limit[0] in _UNLIMITED:
+        return None
+
+    # Usage counts the page cache, the checkpoint just read among it, which the kernel gives back
+    # on demand.
+    return int(limit[0]) - int(usage[0]) + _page_cache_bytes(cgroup)
+
+
+def _page_cache_bytes(cgroup: Path) -> int:
+    words = _read_words(cgroup / "memory.stat")
+    counters = dict(zip(words[::2], words[1::2], strict=False))
+
+    total = 0
+    for name in ("inactive_file", "active_file"):
+        # In v1, only the counters named total_ include the cgroup's descendants.
+        total += int(counters.get(f"total_{name}", counters.get(name, 0)))
+    return total
+
+
+def _core_quota(cgroup: Path) -> int | None:
+    """Returns the whole cores that a cgroup's CPU quota allows, or None if it has no quota."""
+    words = _read_words(cgroup / "cpu.max")
+    if not words:
+        words = _read_words(cgroup / "cpu.cfs_quota_us") + _read_words(cgroup / "cpu.cfs_period_us")
+    if len(words) != 2:
+        return None
+
+    quota, period = words
+    if quota in _UNLIMITED:
+        return None
+    return int(quota) // int(period)
+
+
+def _read_words(path: Path) -> list[str]:
+    """Returns the words in a file, or none if it cannot be read."""
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

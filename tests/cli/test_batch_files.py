@@ -42,7 +42,8 @@ def generate(run, tiny, tmp_path):
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
 )
 def test_files_as_people_save_them(generate, tiny, monkeypatch, name, encoding, newline):
-    monkeypatch.setattr(records, "_CHUNK", 24)
+    monkeypatch.setattr(records, "_CHUNK_CHARS", 24)
+    monkeypatch.setattr("microengine.text.encoding._HEAD_BYTES", 24)
     status, lines, _ = generate(name, FORMS[name].replace("\n", newline).encode(encoding), *GREEDY)
     expected = [output.text for output in replies(Engine(tiny()), PROMPTS, greedy(4))]
     assert (status, [line["text"] for line in lines]) == (0, expected)

@@ -81,7 +81,7 @@ def test_a_config_file_and_flags_that_override_it(run, tiny, tmp_path, expected,
 @pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_the_example_configs_suit_the_command_that_they_name(path):
     command = re.search(rf"# microengine (.*) --config configs/{path.name}", path.read_text())[1]
-    assert read_config(path, cli._parser().parse_args(command.split()).structs)
+    assert read_config(path, cli.build_parser().parse_args(command.split()).structs)
 
 
 @pytest.mark.parametrize(
