@@ -1,4 +1,7 @@
-"""Runs the GPU tests and workloads offline, on random weights of Qwen3-0.6B's shape. Meant to fit in ten minutes."""
+"""Runs the GPU tests and workloads offline, on random weights of Qwen3-0.6B's shape.
+
+It is meant to fit in ten minutes.
+"""
 
 import argparse
 import itertools
@@ -11,199 +14,251 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 import transformers
 
 from microengine import Engine, EngineConfig, SamplingParams
-from microengine.bench.workloads import Workload
-from microengine.cli.bench import tokens_per_second
+from microengine.bench.throughput import repeated_speeds
+from microengine.bench.workloads import GREEDY, Workload, random_lengths
 from microengine.sampling.sampler import Sampler
 from microengine.sampling.state import SamplingState
 from microengine.worker.devices import place
 from microengine_kernels.transfer import send
 from random_model import QWEN3_06B, TOY, save_model
+from transformers_batching import generation_config
+
+TOY_SCALE = 32  # --toy divides every length by this
+WARM_UP_CALLS = 2
+TIMED_CALLS = 10
+PROFILED_STEPS = 30
+HISTORY_TOKENS = 500
+PEER_TIMEOUT_SECONDS = 100
+DEVICE_EVENTS = ("kernel", "gpu_memcpy", "gpu_memset")
+
+SamplerDevice = Literal["model", "cpu"]
+
+
+class Interval(NamedTuple):
+    start: float
+    end: float
+
+
+class SamplerStep:
+    """A batch of random logits that the sampler can draw from again and again."""
+
+    def __init__(self, logits: torch.Tensor, sampler_device: SamplerDevice) -> None:
+        rows, vocab_size = logits.shape
+        params = SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
+        histories = [random.sample(range(vocab_size), HISTORY_TOKENS) for _ in range(rows)]
+        placement = place(EngineConfig(device=str(logits.device), sampler_device=sampler_device))
+
+        self._logits = logits
+        self._draws = [(SamplingState(params, history), ()) for history in histories]
+        self._sampler = Sampler(vocab_size, placement.cpu_kernels, logits.device, placement.offload)
+
+    def run(self) -> None:
+        work = self._sampler.prepare(self._draws)
+        self._sampler(self._logits, work, send(work.uploads, self._logits.device)).wait()
+
+
+def make_workloads(scale: int) -> dict[str, Workload]:
+    """Returns the two GPU workloads, with their counts and lengths divided by `scale`."""
+    lengths = random_lengths(requests=256 // scale, shortest=100, longest=1024)
+    scaled = [(prompt // scale, output // scale) for prompt, output in lengths]
+    return {
+        "gpu-batch": Workload(scaled, {"temperature": 0.6}),
+        "gpu-single": Workload([(128 // scale, 512 // scale)], GREEDY),
+    }
 
 
 def median_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Times a call, together with whatever it leaves running on the device."""
     times = []
-    for _ in range(12):
+    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
         started = time.perf_counter()
         work()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - started)
-    return statistics.median(times[2:])
+    return statistics.median(times[WARM_UP_CALLS:])
+
+
+def measure_bandwidth(device: torch.device, scale: int) -> float:
+    """Prints and returns the bytes a second at which the device reads its memory."""
+    memory = torch.zeros(2**30 // scale, device=device)
+    bandwidth = memory.nbytes / median_seconds(memory.sum, device)
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    print(f"{name} reads {bandwidth / 1e9:.0f} GB/s")
+    return bandwidth
 
 
 def bytes_read(engine: Engine, workload: Workload) -> int:
-    """The least that decoding must read: the weights once a step, and each request's keys and values."""
+    """Returns the least that decoding must read: the weights and the KV cache, once a step."""
     runner = engine._core.runner
     keys = sum(prompt * output + output * output // 2 for prompt, output in workload.lengths)
-    steps = max(output for _, output in workload.lengths)
+    steps = max(workload.output_lengths)
     return keys * runner.block_bytes // runner.block_size + steps * runner.model.weight_bytes
 
 
-def idle_share(engine: Engine, workload: Workload) -> float | None:
-    """Of 30 decode steps, the time in which no kernel or copy ran."""
+def profile_decoding(engine: Engine, workload: Workload) -> list[Interval]:
+    """Returns when kernels and copies ran on the device during some decode steps, in order."""
     core = engine._core
     prompts = workload.prompts(engine.vocab_size, repeat=99)
-    requests = [
-        core.inputs.requests(*job)[0] for job in zip(prompts, workload.params(), strict=True)
-    ]
-    for request in requests:
+    requests = []
+    for prompt, params in zip(prompts, workload.params(), strict=True):
+        (request,) = core.inputs.requests(prompt, params)
         core.submit(request, lambda _: None)
-    while not all(request.sampling.output for request in requests):
+        requests.append(request)
+    while not all(request.sampling.output for request in requests):  # past the prompts
         core.step()
-    with tempfile.TemporaryDirectory() as folder:
-        activities = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
-        with torch.profiler.profile(activities=activities or None) as profile:
-            for _ in range(30):
-                core.step()
-        profile.export_chrome_trace(path := f"{folder}/trace.json")
-        events = json.loads(Path(path).read_text())["traceEvents"]
+
+    activities = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
+    with torch.profiler.profile(activities=activities or None) as profile:
+        for _ in range(PROFILED_STEPS):
+            core.step()
     core.abort(requests)
-    busy = sorted(
-        (e["ts"], e["ts"] + e["dur"])
-        for e in events
-        if e.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")
+
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profile.export_chrome_trace(str(trace))
+        events = json.loads(trace.read_text())["traceEvents"]
+    return sorted(
+        Interval(start=event["ts"], end=event["ts"] + event["dur"])
+        for event in events
+        if event.get("cat") in DEVICE_EVENTS
     )
-    if not busy:
-        return None
-    idle = sum(max(start - end, 0) for (_, end), (start, _) in itertools.pairwise(busy))
-    return float(idle / (busy[-1][1] - busy[0][0]))
 
 
-def report_sampler(device: torch.device, size: int, rows: int, offload: bool) -> None:
-    placement = place(
-        EngineConfig(device=str(device), sampler_device="cpu" if offload else "model")
-    )
-    logits = (torch.randn(rows, size, device=device) * 3).bfloat16()
-    params = SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
-    draws = [(SamplingState(params, random.sample(range(size), 500)), ()) for _ in range(rows)]
+def idle_share(busy: list[Interval]) -> float:
+    """Returns the share of the time that falls between the intervals."""
+    idle = sum(max(later.start - earlier.end, 0) for earlier, later in itertools.pairwise(busy))
+    return idle / (busy[-1].end - busy[0].start)
+
+
+def report_sampler(
+    device: torch.device, vocab_size: int, rows: int, sampler_device: SamplerDevice
+) -> None:
+    """Prints the time and the device memory that a step of the sampler takes."""
+    logits = (torch.randn(rows, vocab_size, device=device) * 3).bfloat16()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-    sampler = Sampler(size, placement.cpu_kernels, device, placement.offload)
+        bytes_before = torch.cuda.memory_allocated(device)
+    seconds = median_seconds(SamplerStep(logits, sampler_device).run, device)
 
-    def step() -> None:
-        work = sampler.prepare(draws)
-        sampler(logits, work, send(work.uploads, device)).wait()
-
-    where = "offloaded" if offload else "on the device"
-    line = f"sampler {where}, {rows} rows: {median_seconds(step, device) * 1e3:.2f} ms"
+    where = {"model": "on the device", "cpu": "offloaded"}[sampler_device]
+    line = f"sampler {where}, {rows} rows: {seconds * 1e3:.2f} ms"
     if device.type == "cuda":
-        line += f", {(torch.cuda.max_memory_allocated(device) - before) / 2**20:.1f} MiB of device memory"
+        peak_bytes = torch.cuda.max_memory_allocated(device) - bytes_before
+        line += f", {peak_bytes / 2**20:.1f} MiB of device memory"
+    print(line, flush=True)
+
+
+def report_workload(engine: Engine, name: str, workload: Workload, bandwidth: float) -> None:
+    """Prints the engine's speed, its share of the limit, and how long the device idles."""
+    speed = statistics.median(repeated_speeds(engine, workload, repeats=3))
+    limit = workload.tokens * bandwidth / bytes_read(engine, workload)
+    line = f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the bandwidth limit"
+
+    busy = profile_decoding(engine, workload)
+    if busy:
+        line += f"; the device idles {idle_share(busy):.1%} of a decode step"
     print(line, flush=True)
 
 
 def transformers_speed(
     folder: str, device: torch.device, workload: Workload, vocab_size: int
 ) -> float:
-    """`generate_batch` takes one length for all, so each request gets the mean."""
+    """Returns the tokens/s of transformers' `generate_batch`.
+
+    That takes one output length for all requests, so each gets the mean.
+    """
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, attn_implementation="sdpa"
     )
     model.to(device)
-    temperature, length = workload.sampling["temperature"], workload.tokens // len(workload.lengths)
-    sampling = (
-        {"do_sample": True, "temperature": temperature, "top_k": 0}
-        if temperature
-        else {"do_sample": False}
-    )
-    config = transformers.GenerationConfig(
-        max_new_tokens=length, eos_token_id=-1, pad_token_id=0, **sampling
-    )
-    sizes: dict[str, Any] = (
-        {} if device.type == "cuda" else {"num_blocks": 16, "max_batch_tokens": 256}
-    )
-    limits = transformers.ContinuousBatchingConfig(**sizes)
+
+    mean_length = workload.tokens // len(workload.lengths)
+    config = generation_config(workload.sampling, max_new_tokens=mean_length)
+    if device.type == "cuda":
+        limits = transformers.ContinuousBatchingConfig()
+    else:
+        limits = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
+
     started = time.perf_counter()
-    results = model.generate_batch(
-        workload.prompts(vocab_size, 1), config, limits, progress_bar=False
-    )
-    return sum(len(result.generated_tokens) for result in results.values()) / (
-        time.perf_counter() - started
-    )
+    prompts = workload.prompts(vocab_size, repeat=1)
+    results = model.generate_batch(prompts, config, limits, progress_bar=False)
+    seconds = time.perf_counter() - started
+    return sum(len(result.generated_tokens) for result in results.values()) / seconds
 
 
-def main() -> None:
+def report_transformers(folder: str, name: str) -> None:
+    """Prints transformers' speed on a workload. It runs in a process that can time out."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--peer", folder, name]
+    try:
+        output = subprocess.check_output(command, text=True, timeout=PEER_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        result = f"not finished in {PEER_TIMEOUT_SECONDS} s"
+    else:
+        result = f"{float(output.split()[-1]):,.0f} tokens/s"
+    print(f"{name}, transformers' generate_batch: {result}", flush=True)
+
+
+def run_gpu_tests() -> int:
+    command = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
+    return subprocess.call(command, cwd=Path(__file__).parent.parent)
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda:0")
     parser.add_argument(
         "--toy", action="store_true", help="a tiny model and short workloads, to try the script"
     )
     parser.add_argument("--skip-tests", action="store_true")
-    parser.add_argument(
-        "--peer", nargs=2, help=argparse.SUPPRESS
-    )  # FOLDER WORKLOAD, in a process that can time out
-    arguments = parser.parse_args()
-    device, shape, scale = (
-        arguments.device,
-        TOY if arguments.toy else QWEN3_06B,
-        32 if arguments.toy else 1,
-    )
+    # `report_transformers` gives this a folder and a workload's name.
+    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    device = arguments.device
     if device.type == "cuda" and not torch.cuda.is_available():
         sys.exit("there is no CUDA card; --device cpu --toy tries the script without one")
-    rng = random.Random(0)
-    lengths = [
-        (rng.randint(100, 1024) // scale, rng.randint(100, 1024) // scale)
-        for _ in range(256 // scale)
-    ]
-    workloads = {
-        "gpu-batch": Workload(lengths, {"temperature": 0.6}),
-        "gpu-single": Workload([(128 // scale, 512 // scale)], {"temperature": 0.0}),
-    }
+
+    shape = QWEN3_06B
+    scale = 1
+    if arguments.toy:
+        shape = TOY
+        scale = TOY_SCALE
+    workloads = make_workloads(scale)
+
     if arguments.peer:
         folder, name = arguments.peer
-        return print(transformers_speed(folder, device, workloads[name], shape["vocab_size"]))
+        print(transformers_speed(folder, device, workloads[name], shape["vocab_size"]))
+        return 0
 
-    tests = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
-    status = (
-        0
-        if arguments.skip_tests
-        else subprocess.run(tests, cwd=Path(__file__).parent.parent).returncode
-    )
-    memory = torch.zeros(2**30 // scale, device=device)
-    bandwidth = memory.nbytes / median_seconds(memory.sum, device)
-    del memory
-    print(
-        f"{torch.cuda.get_device_name(device) if device.type == 'cuda' else device} reads {bandwidth / 1e9:.0f} GB/s"
-    )
-    for rows, offload in itertools.product((1, 256), (False, True)):
-        report_sampler(device, shape["vocab_size"], rows, offload)
+    status = 0
+    if not arguments.skip_tests:
+        status = run_gpu_tests()
+
+    bandwidth = measure_bandwidth(device, scale)
+    for rows in (1, 256):
+        report_sampler(device, shape["vocab_size"], rows, "model")
+        report_sampler(device, shape["vocab_size"], rows, "cpu")
 
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, shape)
         with Engine(folder, device=str(device), speculation="off") as engine:
             for name, workload in workloads.items():
-                speed = statistics.median(
-                    [tokens_per_second(engine, workload, repeat) for repeat in range(4)][1:]
-                )
-                limit, idle = (
-                    workload.tokens * bandwidth / bytes_read(engine, workload),
-                    idle_share(engine, workload),
-                )
-                idling = "" if idle is None else f"; the device idles {idle:.1%} of a decode step"
-                print(
-                    f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the bandwidth limit{idling}",
-                    flush=True,
-                )
+                report_workload(engine, name, workload, bandwidth)
         for name in workloads:
-            command = [sys.executable, __file__, *sys.argv[1:], "--peer", folder, name]
-            try:
-                peer = subprocess.run(
-                    command, stdout=subprocess.PIPE, text=True, timeout=100, check=True
-                )
-                print(
-                    f"{name}, transformers' generate_batch: {float(peer.stdout.split()[-1]):,.0f} tokens/s",
-                    flush=True,
-                )
-            except subprocess.TimeoutExpired:
-                print(f"{name}, transformers' generate_batch: not finished in 100 s", flush=True)
-    sys.exit(status)
+            report_transformers(folder, name)
+    return status
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,7 +1,8 @@
-"""Measures the `batch` workload over HTTP beside `Engine.generate`, or soaks a server with unruly clients."""
+"""Measures the `batch` workload over HTTP, or soaks a server with unruly clients."""
 
 import argparse
 import contextlib
+import functools
 import http.client
 import json
 import random
@@ -12,138 +13,223 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import psutil
 
 from microengine import Engine, SamplingParams
-from microengine.bench.load import Client
-from microengine.bench.workloads import WORKLOADS
-from microengine.cli.bench import tokens_per_second
+from microengine.bench.client import Client
+from microengine.bench.throughput import tokens_per_second
+from microengine.bench.workloads import WORKLOADS, Workload
 from random_model import TOY, save_model
+
+TIMED_PAIRS = 11
+
+SOAK_REQUESTS = 10_000
+SOAK_CLIENTS = 256
+DISTINCT_JOBS = 500
+REQUESTS_PER_READING = 2000  # of the server's memory
+MAX_MEMORY_GROWTH = 1.02
+ROLE_WEIGHTS = {"stays": 7, "leaves": 2, "malformed": 1}
+SOUND_OUTCOMES = {"stays: equal", "left", "malformed: 400"}
+SHOWN_METRICS = ("vllm:kv_cache_usage", "vllm:num_requests", "vllm:num_preemptions")
+
+
+class Server(NamedTuple):
+    url: str
+    process: psutil.Process
+
+
+class Job(NamedTuple):
+    """A seeded request, whose reply is therefore always the same."""
+
+    prompt: list[int]
+    sampling: dict[str, Any]
 
 
 @contextlib.contextmanager
-def server(*flags: str) -> Iterator[tuple[str, psutil.Process]]:
+def running_server(*flags: str) -> Iterator[Server]:
+    """Runs `microengine serve` on a free port."""
     command = [sys.executable, "-m", "microengine", "serve", "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
-        url = next(line.split()[-1] for line in process.stderr if line.startswith("serving on"))
-
-        def show_the_unusual(log: Any) -> None:
-            sys.stderr.writelines(line for line in log if not line.startswith("POST "))
-
-        (reader := threading.Thread(target=show_the_unusual, args=[process.stderr])).start()
+        announcement = next(line for line in process.stderr if line.startswith("serving on"))
+        reader = threading.Thread(target=show_unusual_lines, args=[process.stderr])
+        reader.start()
         try:
-            yield url, psutil.Process(process.pid)
+            yield Server(url=announcement.split()[-1], process=psutil.Process(process.pid))
         finally:
             process.terminate()
             reader.join()
 
 
+def show_unusual_lines(log: Iterable[str]) -> None:
+    sys.stderr.writelines(line for line in log if not line.startswith("POST "))
+
+
+def speed_over_http(
+    client: Client, pool: ThreadPoolExecutor, workload: Workload, prompts: list[list[int]]
+) -> float:
+    """Streams all the workload's requests at once, and returns the tokens/s."""
+    bodies = [
+        {"prompt": prompt, "max_tokens": length, "ignore_eos": True, **workload.sampling}
+        for prompt, length in zip(prompts, workload.output_lengths, strict=True)
+    ]
+
+    started = time.perf_counter()
+    futures = [pool.submit(client.stream, "/completions", body, started) for body in bodies]
+    tokens = sum(future.result().tokens for future in futures)
+    assert tokens == workload.tokens
+    return tokens / (time.perf_counter() - started)
+
+
 def throughput() -> None:
-    workload, engine, ratios = WORKLOADS["batch"], Engine(speculation="off"), []
+    """Compares the server's speed with that of `Engine.generate`, in turns."""
+    workload = WORKLOADS["batch"]
+    engine = Engine(speculation="off")
+
+    ratios = []
     with (
-        server("--speculation", "off") as (url, _),
+        running_server("--speculation", "off") as server,
         ThreadPoolExecutor(len(workload.lengths)) as pool,
     ):
-        client = Client(url)
+        client = Client(server.url)
+        for repeat in range(1 + TIMED_PAIRS):
+            prompts = workload.prompts(engine.vocab_size, repeat)
+            served = speed_over_http(client, pool, workload, prompts)
+            ratios.append(served / tokens_per_second(engine, workload, repeat))
 
-        def over_http(repeat: int) -> float:
-            pairs = zip(workload.prompts(engine.vocab_size, repeat), workload.lengths, strict=True)
-            bodies = [
-                {"prompt": ids, "max_tokens": n, "ignore_eos": True, **workload.sampling}
-                for ids, (_, n) in pairs
-            ]
-            started = time.perf_counter()
-            timings = list(
-                pool.map(lambda body: client.stream("/completions", body, started), bodies)
-            )
-            assert sum(timing.tokens for timing in timings) == workload.tokens
-            return workload.tokens / (time.perf_counter() - started)
-
-        for repeat in range(12):
-            ratios.append(over_http(repeat) / tokens_per_second(engine, workload, repeat))
-    low, median, high = statistics.quantiles(ratios[1:])
+    low, median, high = statistics.quantiles(ratios[1:])  # the first pair warmed up
     print(
-        f"streamed over HTTP: {median:.0%} of Engine.generate (quartiles {low:.0%} to {high:.0%}, 11 pairs)"
+        f"streamed over HTTP: {median:.0%} of Engine.generate "
+        f"(quartiles {low:.0%} to {high:.0%}, {TIMED_PAIRS} pairs)"
     )
 
 
-def _job(index: int) -> tuple[list[int], dict[str, Any]]:
-    rng = random.Random(index % 500)
-    prompt = [1] * rng.choice([0, 40]) + rng.choices(range(1000), k=rng.randint(1, 60))
-    return prompt, {
-        "seed": index % 500,
+def make_job(seed: int) -> Job:
+    rng = random.Random(seed)
+    shared_prefix = [1] * rng.choice([0, 40])
+    prompt = shared_prefix + rng.choices(range(TOY["vocab_size"]), k=rng.randint(1, 60))
+    sampling = {
+        "seed": seed,
         "max_tokens": rng.randint(1, 40),
         "top_p": 0.9,
         "repetition_penalty": 1.2,
     }
+    return Job(prompt, sampling)
 
 
-def _visit(url: str, index: int, expected: list[str]) -> str:
-    rng, (prompt, sampling) = random.Random(index), _job(index)
-    role, stream = rng.choices(["stays", "leaves", "malformed"], [7, 2, 1])[0], rng.random() < 0.5
-    body = json.dumps(
-        {"prompt": prompt, "stream": stream, **sampling, **({"n": 3} if role == "leaves" else {})}
-    )
+def replies_alone(folder: str) -> list[str]:
+    """Returns each job's reply when nothing else runs."""
+    replies = []
+    with Engine(folder, speculation="off", enable_prefix_caching=False) as engine:
+        for seed in range(DISTINCT_JOBS):
+            job = make_job(seed)
+            (result,) = engine.generate(job.prompt, SamplingParams(**job.sampling), progress=False)
+            replies.append(result.outputs[0].text)
+    return replies
+
+
+def spoil(body: str, rng: random.Random) -> str:
+    """Returns a request body that the server must refuse."""
+    cut_short = body[:-9]
+    unknown_field = body.replace("top_p", "top_q")
+    negative_token = body.replace("[", "[-5, ")
+    nested_deeply = "[" * 9999
+    return rng.choice([cut_short, unknown_field, negative_token, nested_deeply])
+
+
+def reply_text(content: bytes, streamed: bool) -> str:
+    parts = [content]
+    if streamed:
+        events = content.removesuffix(b"data: [DONE]\n\n").split(b"\n\n")
+        parts = [event.removeprefix(b"data: ") for event in events if event]
+    return "".join(json.loads(part)["choices"][0]["text"] for part in parts)
+
+
+def visit(url: str, expected: list[str], index: int) -> str:
+    """Plays one client, who stays, leaves early or sends nonsense, and returns how it went."""
+    rng = random.Random(index)
+    (role,) = rng.choices(list(ROLE_WEIGHTS), list(ROLE_WEIGHTS.values()))
+    streamed = rng.random() < 0.5
+
+    seed = index % DISTINCT_JOBS
+    job = make_job(seed)
+    fields = {"prompt": job.prompt, "stream": streamed, **job.sampling}
+    if role == "leaves":
+        fields["n"] = 3
+    body = json.dumps(fields)
     if role == "malformed":
-        body = rng.choice(
-            [body[:-9], body.replace("top_p", "top_q"), body.replace("[", "[-5, "), "[" * 9999]
-        )
-    with contextlib.closing(
-        http.client.HTTPConnection(url.split("/")[2], timeout=120)
-    ) as connection:
+        body = spoil(body, rng)
+
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+    with contextlib.closing(connection):
         connection.request("POST", "/v1/completions", body)
         if role == "leaves":
             time.sleep(rng.random())
             return "left"
         response = connection.getresponse()
         content = response.read()
-    if response.status != 200:
+
+    if response.status != http.HTTPStatus.OK:
         return f"{role}: {response.status}"
-    parts = [line[6:] for line in content.split(b"\n\n")[:-2]] if stream else [content]
-    text = "".join(json.loads(part)["choices"][0]["text"] for part in parts)
-    return f"{role}: {'equal' if text == expected[index % 500] else 'DIFFERENT'}"
+    if reply_text(content, streamed) != expected[seed]:
+        return f"{role}: DIFFERENT"
+    return f"{role}: equal"
+
+
+def read_metrics(url: str) -> dict[str, float]:
+    with Client(url.removesuffix("/v1")).open("/metrics") as response:
+        lines = response.read().decode().splitlines()
+
+    metrics = {}
+    for line in lines:
+        if line.startswith(SHOWN_METRICS):
+            name, _, _ = line.partition("{")
+            metrics[name] = float(line.split()[-1])
+    return metrics
 
 
 def soak() -> None:
+    """Fails if a reply is wrong, a KV block stays in use, or the server's memory grows."""
+    outcomes: Counter[str] = Counter()
+    megabytes = []
     with tempfile.TemporaryDirectory() as folder:
         save_model(folder, TOY)
-        with Engine(folder, speculation="off", enable_prefix_caching=False) as engine:
-            jobs = [
-                (prompt, SamplingParams(**sampling)) for prompt, sampling in map(_job, range(500))
-            ]
-            expected = [engine.generate(*job, progress=False)[0].outputs[0].text for job in jobs]
+        expected = replies_alone(folder)
         with (
-            server(folder, "--num-kv-blocks", "600") as (url, process),
-            ThreadPoolExecutor(256) as pool,
+            running_server(folder, "--num-kv-blocks", "600") as server,
+            ThreadPoolExecutor(SOAK_CLIENTS) as pool,
         ):
-            outcomes, megabytes = Counter[str](), []
-            for count, outcome in enumerate(
-                pool.map(lambda index: _visit(url, index, expected), range(10_000)), 1
-            ):
+            visits = pool.map(functools.partial(visit, server.url, expected), range(SOAK_REQUESTS))
+            for outcome in visits:
                 outcomes[outcome] += 1
-                if count % 2000 == 0:
-                    megabytes.append(round(process.memory_info().rss / 1e6))
-            time.sleep(1)
-            with Client(url.removesuffix("/v1")).open("/metrics") as response:
-                lines = response.read().decode().splitlines()
-    names = "vllm:kv_cache_usage", "vllm:num_requests", "vllm:num_preemptions"
-    metrics = {
-        line.split("{")[0]: float(line.split()[-1]) for line in lines if line.startswith(names)
-    }
-    print(f"{dict(outcomes)}\nMB after each 2,000 requests: {megabytes}\n{metrics}")
-    sound = (
-        outcomes.keys() == {"stays: equal", "left", "malformed: 400"}
-        and not metrics["vllm:kv_cache_usage_perc"]
-    )
-    sys.exit(0 if sound and megabytes[-1] <= 1.02 * megabytes[1] else "the soak failed")
+                if outcomes.total() % REQUESTS_PER_READING == 0:
+                    megabytes.append(round(server.process.memory_info().rss / 1e6))
+            time.sleep(1)  # for the server to notice the last clients that left
+            metrics = read_metrics(server.url)
+
+    print(dict(outcomes))
+    print(f"MB after each {REQUESTS_PER_READING:,} requests: {megabytes}")
+    print(metrics)
+
+    holds_blocks = metrics["vllm:kv_cache_usage_perc"] > 0
+    grew = megabytes[-1] > MAX_MEMORY_GROWTH * megabytes[1]
+    if outcomes.keys() != SOUND_OUTCOMES or holds_blocks or grew:
+        sys.exit("the soak failed")
+
+
+PARTS = {"throughput": throughput, "soak": soak}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    PARTS[parser.parse_args().part]()
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["throughput", "soak"])
-    {"throughput": throughput, "soak": soak}[parser.parse_args().part]()
+    main()

@@ -3,28 +3,39 @@
 import argparse
 import math
 import statistics
-from pydoc_data.topics import topics
 
 from microengine import Engine, SamplingParams
 from microengine.config import DEFAULT_MODEL
+from prose import PROSE
+
+TOKENS = 10_000
+WINDOW_TOKENS = 2000
+CHARACTERS = 100_000  # more than enough for those tokens
 
 
 def perplexity(engine: Engine) -> float:
-    ids = engine._core.inputs.tokenizer.encode(
-        " ".join(" ".join(topics.values()).split())[:100_000]
-    )
-    windows = [ids[start : start + 2000] for start in range(0, 10_000, 2000)]
-    results = engine.generate(
-        windows, SamplingParams(max_tokens=0, prompt_logprobs=0), progress=False
-    )
-    return math.exp(
-        -statistics.mean(e.logprob for result in results for e in result.prompt_logprobs or () if e)
-    )
+    """Scores the prose in separate windows, and returns the perplexity over all of them."""
+    ids = engine._core.inputs.tokenizer.encode(PROSE[:CHARACTERS])
+    windows = [ids[start : start + WINDOW_TOKENS] for start in range(0, TOKENS, WINDOW_TOKENS)]
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+    logprobs = []
+    for result in engine.generate(windows, params, progress=False):
+        assert result.prompt_logprobs
+        # A window's first token has no score.
+        logprobs += [entry.logprob for entry in result.prompt_logprobs if entry]
+    return math.exp(-statistics.mean(logprobs))
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     model = parser.parse_args().model
-    wide, narrow = perplexity(Engine(model)), perplexity(Engine(model, quantization="int8"))
+
+    wide = perplexity(Engine(model))
+    narrow = perplexity(Engine(model, quantization="int8"))
     print(f"perplexity {wide:.3f} in 16 bits and {narrow:.3f} in int8: {narrow / wide - 1:+.2%}")
+
+
+if __name__ == "__main__":
+    main()

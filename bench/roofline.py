@@ -1,4 +1,4 @@
-"""The most tokens a second that a machine's bandwidth and arithmetic allow on a workload."""
+"""Finds the most tokens a second that a machine's bandwidth and arithmetic allow on a workload."""
 
 import os
 import subprocess
@@ -9,54 +9,84 @@ from microengine.bench.workloads import Workload
 from microengine.models.spec import DecoderSpec
 from microengine.worker.host import usable_cores
 
+KV_BYTES_PER_CHANNEL = 4  # a 16-bit key and a 16-bit value
+
 
 class Machine(NamedTuple):
+    """A machine's peak rates, in the order in which limits.cpp prints them."""
+
     bytes_per_second: float
     float32_flops: float
     bfloat16_flops: float
     int16_ops: float
 
 
+class StepWork(NamedTuple):
+    """What one step of a workload has to do."""
+
+    sequences: int
+    tokens: int  # that go through the layers
+    keys: int  # that all its sequences hold
+    query_key_pairs: int
+
+
 def measure(folder: Path) -> Machine:
-    source, program = Path(__file__).with_name("limits.cpp"), folder / "limits"
+    """Runs limits.cpp on the usable cores. It is compiled into `folder` if need be."""
+    source = Path(__file__).with_name("limits.cpp")
+    program = folder / "limits"
     if not program.exists() or program.stat().st_mtime < source.stat().st_mtime:
+        compiler = os.environ.get("CXX", "c++")
         flags = ["-std=c++17", "-O2", "-march=native", "-pthread"]
-        subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", program], check=True)
-    return Machine(*map(float, subprocess.check_output([program, str(usable_cores())]).split()))
+        subprocess.run([compiler, *flags, source, "-o", program], check=True)
+
+    output = subprocess.check_output([program, str(usable_cores())])
+    return Machine(*map(float, output.split()))
 
 
-def _matrix_elements(spec: DecoderSpec) -> tuple[int, int]:
-    """In the layers, and in the output layer."""
-    heads = spec.head_dim * (2 * spec.num_heads + 2 * spec.num_kv_heads)
-    return spec.num_layers * spec.hidden_size * (
-        heads + 3 * spec.intermediate_size
-    ), spec.hidden_size * spec.vocab_size
+def bytes_read(spec: DecoderSpec, keys: int, bytes_per_weight: int) -> int:
+    """Returns the bytes that a step reads, if its sequences hold `keys` tokens in all."""
+    weights = _layer_weights(spec) + _output_weights(spec)
+    kv_channels = spec.num_layers * spec.num_kv_heads * spec.head_dim
+    return weights * bytes_per_weight + keys * kv_channels * KV_BYTES_PER_CHANNEL
 
 
-def bytes_read(spec: DecoderSpec, keys: int, weight_bytes: int) -> int:
-    """By a step whose sequences have `keys` tokens in all."""
-    return (
-        sum(_matrix_elements(spec)) * weight_bytes
-        + 4 * keys * spec.num_layers * spec.num_kv_heads * spec.head_dim
-    )
-
-
-def limit(spec: DecoderSpec, workload: Workload, machine: Machine, weight_bytes: int) -> float:
-    """All prompts take one step. Each step takes the longer of its arithmetic, at the best peaks, and its reading."""
-    (layers, head), flops = (
-        _matrix_elements(spec),
-        max(machine.float32_flops, machine.bfloat16_flops),
-    )
+def limit(spec: DecoderSpec, workload: Workload, machine: Machine, bytes_per_weight: int) -> float:
+    """Returns the most tokens/s. A step takes the longer of its arithmetic and its reading."""
     seconds = 0.0
-    for step in range(max(output for _, output in workload.lengths)):
-        keys = [prompt + step for prompt, output in workload.lengths if step < output]
-        tokens, pairs = (
-            (len(keys), sum(keys)) if step else (sum(keys), sum(n * (n + 1) // 2 for n in keys))
-        )
-        matmuls = 2 * (tokens * layers + len(keys) * head) / max(flops, machine.int16_ops)
-        attention = 4 * pairs * spec.num_layers * spec.num_heads * spec.head_dim / flops
-        seconds += max(
-            matmuls + attention,
-            bytes_read(spec, sum(keys), weight_bytes) / machine.bytes_per_second,
-        )
+    for step in range(max(workload.output_lengths)):
+        work = _step_work(workload, step)
+        reading = bytes_read(spec, work.keys, bytes_per_weight) / machine.bytes_per_second
+        seconds += max(_arithmetic_seconds(spec, work, machine), reading)
     return workload.tokens / seconds
+
+
+def _step_work(workload: Workload, step: int) -> StepWork:
+    """Step 0 reads all the prompts. Each later one decodes a token of every unfinished request."""
+    contexts = [prompt + step for prompt, output in workload.lengths if step < output]
+    keys = sum(contexts)
+    if step == 0:
+        causal_pairs = sum(length * (length + 1) // 2 for length in contexts)
+        return StepWork(len(contexts), tokens=keys, keys=keys, query_key_pairs=causal_pairs)
+    return StepWork(len(contexts), tokens=len(contexts), keys=keys, query_key_pairs=keys)
+
+
+def _arithmetic_seconds(spec: DecoderSpec, work: StepWork, machine: Machine) -> float:
+    """Returns the time that a step's matmuls and attention take at the machine's best peaks."""
+    float_peak = max(machine.float32_flops, machine.bfloat16_flops)
+    matmul_peak = max(float_peak, machine.int16_ops)
+
+    # A product counts as two operations, and attention has one for the key and one for the value.
+    products = work.tokens * _layer_weights(spec) + work.sequences * _output_weights(spec)
+    attention_products = 2 * work.query_key_pairs * spec.num_layers * spec.num_heads * spec.head_dim
+    return 2 * products / matmul_peak + 2 * attention_products / float_peak
+
+
+def _layer_weights(spec: DecoderSpec) -> int:
+    """Counts the elements of all the layers' matrices."""
+    attention_width = spec.head_dim * (2 * spec.num_heads + 2 * spec.num_kv_heads)  # q, o, k, v
+    mlp_width = 3 * spec.intermediate_size  # gate, up, down
+    return spec.num_layers * spec.hidden_size * (attention_width + mlp_width)
+
+
+def _output_weights(spec: DecoderSpec) -> int:
+    return spec.hidden_size * spec.vocab_size

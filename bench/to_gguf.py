@@ -2,73 +2,91 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import gguf
 import torch
 from safetensors.torch import load_file
 
+Json = dict[str, Any]
+
 
 def write_gguf(source: Path, target: Path, weights: str) -> None:
-    """`weights` is float16, bfloat16 or Q8_0."""
+    """Converts the model in the folder `source`. `weights` is float16, bfloat16 or Q8_0."""
     config = json.loads((source / "config.json").read_bytes())
     tokenizer = json.loads((source / "tokenizer.json").read_bytes())
-    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    out = gguf.GGUFWriter(target, "llama")
-    out.add_block_count(config["num_hidden_layers"])
-    out.add_context_length(config["max_position_embeddings"])
-    out.add_embedding_length(config["hidden_size"])
-    out.add_feed_forward_length(config["intermediate_size"])
-    out.add_head_count(heads)
-    out.add_head_count_kv(kv_heads)
-    out.add_rope_freq_base(config["rope_theta"])
-    out.add_rope_dimension_count(config["hidden_size"] // heads)
-    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
-    vocab = sorted(tokenizer["model"]["vocab"], key=tokenizer["model"]["vocab"].get)
-    special = {token["id"] for token in tokenizer["added_tokens"]}
-    out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
-    out.add_token_list(vocab)
-    out.add_token_types(
-        [
-            gguf.TokenType.CONTROL if i in special else gguf.TokenType.NORMAL
-            for i in range(len(vocab))
-        ]
-    )
-    out.add_token_merges(
-        [
-            merge if isinstance(merge, str) else " ".join(merge)
-            for merge in tokenizer["model"]["merges"]
-        ]
-    )
-    out.add_bos_token_id(config["bos_token_id"])
-    out.add_eos_token_id(config["eos_token_id"])
-    out.add_add_bos_token(False)
+    writer = gguf.GGUFWriter(target, "llama")
+    _add_shape(writer, config)
+    _add_tokenizer(writer, tokenizer, config)
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, weight in load_file(source / "model.safetensors").items():
-        if rotated := heads if "q_proj" in name else kv_heads if "k_proj" in name else 0:
-            # GGUF rotates neighbouring pairs, HuggingFace the two halves of a head.
-            weight = (
-                weight.view(rotated, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-            )
-        stored = names.get_name(name, (".weight",))
-        if weight.ndim == 1:
-            out.add_tensor(stored, weight.float().numpy())
-        elif weights == "bfloat16":
-            out.add_tensor(
-                stored,
-                weight.bfloat16().view(torch.uint8).numpy(),
-                raw_dtype=gguf.GGMLQuantizationType.BF16,
-            )
-        elif weights == "Q8_0":
-            kind = gguf.GGMLQuantizationType.Q8_0
-            out.add_tensor(
-                stored, gguf.quants.quantize(weight.float().numpy(), kind), raw_dtype=kind
-            )
-        else:
-            out.add_tensor(stored, weight.half().numpy())
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
+    gguf_names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(source / "model.safetensors").items():
+        if "q_proj" in name:
+            tensor = _interleave_halves(tensor, config["num_attention_heads"])
+        elif "k_proj" in name:
+            tensor = _interleave_halves(tensor, config["num_key_value_heads"])
+        _add_tensor(writer, gguf_names.get_name(name, (".weight",)), tensor, weights)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_shape(writer: gguf.GGUFWriter, config: Json) -> None:
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_rope_dimension_count(config["hidden_size"] // config["num_attention_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Json, config: Json) -> None:
+    token_ids = tokenizer["model"]["vocab"]
+    tokens = sorted(token_ids, key=token_ids.get)
+    special_ids = {token["id"] for token in tokenizer["added_tokens"]}
+    token_types = [
+        gguf.TokenType.CONTROL if index in special_ids else gguf.TokenType.NORMAL
+        for index in range(len(tokens))
+    ]
+    merges = [_merge_text(merge) for merge in tokenizer["model"]["merges"]]
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(token_types)
+    writer.add_token_merges(merges)
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+
+
+def _merge_text(merge: str | list[str]) -> str:
+    """A tokenizer file holds a merge either as "a b" or as a pair, and GGUF wants the first."""
+    if isinstance(merge, str):
+        return merge
+    return " ".join(merge)
+
+
+def _interleave_halves(matrix: torch.Tensor, heads: int) -> torch.Tensor:
+    """Reorders each head's rows, since GGUF rotates neighbours and HuggingFace the two halves."""
+    halves = matrix.view(heads, 2, -1, matrix.shape[1])
+    return halves.transpose(1, 2).reshape(matrix.shape)
+
+
+def _add_tensor(writer: gguf.GGUFWriter, name: str, tensor: torch.Tensor, weights: str) -> None:
+    if tensor.ndim == 1:  # a norm's scales
+        writer.add_tensor(name, tensor.float().numpy())
+    elif weights == "bfloat16":
+        raw = tensor.bfloat16().view(torch.uint8).numpy()
+        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+    elif weights == "Q8_0":
+        raw = gguf.quants.quantize(tensor.float().numpy(), gguf.GGMLQuantizationType.Q8_0)
+        writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    else:
+        writer.add_tensor(name, tensor.half().numpy())
