@@ -26,12 +26,14 @@ def results(path):
 
 @pytest.fixture
 def generate(run, tiny, tmp_path):
+    """Answers a file of this name and content, and returns the status, results and errors."""
+
     def generate(name, content, *flags):
-        (tmp_path / name).write_bytes(content)
-        status, _, err = run(
-            "generate", tiny(), "--input", tmp_path / name, "--output", tmp_path / "out", *flags
-        )
-        return status, results(tmp_path / "out") if (tmp_path / "out").exists() else None, err
+        source = tmp_path / name
+        target = tmp_path / "out"
+        source.write_bytes(content)
+        status, _, err = run("generate", tiny(), "--input", source, "--output", target, *flags)
+        return status, results(target) if target.exists() else None, err
 
     return generate
 
@@ -63,20 +65,19 @@ def test_each_bad_line_gets_an_error_record(generate, tiny):
     ]
     status, (first, *bad, last), err = generate("in.jsonl", b"\n".join(lines), "--chat", *GREEDY)
     assert status == 1 and "line 4: it is not UTF-8" in err and "5 of the records" in err
-    for result, cause in zip(
-        bad, ["not valid JSON", "did you mean", "UTF-8", "must POST to", "stream"], strict=True
-    ):
+    causes = ["not valid JSON", "did you mean", "UTF-8", "must POST to", "stream"]
+    for result, cause in zip(bad, causes, strict=True):
         assert cause in result["error"]["message"]
     assert [(result["line"], result["custom_id"]) for result in bad[:2]] == [(2, None), (3, 7)]
-    engine, choices = Engine(tiny()), first["response"]["body"]["choices"]
-    assert (first["custom_id"], first["response"]["status_code"], first["error"]) == (
-        "b",
-        200,
-        None,
-    )
-    assert [choice["message"]["content"] for choice in choices] == [
-        engine.chat(hello, greedy(4))[0].outputs[0].text
-    ] * 2
+
+    assert first["custom_id"] == "b"
+    assert first["response"]["status_code"] == 200
+    assert first["error"] is None
+
+    engine = Engine(tiny())
+    expected = engine.chat(hello, greedy(4))[0].outputs[0].text
+    choices = first["response"]["body"]["choices"]
+    assert [choice["message"]["content"] for choice in choices] == [expected] * 2
     assert last["text"] == engine.chat(hello, greedy(2))[0].outputs[0].text
 
 
@@ -86,9 +87,8 @@ def test_each_bad_line_gets_an_error_record(generate, tiny):
 )
 def test_a_broken_array_says_so(generate, content, cause):
     status, lines, _ = generate("in.json", content, *GREEDY)
-    assert (status, len(lines), lines[2]["line"]) == (1, 3, 2) and cause in lines[2]["error"][
-        "message"
-    ]
+    assert (status, len(lines), lines[2]["line"]) == (1, 3, 2)
+    assert cause in lines[2]["error"]["message"]
 
 
 def test_an_output_file_is_never_overwritten_or_mixed(generate, run, tiny, tmp_path):
@@ -100,42 +100,33 @@ def test_an_output_file_is_never_overwritten_or_mixed(generate, run, tiny, tmp_p
     ):
         status, after, err = generate("in.txt", content, *flags)
         assert (status, after) == (2, lines) and cause in err
-    (notes := tmp_path / "notes").write_text("no newline")
-    assert (
-        run("generate", tiny(), "--input", tmp_path / "in.txt", "--output", notes, "--resume")[0]
-        == 2
-    )
+
+    notes = tmp_path / "notes"
+    notes.write_text("no newline")
+    files = ["--input", tmp_path / "in.txt", "--output", notes]
+    assert run("generate", tiny(), *files, "--resume")[0] == 2
     assert notes.read_text() == "no newline"
 
 
 def test_resuming_after_a_kill_loses_and_doubles_nothing(run, tiny, tmp_path):
-    source, target, prompts = (
-        tmp_path / "in.txt",
-        tmp_path / "out",
-        [f"prompt {index}" for index in range(1500)],
-    )
+    source = tmp_path / "in.txt"
+    target = tmp_path / "out"
+    prompts = [f"prompt {index}" for index in range(1500)]
     source.write_text("\n".join(prompts))
-    arguments = [
-        "generate",
-        tiny(),
-        "--input",
-        source,
-        "--output",
-        target,
-        "--max-num-seqs",
-        "2",
-        "--resume",
-        *GREEDY,
-    ]
+    files = ["--input", source, "--output", target]
+    arguments = ["generate", tiny(), *files, "--max-num-seqs", "2", "--resume", *GREEDY]
+
     with subprocess.Popen([sys.executable, "-m", "microengine", *arguments]) as process:
         wait_until(lambda: target.exists() and target.stat().st_size > 3000)
         process.kill()
-    target.write_bytes(torn := target.read_bytes()[:-20])
-    assert torn.count(b"\n") < 1400 and run(*arguments)[0] == 0
-    expected = replies(Engine(tiny()), prompts, greedy(4))
-    assert [(line["line"], line["text"]) for line in results(target)] == [
-        (n, o.text) for n, o in enumerate(expected, 1)
-    ]
+    torn = target.read_bytes()[:-20]
+    target.write_bytes(torn)
+    assert torn.count(b"\n") < 1400
+
+    assert run(*arguments)[0] == 0
+    expected = [output.text for output in replies(Engine(tiny()), prompts, greedy(4))]
+    written = [(result["line"], result["text"]) for result in results(target)]
+    assert written == list(enumerate(expected, start=1))
 
 
 def test_a_stray_nul_fails_its_line_and_is_not_taken_for_utf_16(generate):

@@ -30,36 +30,31 @@ def expected(tiny):
 def test_generate_prints_the_reply_and_a_summary(run, tiny, expected):
     status, out, err = run("generate", tiny(), "--prompt", "héllo", *GREEDY)
     assert (status, out, len(err.splitlines())) == (0, expected, 3)
-    assert re.search(
-        f"on cpu, {INSTRUCTION_SETS[0]} kernels.*KV cache.*max_model_len=2048", err, re.DOTALL
-    )
+    summary = f"on cpu, {INSTRUCTION_SETS[0]} kernels.*KV cache.*max_model_len=2048"
+    assert re.search(summary, err, re.DOTALL)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_generate_reads_standard_input(run, tiny, expected, encoding):
-    assert run("generate", "--model", tiny(), *GREEDY, stdin="héllo\r\n".encode(encoding))[:2] == (
-        0,
-        expected,
-    )
+    piped = "héllo\r\n".encode(encoding)
+    status, out, _ = run("generate", "--model", tiny(), *GREEDY, stdin=piped)
+    assert (status, out) == (0, expected)
 
 
 def test_generate_escapes_what_the_locale_cannot_show(run, tiny, expected, monkeypatch):
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), encoding="ascii"))
-    assert not expected.isascii() and run("generate", tiny(), "--prompt", "héllo", *GREEDY)[0] == 0
+    written = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written, encoding="ascii"))
+    assert not expected.isascii()
+    assert run("generate", tiny(), "--prompt", "héllo", *GREEDY)[0] == 0
     assert written.getvalue() == expected.encode("ascii", "backslashreplace")
 
 
 def test_generate_chat_with_logprobs(run, tiny):
-    output = (
-        Engine(tiny())
-        .chat([{"role": "user", "content": "Hi"}], greedy(8, logprobs=0))[0]
-        .outputs[0]
-    )
+    (result,) = Engine(tiny()).chat([{"role": "user", "content": "Hi"}], greedy(8, logprobs=0))
     _, out, _ = run("generate", tiny(), "--chat", "--prompt", "Hi", "--logprobs", 0, *GREEDY)
-    printed = [
-        json.loads(line)["logprobs"][0]["logprob"] for line in out.removesuffix("\n").split("\n")
-    ]
-    assert printed == [entry.logprob for entry in output.logprobs]
+    deltas = [json.loads(line) for line in out.removesuffix("\n").split("\n")]
+    printed = [delta["logprobs"][0]["logprob"] for delta in deltas]
+    assert printed == [entry.logprob for entry in result.outputs[0].logprobs]
 
 
 @pytest.mark.parametrize(
@@ -74,7 +69,8 @@ def test_a_config_file_and_flags_that_override_it(run, tiny, tmp_path, expected,
         "max-tokens = 2",
         "ignore_eos = true",
     ]
-    (config := tmp_path / "c.toml").write_text("\n".join(lines), encoding=encoding, newline=newline)
+    config = tmp_path / "c.toml"
+    config.write_text("\n".join(lines), encoding=encoding, newline=newline)
     assert run("generate", "--config", config, "--max-tokens", 8)[:2] == (0, expected)
 
 
@@ -97,7 +93,8 @@ def test_the_example_configs_suit_the_command_that_they_name(path):
     ],
 )
 def test_bad_config_files(run, tmp_path, content, cause):
-    (config := tmp_path / "c.toml").write_bytes(content)
+    config = tmp_path / "c.toml"
+    config.write_bytes(content)
     status, _, err = run("serve", "--config", config)
     assert status == 2 and re.fullmatch(f"microengine: error: .*c.toml.*{cause}.*\n", err)
 
@@ -125,9 +122,8 @@ def test_bad_config_files(run, tmp_path, content, cause):
 )
 def test_bad_input_is_one_line(run, tiny, arguments, cause):
     status, out, err = run(*(tiny() if argument == "TINY" else argument for argument in arguments))
-    assert (status, out) == (2, "") and re.fullmatch(
-        f"microengine: error: .*{cause}.*", err.splitlines()[-1]
-    )
+    assert (status, out) == (2, "")
+    assert re.fullmatch(f"microengine: error: .*{cause}.*", err.splitlines()[-1])
 
 
 def test_a_busy_port_is_reported_before_the_model_loads(run):
@@ -137,56 +133,40 @@ def test_a_busy_port_is_reported_before_the_model_loads(run):
 
 
 def test_bench_throughput(run, tiny):
-    status, out, _ = run(
-        "bench", "throughput", tiny(max_position_embeddings=4096), "--repeats", 2, "--json"
-    )
-    assert (status, {name: len(runs) for name, runs in json.loads(out).items()}) == (
-        0,
-        dict.fromkeys(WORKLOADS, 2),
-    )
+    model = tiny(max_position_embeddings=4096)
+    status, out, _ = run("bench", "throughput", model, "--repeats", 2, "--json")
+    assert status == 0
+    counts = {name: len(runs) for name, runs in json.loads(out).items()}
+    assert counts == dict.fromkeys(WORKLOADS, 2)
 
 
 def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
-    command = [
-        sys.executable,
-        "-m",
-        "microengine",
-        "serve",
-        tiny(),
-        "--port",
-        "0",
-        "--served-model-name",
-        "m",
-    ]
-    environment, key = os.environ | {"MICROENGINE_API_KEY": "k"}, {"Authorization": "Bearer k"}
+    flags = ["--port", "0", "--served-model-name", "m"]
+    command = [sys.executable, "-m", "microengine", "serve", tiny(), *flags]
+    environment = os.environ | {"MICROENGINE_API_KEY": "k"}
+    key = {"Authorization": "Bearer k"}
+    body = {"model": "m", "prompt": "héllo", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, text=True, cwd=tmp_path, env=environment
     ) as process:
         try:
-            url = (
-                next(line.split()[-1] for line in process.stderr if line.startswith("serving on"))
-                + "/completions"
-            )
-            body = {
-                "model": "m",
-                "prompt": "héllo",
-                "temperature": 0,
-                "max_tokens": 8,
-                "ignore_eos": True,
-            }
+            announcement = next(line for line in process.stderr if line.startswith("serving on"))
+            url = announcement.split()[-1] + "/completions"
             assert httpx.post(url, json=body).status_code == 401
-            assert (
-                httpx.post(url, json=body, headers=key).json()["choices"][0]["text"] + "\n"
-                == expected
-            )
+            completion = httpx.post(url, json=body, headers=key).json()
+            assert completion["choices"][0]["text"] + "\n" == expected
+
             long = body | {"max_tokens": 2000, "n": 4, "temperature": 1, "stream": True}
             with httpx.stream("POST", url, json=long, headers=key) as response:
                 process.send_signal(signal.SIGTERM)
                 assert response.read().endswith(b"data: [DONE]\n\n")
-            log = re.sub(r" [0-9.]+ s", "", process.communicate(timeout=60)[1]).splitlines()
-            assert log == [
-                f"POST /v1/completions {end}"
-                for end in ("401", "200 6+8 tokens", "200 6+8000 tokens")
+
+            _, log = process.communicate(timeout=60)
+            assert re.sub(r" [0-9.]+ s", "", log).splitlines() == [
+                "POST /v1/completions 401",
+                "POST /v1/completions 200 6+8 tokens",
+                "POST /v1/completions 200 6+8000 tokens",
             ]
             assert process.returncode == 0
         finally:
@@ -194,7 +174,8 @@ def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
 
 
 def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_reply(run, tiny, monkeypatch):
-    asked, stream = [], Engine.stream
+    asked = []
+    stream = Engine.stream
 
     def interrupted_once(self, messages, params):
         asked.append([(message["role"], message["content"]) for message in messages])
@@ -205,25 +186,21 @@ def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_reply(run, tiny, 
 
     monkeypatch.setattr(Engine, "stream", interrupted_once)
     typed = b"one\n\n" + b"x" * 3000 + b"\ntwo\n/clear\nthree\n"
-    status, out, err = run(
-        "chat", tiny(), "--system", "s", "--allowed-token-ids", 64, *GREEDY, stdin=typed
-    )
-    assert (status, out.split()) == (
-        0,
-        ["aa", "a" * 8, "a" * 8],
-    ) and "max_model_len=2048" in err.splitlines()[-1]
+    flags = ["--system", "s", "--allowed-token-ids", 64, *GREEDY]
+    status, out, err = run("chat", tiny(), *flags, stdin=typed)
+
+    assert (status, out.split()) == (0, ["aa", "a" * 8, "a" * 8])
+    assert "max_model_len=2048" in err.splitlines()[-1]
     assert asked[2] == [("system", "s"), ("user", "one"), ("assistant", "aa"), ("user", "two")]
     assert asked[3] == [("system", "s"), ("user", "three")]
 
 
 def test_a_chat_template_from_a_file(run, tiny, tmp_path, expected):
-    (template := tmp_path / "t.jinja").write_text("{{ messages[0].content }}", encoding="utf-16")
-    assert (
-        run(
-            "generate", tiny(), "--chat", "--chat-template", template, "--prompt", "héllo", *GREEDY
-        )[1]
-        == expected
-    )
+    template = tmp_path / "t.jinja"
+    template.write_text("{{ messages[0].content }}", encoding="utf-16")
+    flags = ["--chat", "--chat-template", template, "--prompt", "héllo", *GREEDY]
+    assert run("generate", tiny(), *flags)[1] == expected
+
     for given, cause in (("missing.jinja", "cannot read"), ("{{ messages", "invalid at line 1")):
         status, _, err = run("generate", tiny(), "--chat-template", given, "--prompt", "a")
         assert status == 2 and cause in err
@@ -232,41 +209,29 @@ def test_a_chat_template_from_a_file(run, tiny, tmp_path, expected):
 @pytest.mark.parametrize("endpoint", ["completions", "chat"])
 def test_bench_serve(run, tiny, tmp_path, endpoint):
     with serving(tiny(), api_key="k") as server:
-        flags = [
-            "bench",
-            "serve",
-            "--base-url",
-            f"{server.http.base_url}/v1",
-            "--endpoint",
-            endpoint,
-            "--input-len",
-            3,
-        ]
-        flags += ["--num-prompts", 6, "--request-rate", 500, "--json"]
-        status, out, _ = run(
-            *flags, "--api-key", "k", "--output-len", 30, "--plot", tmp_path / "p.png"
-        )
+        url = f"{server.http.base_url}/v1"
+        flags = ["bench", "serve", "--base-url", url, "--endpoint", endpoint, "--json"]
+        flags += ["--input-len", 3, "--num-prompts", 6, "--request-rate", 500]
+        plot = tmp_path / "p.png"
+
+        status, out, _ = run(*flags, "--api-key", "k", "--output-len", 30, "--plot", plot)
         report = json.loads(out)
-        assert (status, report["completed"]) == (0, 6) and (
-            tmp_path / "p.png"
-        ).read_bytes().startswith(b"\x89PNG")
+        assert (status, report["completed"]) == (0, 6)
+        assert plot.read_bytes().startswith(b"\x89PNG")
         assert report["output_tokens_per_second"] * report["seconds"] == pytest.approx(180)
-        assert all(
-            0 <= each["p50"] <= each["p90"] <= each["p99"] for each in report["latency_ms"].values()
-        )
+        for latency in report["latency_ms"].values():
+            assert 0 <= latency["p50"] <= latency["p90"] <= latency["p99"]
+
         status, out, err = run(*flags, "--api-key", "k", "--output-len", 999)
         assert (status, json.loads(out)["failed"]) == (1, 6) and "HTTP 400" in err
         assert run(*flags)[0] == 2
 
 
 def test_bench_sampler(run):
-    status, out, _ = run(
-        "bench", "sampler", "--rows", 2, "--vocab-size", 300, "--repeats", 1, "--json"
-    )
-    assert status == 0 and [json.loads(line)["logits"] for line in out.splitlines()] == [
-        "peaked",
-        "flat",
-    ]
+    flags = ["--rows", 2, "--vocab-size", 300, "--repeats", 1, "--json"]
+    status, out, _ = run("bench", "sampler", *flags)
+    assert status == 0
+    assert [json.loads(line)["logits"] for line in out.splitlines()] == ["peaked", "flat"]
 
 
 def test_without_the_extension_the_engine_runs_and_says_so(run, tiny, expected, monkeypatch):
@@ -275,6 +240,5 @@ def test_without_the_extension_the_engine_runs_and_says_so(run, tiny, expected, 
     assert (status, out) == (0, expected)
     assert "C++ kernels are not installed" in err and "reference kernels" in err
     status, _, err = run("generate", tiny(), "--prompt", "a", "--cpu-kernels", "portable")
-    assert (
-        status == 2 and "cpu_kernels='portable' cannot run here; this install has reference" in err
-    )
+    assert status == 2
+    assert "cpu_kernels='portable' cannot run here; this install has reference" in err

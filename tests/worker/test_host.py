@@ -7,6 +7,7 @@ MIB = 2**20
 
 
 def machine(root, groups, files):
+    """Fills `root` with a process's list of cgroups, and with those cgroups' files."""
     for name, content in {"../../../proc/self/cgroup": groups, **files}.items():
         path = (root / "sys/fs/cgroup" / name).resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -20,8 +21,10 @@ def machine(root, groups, files):
         ("0::/", {"memory.max": 90 * MIB, "memory.current": 40 * MIB}),
         (
             "0::/pod/app",
-            {"pod/app/memory.max": "max", "pod/app/memory.current": MIB, "pod/memory.max": 60 * MIB}
-            | {
+            {
+                "pod/app/memory.max": "max",
+                "pod/app/memory.current": MIB,
+                "pod/memory.max": 60 * MIB,
                 "pod/memory.current": 30 * MIB,
                 "pod/memory.stat": f"anon 5\ninactive_file {15 * MIB}\nactive_file {5 * MIB}",
             },
@@ -37,9 +40,8 @@ def test_cgroup_memory_limits(tmp_path, groups, files):
 
 
 def test_no_cgroup_means_the_machines_memory(tmp_path):
-    assert host.available_memory(tmp_path) == pytest.approx(
-        psutil.virtual_memory().available, rel=0.1
-    )
+    available = psutil.virtual_memory().available
+    assert host.available_memory(tmp_path) == pytest.approx(available, rel=0.1)
 
 
 @pytest.mark.parametrize(
