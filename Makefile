@@ -5,6 +5,7 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CPP := $(wildcard kernels/csrc/* bench/*.cpp tests/kernels/neon/*.cpp)
 
 .PHONY: run test lint install compare
 
@@ -18,6 +19,7 @@ test: $(INSTALLED)
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
 	$(BIN)/mypy
 
 install: $(INSTALLED)

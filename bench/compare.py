@@ -21,7 +21,6 @@ from microengine import Engine
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import GREEDY, WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
-from microengine.models.checkpoint import open_checkpoint
 from microengine.weights.hub import ModelFiles
 from microengine.worker.host import usable_cores
 
@@ -137,8 +136,7 @@ def run_race(name: str, arguments: argparse.Namespace) -> Race:
         for setting in settings
         if setting.name != arguments.without
     }
-    spec = open_checkpoint(arguments.model, None).spec
-    assert spec
+    sizes = roofline.ModelSizes.of(arguments.model)
 
     race = Race(runs={label: [] for label in [OURS, *peers]}, limits=[])
     with Engine(arguments.model, speculation="off", quantization=quantization) as engine:
@@ -148,7 +146,7 @@ def run_race(name: str, arguments: argparse.Namespace) -> Race:
             speeds = take_turns(engine, peers, workload, repeat)
             if repeat == 0:
                 continue
-            race.limits.append(roofline.limit(spec, workload, machine, bytes_per_weight))
+            race.limits.append(roofline.limit(sizes, workload, machine, bytes_per_weight))
             for label, speed in speeds.items():
                 race.runs[label].append(speed)
     return race

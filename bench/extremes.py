@@ -59,11 +59,10 @@ def decode_steps_per_second(engine: Engine, workload: Workload) -> float:
 
 def long_context(model: str, repeats: int) -> None:
     """Measures how much of the memory's bandwidth decoding uses after a long prompt."""
-    spec = open_checkpoint(model, None).spec
-    assert spec
+    sizes = roofline.ModelSizes.of(model)
     workload = Workload([(LONG_PROMPT_TOKENS, 1 + DECODE_STEPS)], GREEDY)
     mean_keys = LONG_PROMPT_TOKENS + DECODE_STEPS // 2
-    bytes_per_step = roofline.bytes_read(spec, mean_keys, bytes_per_weight=2)
+    bytes_per_step = roofline.bytes_read(sizes, mean_keys, bytes_per_weight=2)
 
     shares = []
     with Engine(model, speculation="off") as engine, tempfile.TemporaryDirectory() as scratch:

@@ -25,7 +25,8 @@ from microengine.bench.workloads import GREEDY, Workload, random_lengths
 from microengine.sampling.sampler import Sampler
 from microengine.sampling.state import SamplingState
 from microengine.worker.devices import place
-from microengine_kernels.transfer import send
+from microengine.worker.kv_cache import bytes_per_token
+from microengine_kernels.transfer import upload
 from random_model import QWEN3_06B, TOY, save_model
 from transformers_batching import generation_config
 
@@ -60,7 +61,7 @@ class SamplerStep:
 
     def run(self) -> None:
         work = self._sampler.prepare(self._draws)
-        self._sampler(self._logits, work, send(work.uploads, self._logits.device)).wait()
+        self._sampler.sample(self._logits, work, upload(work.uploads, self._logits.device)).wait()
 
 
 def make_workloads(scale: int) -> dict[str, Workload]:
@@ -97,10 +98,10 @@ def measure_bandwidth(device: torch.device, scale: int) -> float:
 
 def bytes_read(engine: Engine, workload: Workload) -> int:
     """Returns the least that decoding must read: the weights and the KV cache, once a step."""
-    runner = engine._core.runner
+    model = engine._core.worker.model
     keys = sum(prompt * output + output * output // 2 for prompt, output in workload.lengths)
     steps = max(workload.output_lengths)
-    return keys * runner.block_bytes // runner.block_size + steps * runner.model.weight_bytes
+    return keys * bytes_per_token([model]) + steps * model.weight_bytes
 
 
 def profile_decoding(engine: Engine, workload: Workload) -> list[Interval]:

@@ -31,8 +31,12 @@ def report_traffic(engine: Engine, requests: int) -> None:
         core.step()
 
     with (
-        mock.patch.object(Group, "share", autospec=True, side_effect=Group.share) as share,
-        mock.patch.object(Group, "gather", autospec=True, side_effect=Group.gather) as gather,
+        mock.patch.object(
+            Group, "broadcast_bytes", autospec=True, side_effect=Group.broadcast_bytes
+        ) as share,
+        mock.patch.object(
+            Group, "all_gather", autospec=True, side_effect=Group.all_gather
+        ) as gather,
     ):
         core.step()
 

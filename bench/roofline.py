@@ -3,10 +3,10 @@
 import os
 import subprocess
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from microengine.bench.workloads import Workload
-from microengine.models.spec import DecoderSpec
+from microengine.models.checkpoint import open_checkpoint
 from microengine.worker.host import usable_cores
 
 KV_BYTES_PER_CHANNEL = 4  # a 16-bit key and a 16-bit value
@@ -19,6 +19,32 @@ class Machine(NamedTuple):
     float32_flops: float
     bfloat16_flops: float
     int16_ops: float
+
+
+class ModelSizes(NamedTuple):
+    """The sizes of a Llama-like model."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, model: str) -> "ModelSizes":
+        config: Any = open_checkpoint(model, None).config.get_text_config()
+        default_head_dim = config.hidden_size // config.num_attention_heads
+        return cls(
+            vocab_size=config.vocab_size,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size,
+            num_layers=config.num_hidden_layers,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=getattr(config, "head_dim", None) or default_head_dim,
+        )
 
 
 class StepWork(NamedTuple):
@@ -43,20 +69,20 @@ def measure(folder: Path) -> Machine:
     return Machine(*map(float, output.split()))
 
 
-def bytes_read(spec: DecoderSpec, keys: int, bytes_per_weight: int) -> int:
+def bytes_read(sizes: ModelSizes, keys: int, bytes_per_weight: int) -> int:
     """Returns the bytes that a step reads, if its sequences hold `keys` tokens in all."""
-    weights = _layer_weights(spec) + _output_weights(spec)
-    kv_channels = spec.num_layers * spec.num_kv_heads * spec.head_dim
+    weights = _layer_weights(sizes) + _output_weights(sizes)
+    kv_channels = sizes.num_layers * sizes.num_kv_heads * sizes.head_dim
     return weights * bytes_per_weight + keys * kv_channels * KV_BYTES_PER_CHANNEL
 
 
-def limit(spec: DecoderSpec, workload: Workload, machine: Machine, bytes_per_weight: int) -> float:
+def limit(sizes: ModelSizes, workload: Workload, machine: Machine, bytes_per_weight: int) -> float:
     """Returns the most tokens/s. A step takes the longer of its arithmetic and its reading."""
     seconds = 0.0
     for step in range(max(workload.output_lengths)):
         work = _step_work(workload, step)
-        reading = bytes_read(spec, work.keys, bytes_per_weight) / machine.bytes_per_second
-        seconds += max(_arithmetic_seconds(spec, work, machine), reading)
+        reading = bytes_read(sizes, work.keys, bytes_per_weight) / machine.bytes_per_second
+        seconds += max(_arithmetic_seconds(sizes, work, machine), reading)
     return workload.tokens / seconds
 
 
@@ -70,23 +96,25 @@ def _step_work(workload: Workload, step: int) -> StepWork:
     return StepWork(len(contexts), tokens=len(contexts), keys=keys, query_key_pairs=keys)
 
 
-def _arithmetic_seconds(spec: DecoderSpec, work: StepWork, machine: Machine) -> float:
+def _arithmetic_seconds(sizes: ModelSizes, work: StepWork, machine: Machine) -> float:
     """Returns the time that a step's matmuls and attention take at the machine's best peaks."""
     float_peak = max(machine.float32_flops, machine.bfloat16_flops)
     matmul_peak = max(float_peak, machine.int16_ops)
 
     # A product counts as two operations, and attention has one for the key and one for the value.
-    products = work.tokens * _layer_weights(spec) + work.sequences * _output_weights(spec)
-    attention_products = 2 * work.query_key_pairs * spec.num_layers * spec.num_heads * spec.head_dim
+    products = work.tokens * _layer_weights(sizes) + work.sequences * _output_weights(sizes)
+    attention_products = (
+        2 * work.query_key_pairs * sizes.num_layers * sizes.num_heads * sizes.head_dim
+    )
     return 2 * products / matmul_peak + 2 * attention_products / float_peak
 
 
-def _layer_weights(spec: DecoderSpec) -> int:
+def _layer_weights(sizes: ModelSizes) -> int:
     """Counts the elements of all the layers' matrices."""
-    attention_width = spec.head_dim * (2 * spec.num_heads + 2 * spec.num_kv_heads)  # q, o, k, v
-    mlp_width = 3 * spec.intermediate_size  # gate, up, down
-    return spec.num_layers * spec.hidden_size * (attention_width + mlp_width)
+    attention_width = sizes.head_dim * (2 * sizes.num_heads + 2 * sizes.num_kv_heads)  # q, o, k, v
+    mlp_width = 3 * sizes.intermediate_size  # gate, up, down
+    return sizes.num_layers * sizes.hidden_size * (attention_width + mlp_width)
 
 
-def _output_weights(spec: DecoderSpec) -> int:
-    return spec.hidden_size * spec.vocab_size
+def _output_weights(sizes: ModelSizes) -> int:
+    return sizes.hidden_size * sizes.vocab_size

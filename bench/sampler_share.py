@@ -10,15 +10,15 @@ from microengine import Engine
 from microengine.bench.sampler_case import SamplerCase, seconds_per_call
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import WORKLOADS
-from microengine.sampling.sampler import Sampler, Samples
+from microengine.sampling.sampler import PendingSamples, Sampler
 from microengine.sampling.state import SamplingState
 from prose import PROSE
 
 # Together these are all the sampling that a step does.
 SAMPLING_METHODS = [
     (Sampler, "prepare"),
-    (Sampler, "__call__"),
-    (Samples, "wait"),
+    (Sampler, "sample"),
+    (PendingSamples, "wait"),
     (SamplingState, "record"),
 ]
 SHORT_HISTORY = 100

@@ -1,4 +1,7 @@
-"""A small LLM inference engine. The names listed here and in `microengine.ray` are public; the rest is private."""
+"""A small LLM inference engine.
+
+The names listed here and in `microengine.ray` are public. The rest is private.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

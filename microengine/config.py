@@ -1,11 +1,13 @@
-"""The engine's options. Each is an `Engine` keyword, a `--flag` and a TOML key."""
+"""The engine's options, and the base class that checks every struct of options.
+
+Each field of `EngineConfig` is an `Engine` keyword, a `--flag` and a TOML key.
+"""
 
 import difflib
 import functools
 import math
-import operator
 import reprlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, Literal, Self
 
 import msgspec
@@ -14,6 +16,83 @@ from msgspec import Meta
 from .errors import InvalidInputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuses the first name that is not known, and suggests the nearest one that is."""
+    for name in names:
+        if name in known:
+            continue
+        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+        if nearest:
+            hint = f"did you mean {nearest[0]!r}?"
+        else:
+            hint = f"the options are {', '.join(sorted(known))}"
+        raise InvalidInputError(f"unknown option {reprlib.repr(name)}; {hint}", name)
+
+
+def to_builtin(value: Any) -> Any:
+    """Returns a NumPy or torch scalar or array as a Python number or list."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def checked(name: str, value: Any, annotation: Any) -> Any:
+    """Returns `value` as the annotated type, or raises an error that names field and limit."""
+    value = to_builtin(value)
+    if isinstance(value, list | tuple | range):
+        value = [to_builtin(item) for item in value]
+    elif isinstance(value, dict):  # JSON and TOML have only strings for keys
+        value = {str(to_builtin(key)): to_builtin(item) for key, item in value.items()}
+    elif isinstance(value, float) and not math.isfinite(value):
+        raise InvalidInputError(f"{name} must be a finite number, got {value}", name)
+    try:
+        return msgspec.convert(value, annotation, str_keys=True)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        message = f"{name}={reprlib.repr(value)} is invalid: {_expectation(annotation, error)}"
+        raise InvalidInputError(message, name) from None
+
+
+def _expectation(annotation: Any, error: Exception) -> str:
+    """Says what was expected. msgspec's own message does not list a literal's choices."""
+    kind = msgspec.inspect.type_info(annotation)
+    if isinstance(kind, msgspec.inspect.Metadata):
+        kind = kind.type
+    if isinstance(kind, msgspec.inspect.LiteralType):
+        return f"expected one of {', '.join(map(str, kind.values))}"
+    return str(error).replace("Expected", "expected")
+
+
+@functools.cache
+def fields(struct: type[msgspec.Struct]) -> tuple[msgspec.structs.FieldInfo, ...]:
+    """Returns a struct's fields. msgspec would resolve their annotations again at each call."""
+    return msgspec.structs.fields(struct)
+
+
+def pick(values: dict[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
+    """Returns the values that are fields of `struct`."""
+    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
+
+
+class _RejectsUnknown(msgspec.StructMeta):
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        reject_unknown(kwargs, cls.__struct_fields__)
+        return super().__call__(*args, **kwargs)
+
+
+class Options(msgspec.Struct, frozen=True, metaclass=_RejectsUnknown):
+    """A frozen struct whose names, types and ranges are checked, however it is built."""
+
+    def __post_init__(self) -> None:
+        for field in fields(type(self)):
+            value = getattr(self, field.name)
+            if value is not field.default:
+                value = checked(field.name, value, field.type)
+                msgspec.structs.force_setattr(self, field.name, value)
+
+    def replace(self, **changes: Any) -> Self:
+        """Returns a copy with some fields changed, checked like a new one."""
+        return type(self)(**msgspec.structs.asdict(self) | changes)
+
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 _Name = Annotated[str, Meta(min_length=1)]
@@ -28,120 +107,23 @@ CpuKernelsOption = Annotated[
 SamplerDeviceOption = Annotated[
     Literal["auto", "model", "cpu"],
     Meta(
-        description="where penalties and sampling run; auto is the model's device if it has a fast kernel"
+        description="where penalties and sampling run; "
+        "auto is the model's device if it has a fast kernel"
     ),
 ]
 
 
-def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-            hint = (
-                f"did you mean {nearest[0]!r}?"
-                if nearest
-                else f"the options are {', '.join(sorted(known))}"
-            )
-            raise InvalidInputError(f"unknown option {reprlib.repr(name)}; {hint}", name)
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's and torch's scalars and arrays as Python's."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def checked(name: str, value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type, or an error that names the field, the value and the limit."""
-    value = (
-        [_plain(item) for item in value]
-        if isinstance(value, list | tuple | range)
-        else _plain(value)
-    )
-    if isinstance(value, dict):  # JSON and TOML have only strings for keys
-        value = {str(_plain(key)): _plain(item) for key, item in value.items()}
-    if isinstance(value, float) and not math.isfinite(value):
-        raise InvalidInputError(f"{name} must be a finite number, got {value}", name)
-    try:
-        return msgspec.convert(value, annotation, str_keys=True)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        kind = msgspec.inspect.type_info(annotation)
-        choices = getattr(
-            kind.type if isinstance(kind, msgspec.inspect.Metadata) else kind, "values", None
-        )
-        reason = (
-            f"expected one of {', '.join(choices)}"
-            if choices
-            else str(error).replace("Expected", "expected")
-        )
-        raise InvalidInputError(
-            f"{name}={reprlib.repr(value)} is invalid: {reason}", name
-        ) from None
-
-
-def as_list(value: Any) -> Any:
-    """Arrays, tensors and other sequences as lists; anything else as it is."""
-    value = _plain(value)
-    return (
-        list(value)
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
-        else value
-    )
-
-
-def token_ids(
-    tokens: Iterable[Any], vocab_size: int, field: str, param: str | None = None
-) -> list[int]:
-    ids = []
-    for token in tokens:
-        try:
-            index = operator.index(token)
-        except TypeError:
-            index = -1
-        if isinstance(token, bool) or not 0 <= index < vocab_size:
-            raise InvalidInputError(
-                f"{field} holds {reprlib.repr(token)}, but the vocabulary's ids are 0 to {vocab_size - 1}",
-                param or field,
-            )
-        ids.append(index)
-    return ids
-
-
-@functools.cache
-def fields(struct: type[msgspec.Struct]) -> tuple[msgspec.structs.FieldInfo, ...]:
-    return msgspec.structs.fields(struct)
-
-
-class _RejectsUnknown(msgspec.StructMeta):
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        reject_unknown(kwargs, cls.__struct_fields__)
-        return super().__call__(*args, **kwargs)
-
-
-class Options(msgspec.Struct, frozen=True, metaclass=_RejectsUnknown):
-    def __post_init__(self) -> None:
-        for field in fields(type(self)):
-            value = getattr(self, field.name)
-            if value is not field.default:
-                msgspec.structs.force_setattr(
-                    self, field.name, checked(field.name, value, field.type)
-                )
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some fields changed, checked like a new one."""
-        return type(self)(**msgspec.structs.asdict(self) | changes)
-
-
-def pick(values: dict[str, Any], struct: type[msgspec.Struct]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name in struct.__struct_fields__}
-
-
 class EngineConfig(Options, frozen=True, kw_only=True):
-    model: Annotated[str, Meta(min_length=1, description="a HuggingFace hub name or a folder")] = (
-        DEFAULT_MODEL
-    )
-    revision: Annotated[str | None, Meta(description="a branch, tag or commit of a hub model")] = (
-        None
-    )
+    """Which model an engine loads, where it runs, and within what limits."""
+
+    model: Annotated[
+        str,
+        Meta(min_length=1, description="a HuggingFace hub name or a folder"),
+    ] = DEFAULT_MODEL
+    revision: Annotated[
+        str | None,
+        Meta(description="a branch, tag or commit of a hub model"),
+    ] = None
     chat_template: Annotated[
         _Name | None, Meta(description="a Jinja template, or its file, in place of the model's")
     ] = None
@@ -149,7 +131,8 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"],
         Meta(
-            description="of the weights; auto keeps them as stored, and only float32 has a 32-bit KV cache"
+            description="of the weights; auto keeps them as stored, "
+            "and only float32 has a 32-bit KV cache"
         ),
     ] = "auto"
     quantization: Annotated[
@@ -169,7 +152,8 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     max_step_ms: Annotated[
         Annotated[float, Meta(ge=0)] | None,
         Meta(
-            description="the pace that running streams keep while prompts are read; 0 is off (serve: 250 by default)"
+            description="the pace that running streams keep while prompts are read; "
+            "0 is off (serve: 250 by default)"
         ),
     ] = None
     block_size: Annotated[
@@ -188,7 +172,8 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     speculation: Annotated[
         Literal["auto", "off", "ngram", "draft", "mtp"],
         Meta(
-            description="where drafts come from; auto is ngram if the output is exact to the bit, else off"
+            description="where drafts come from; "
+            "auto is ngram if the output is exact to the bit, else off"
         ),
     ] = "auto"
     draft_model: Annotated[
@@ -211,7 +196,8 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0, le=64)]] | None,
         Meta(
-            description="the most media of each kind in a request (default: 4 images, 2 audio clips, 1 video)"
+            description="the most media of each kind in a request "
+            "(default: 4 images, 2 audio clips, 1 video)"
         ),
     ] = None
     allowed_media_domains: Annotated[
@@ -220,9 +206,10 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     allowed_local_media_path: Annotated[
         _Name | None, Meta(description="a folder that file: URLs may name")
     ] = None
-    trace: Annotated[_Name | None, Meta(description="a file to write a Perfetto timeline to")] = (
-        None
-    )
+    trace: Annotated[
+        _Name | None,
+        Meta(description="a file to write a Perfetto timeline to"),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,7 +2,7 @@
 
 
 class InvalidInputError(ValueError):
-    """Input that the engine refuses. `param` names the field at fault, where there is one."""
+    """The engine refuses some input. `param` names the field at fault, where there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -18,5 +18,10 @@ class ModelLoadError(InvalidInputError):
 
 
 def one_line(error: BaseException) -> str:
-    """The gist of a library's error, for quoting in one of ours."""
+    """Returns the gist of a library's error, for quoting in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """Returns an unexpected error's type and gist."""
+    return f"{type(error).__name__}: {one_line(error)}"

@@ -78,7 +78,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """The other tests hold the CPU's promises, and Triton cannot both interpret and compile in one process."""
+    # The other tests hold the CPU's promises, and Triton cannot both interpret and compile in
+    # one process.
     if not config.getoption("--gpu"):
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 

@@ -19,14 +19,12 @@ __all__ = [
 ]
 
 
-def select_backend(
-    device: torch.device, cpu_kernels: CpuKernels | None, int8: bool = False
-) -> Backend:
+def select_backend(device: torch.device, cpu_kernels: CpuKernels | None) -> Backend:
     """Returns the fastest backend for weights on `device`."""
     if cuda.runs_triton(device):
         from .cuda.backend import TritonBackend
 
-        return TritonBackend(device, int8)
+        return TritonBackend(device)
     if device.type == "cpu" and cpu_kernels is not None:
-        return CpuBackend(cpu_kernels, int8)
-    return ReferenceBackend(device, int8)
+        return CpuBackend(cpu_kernels)
+    return ReferenceBackend(device)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .formats import Weight
+
 
 class PagedAttention(Protocol):
     """Says where a batch's sequences lie in the KV cache. All tensors are int32."""
@@ -83,8 +85,8 @@ Activation = Any
 Matrix = Any
 LayerCache = Any
 
-# An all-reduce: it sums a tensor over the ranks of a split model.
-Total = Callable[[Tensor], Tensor]
+# Sums a tensor over the ranks of a split model.
+AllReduce = Callable[[Tensor], Tensor]
 
 # Attention on plain tensors, called as `attender(qkv, cache, head_dim, window, softcap)`.
 # `qkv` holds the queries, keys and values side by side, already rotated.
@@ -130,8 +132,10 @@ class Ops(Protocol):
     def select_outputs(self, x: Activation) -> Activation:
         """Returns only the rows whose logits are wanted."""
 
-    def reduce(self, x: Activation, total: Total, add_to: Activation | None = None) -> Activation:
-        """Returns `add_to + total(x)`. It may reuse the memory of `x` or of `add_to`."""
+    def reduce(
+        self, x: Activation, all_reduce: AllReduce, add_to: Activation | None = None
+    ) -> Activation:
+        """Returns `add_to + all_reduce(x)`. It may reuse the memory of `x` or of `add_to`."""
 
 
 class Backend(Protocol):
@@ -139,14 +143,13 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
-    int8: bool  # whether `pack` quantises
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+        self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        """Joins `[outputs, inputs]` host tensors into one matrix.
+        """Joins weights of one format, on the host, into one matrix that keeps that format.
 
-        A gated matrix is made of two tensors, and computes `silu(first) * second`.
+        A gated matrix is made of two weights, and computes `silu(first) * second`.
         """
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:

@@ -1,6 +1,5 @@
-"""The inputs of the sampling kernels. `RowSettings` in csrc/sampler.h has the same layout."""
+"""The inputs of the sampling kernels. `RowSettings` in csrc/sampling_rows.h has the same layout."""
 
-import struct
 from typing import NamedTuple
 
 import numpy
@@ -9,12 +8,6 @@ from torch import Tensor
 NO_TOKEN = -1
 NO_MASK = -1
 UNSEEN = -1  # the count of a token that has a bias, and is in neither prompt nor output
-
-# 1 / temperature (0 for greedy), log(min-p), top-p; repetition, frequency and presence penalties;
-# top-k (0 for off); the 64 bits of the noise key.
-FIXED_SETTINGS = struct.Struct("=6fi8s")
-# The output position; start and length in `entries`; start and length in `recent`; the row of `masks`.
-STEP_SETTINGS = struct.Struct("=6i")
 
 # What the kernels need to know about one row of logits. Every field has 32 bits.
 ROW_SETTINGS = numpy.dtype(
@@ -42,10 +35,14 @@ NUM_SETTINGS = len(SETTING_COLUMNS)
 
 
 class SamplingRows(NamedTuple):
-    """What to do with each row of logits. The tensors are int32, contiguous and on the logits' device."""
+    """Says how to sample each row of logits.
+
+    The tensors are int32, contiguous and on the logits' device.
+    """
 
     settings: Tensor  # [rows * NUM_SETTINGS]
-    entries: Tensor  # [entries, 3]: a distinct token, its count in the output, and the bits of its float32 bias
+    # [entries, 3]: a distinct token, its count in the output, and the bits of its float32 bias
+    entries: Tensor
     recent: Tensor  # output tokens that `entries` does not count yet
     masks: Tensor  # [masks * ceil(vocabulary / 32)]: a bit for each token, set where it is allowed
     most_entries: int  # of any one row

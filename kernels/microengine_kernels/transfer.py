@@ -1,21 +1,18 @@
-"""Moves a step's small tensors across the bus: one copy each way, and no wait before the result is needed."""
+"""Moves a step's small arrays between host and device, with one copy each way."""
 
 import functools
-from array import array
-from collections.abc import Sequence
-from typing import TypeAlias
+from collections.abc import Mapping
 
+import numpy
 import torch
 from torch import Tensor
 
 HOST = torch.device("cpu")
 
-Words: TypeAlias = "array[int] | bytes"  # 32-bit values
-
 
 @functools.cache
 def can_pin(device: torch.device) -> bool:
-    """Whether `device` copies from and to pinned memory while the host goes on."""
+    """Returns whether `device` copies from and to pinned memory while the host goes on."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type != device.type:
         return False
@@ -25,58 +22,59 @@ def can_pin(device: torch.device) -> bool:
         return False
 
 
-def pack(parts: Sequence[Words]) -> tuple[Tensor, list[int]]:
-    """The parts end to end as int32 on the host, and their lengths."""
-    sizes = [len(part) // 4 if isinstance(part, bytes) else len(part) for part in parts]
-    if not any(sizes):  # torch cannot wrap an empty buffer
-        return torch.empty(0, dtype=torch.int32, device=HOST), sizes
-    return torch.frombuffer(bytearray().join(parts), dtype=torch.int32), sizes
+def upload(arrays: Mapping[str, numpy.ndarray], device: torch.device) -> dict[str, Tensor]:
+    """Returns contiguous int32 or float32 arrays as tensors on `device`, under the same names.
 
-
-def upload(packed: Tensor, device: torch.device) -> Tensor:
+    On the host the tensors share the arrays' memory. Elsewhere they all cross in one copy.
+    """
     if device == HOST:
-        return packed
-    # torch reuses a pinned buffer, but only once the copy from it has finished.
-    return (
-        packed.pin_memory().to(device, non_blocking=True) if can_pin(device) else packed.to(device)
-    )
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
+    flat = [array.reshape(-1).view(numpy.int32) for array in arrays.values()]
+    words = torch.from_numpy(numpy.concatenate(flat))
+    if can_pin(device):
+        # torch reuses a pinned buffer, but only once the copy from it has finished.
+        words = words.pin_memory().to(device, non_blocking=True)
+    else:
+        words = words.to(device)
 
-def send(parts: Sequence[Words], device: torch.device) -> Sequence[Tensor]:
-    packed, sizes = pack(parts)
-    return upload(packed, device).split_with_sizes(sizes)
-
-
-def fill_unseen(token_ids: Tensor, unseen: Tensor | None) -> None:
-    """Replaces each `-1 - row` by the id that this row of the step before drew, without the host seeing it."""
-    if unseen is not None and token_ids.shape[0]:
-        drawn = unseen.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(
-            min=0
-        )  # a failed row drew -1
-        token_ids.copy_(torch.where(token_ids < 0, drawn, token_ids))
+    tensors = {}
+    parts = words.split_with_sizes([array.size for array in flat])
+    for (name, array), part in zip(arrays.items(), parts, strict=True):
+        if array.dtype == numpy.float32:
+            part = part.view(torch.float32)
+        if array.ndim != 1:
+            part = part.view(array.shape)
+        tensors[name] = part
+    return tensors
 
 
 class Download:
-    """Starts copying tensors of 32-bit values to the host. Those that are not there already share one device."""
+    """Starts to copy tensors of 32-bit values to the host, all in one copy.
 
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors
-        self._remote = [tensor for tensor in tensors if not tensor.is_cpu]
+    Those that are not on the host already must share one device.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = dict(tensors)
+        self._remote = {name: tensor for name, tensor in tensors.items() if not tensor.is_cpu}
         self._done = None
-        if self._remote:
-            words = torch.cat([tensor.flatten().view(torch.int32) for tensor in self._remote])
-            pinned = can_pin(words.device)
-            self._words = torch.empty(
-                words.shape, dtype=torch.int32, device=HOST, pin_memory=pinned
-            )
-            self._words.copy_(words, non_blocking=pinned)
-            if pinned:
-                self._done = torch.accelerator.current_stream(words.device).record_event()
+        if not self._remote:
+            return
+        words = torch.cat([tensor.flatten().view(torch.int32) for tensor in self._remote.values()])
+        pinned = can_pin(words.device)
+        self._words = torch.empty(words.shape, dtype=torch.int32, device=HOST, pin_memory=pinned)
+        self._words.copy_(words, non_blocking=pinned)
+        if pinned:
+            self._done = torch.accelerator.current_stream(words.device).record_event()
 
-    def wait(self) -> list[Tensor]:
+    def wait(self) -> dict[str, Tensor]:
+        """Returns the tensors on the host, once the copy has ended."""
         if not self._remote:
             return self._tensors
         if self._done is not None:
             self._done.synchronize()
-        parts = iter(self._words.split_with_sizes([tensor.numel() for tensor in self._remote]))
-        return [t if t.is_cpu else next(parts).view(t.dtype).view(t.shape) for t in self._tensors]
+        parts = self._words.split_with_sizes([tensor.numel() for tensor in self._remote.values()])
+        for (name, remote), part in zip(self._remote.items(), parts, strict=True):
+            self._tensors[name] = part.view(remote.dtype).view(remote.shape)
+        return self._tensors

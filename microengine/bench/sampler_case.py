@@ -12,7 +12,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from microengine_kernels.transfer import HOST, send
+from microengine_kernels.transfer import HOST, upload
 
 from ..sampling.params import SamplingParams
 from ..sampling.sampler import Sampler
@@ -61,7 +61,7 @@ class SamplerCase:
         for state, _ in self._draws:
             state.record(state.prompt_token_ids[0])
         work = self._sampler.prepare(self._draws)
-        return self._sampler(self._logits, work, send(work.uploads, HOST)).wait()
+        return self._sampler.sample(self._logits, work, upload(work.uploads, HOST)).wait()
 
     def transformers(self) -> object:
         """Samples as transformers' `generate` does."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ..bench.load import LoadOptions, LoadReport, send_load
+from ..bench.traffic import LoadOptions, LoadReport, send_load
 from ..bench.workloads import WORKLOADS
 from ..config import EngineConfig, Options, pick
 from ..errors import InvalidInputError, one_line

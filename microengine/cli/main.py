@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..bench.load import LoadOptions
+from ..bench.traffic import LoadOptions
 from ..config import EngineConfig, Options, pick, reject_unknown
 from ..errors import InvalidInputError
 from ..sampling.params import SamplingParams
@@ -125,7 +125,7 @@ def _run(argv: Sequence[str] | None) -> int:
     check_values(values, arguments.structs)  # before the model is loaded
 
     if values.get("tensor_parallel_size", 1) > 1:
-        from ..distributed.roles import follow_under_torchrun
+        from ..distributed.launch import follow_under_torchrun
 
         # The other ranks stop here, before one of them takes the port or the output file.
         follow_under_torchrun(EngineConfig(**pick(values, EngineConfig)))

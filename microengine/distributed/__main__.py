@@ -1,4 +1,7 @@
-"""A rank that `Workers` started. Its assignment comes on stdin, and stdout carries only why it failed."""
+"""A rank that `RankProcesses` has started.
+
+Its assignment comes on standard input, and standard output carries only why it failed.
+"""
 
 import os
 import sys
@@ -9,29 +12,30 @@ import traceback
 import msgspec
 
 from ..errors import one_line
-from .workers import Assignment
-
-
-def _end_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.1)
-    os._exit(1)
+from .processes import Assignment
 
 
 def main() -> None:
-    last_words = os.dup(1)
-    os.dup2(2, 1)
+    last_words = os.dup(sys.stdout.fileno())
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     assignment = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Assignment)
-    threading.Thread(target=_end_with, args=(assignment.parent,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(assignment.parent_pid,), daemon=True).start()
     try:
-        from .roles import follow_as_worker
+        from .launch import follow_as_child
 
-        follow_as_worker(assignment)
+        follow_as_child(assignment)
     except Exception as error:
         time.sleep(1)  # if another rank's death caused this, that is the one to report
         traceback.print_exc()
         os.write(last_words, one_line(error).encode(errors="replace"))
         os._exit(1)
+
+
+def _end_with(parent_pid: int) -> None:
+    """Ends this process when its parent has gone, even by a kill."""
+    while os.getppid() == parent_pid:
+        time.sleep(0.1)
+    os._exit(1)
 
 
 if __name__ == "__main__":

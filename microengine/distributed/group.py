@@ -1,9 +1,11 @@
-"""The ranks' collectives. They use no default process group, so the user's own and other engines' are undisturbed."""
+"""The ranks' collectives, on torch.distributed.
+
+They use no default process group, so the user's own groups and other engines' are undisturbed.
+"""
 
 import contextlib
 import functools
 import os
-import weakref
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
@@ -11,103 +13,106 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..models.collectives import Collectives
 from ..weights.shard import Shard
-from .workers import Workers
 
 LOOPBACK = "127.0.0.1"
-PATIENCE = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 _FOREVER = timedelta(days=3650)  # for the next step of an idle engine, or another rank's loading
 
 distributed: Any = torch.distributed
 
 
 class Member(NamedTuple):
-    store: Any
+    """One rank's place among the others."""
+
+    store: Any  # where the ranks meet
     rank: int
     size: int
-    local_rank: int
+    local_rank: int  # among the ranks on this machine
     local_size: int
 
 
-class Group(Shard):
-    def __init__(
-        self, member: Member, device: torch.device, workers: Workers | None = None
-    ) -> None:
-        """`workers` are the other ranks, if this one started them."""
-        _, self.rank, self.size, self._local_rank, self.local_size = member
-        self.workers, self._failure = workers, ""
+class Group(Collectives):
+    """Connects this rank to the others: with gloo on the host, and with NCCL on cards."""
+
+    def __init__(self, member: Member, device: torch.device) -> None:
+        self.shard = Shard(member.rank, member.size)
+        self.local_size = member.local_size
+        self._local_rank = member.local_rank
         self._backends = {
-            "orders": _gloo(member, "orders", _FOREVER),
-            "cpu": _gloo(member, "cpu", PATIENCE),
+            "control": _gloo(member, "control", _FOREVER),
+            "cpu": _gloo(member, "cpu", TIMEOUT),
         }
         if device.type == "cuda":
             self._backends["cuda"] = _nccl(member)
-            if workers:  # NCCL would wait for a dead rank
-                workers.on_failure = self._backends["cuda"].abort
-        self._leave = weakref.finalize(
-            self, _leave, self._backends, workers, dismiss=self.rank == 0
-        )
 
-    def gather(self, x: Tensor) -> list[Tensor]:
-        parts = list(x.new_empty(self.size, *x.shape))
+    def all_gather(self, x: Tensor) -> list[Tensor]:
+        parts = list(x.new_empty(self.shard.size, *x.shape))
         if x.numel():
             self._backends[x.device.type].allgather([parts], [x.contiguous()]).wait()
         return parts
 
-    def total(self, x: Tensor) -> Tensor:
-        if x.is_cpu:  # gloo's all-reduce orders a sum by its place in the batch, so scheduling would change it
-            return functools.reduce(torch.add, self.gather(x))
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if x.is_cpu:
+            # gloo's all-reduce orders a sum by its place in the batch, so scheduling would show.
+            return functools.reduce(torch.add, self.all_gather(x))
+        x = x.contiguous()
         if x.numel():
-            self._backends[x.device.type].allreduce([x := x.contiguous()]).wait()
+            self._backends[x.device.type].allreduce([x]).wait()
         return x
 
-    def take_from_first(self, x: Tensor) -> None:
-        self._backends[x.device.type].broadcast(x, 0).wait()
-
-    def least(self, number: int) -> int:
+    def minimum(self, number: int) -> int:
         value = torch.tensor([number], device="cpu")
-        self._backends["orders"].allreduce(value, distributed.ReduceOp.MIN).wait()
+        self._backends["control"].allreduce(value, distributed.ReduceOp.MIN).wait()
         return int(value)
 
     @contextlib.contextmanager
     def in_turn(self) -> Iterator[None]:
-        turns = -self.least(-self.local_size)
+        num_turns = -self.minimum(-self.local_size)  # the most ranks on any machine
         for _ in range(self._local_rank):
-            self.least(0)
+            self._barrier()
         yield
-        for _ in range(self._local_rank, turns):
-            self.least(0)
+        for _ in range(self._local_rank, num_turns):
+            self._barrier()
 
-    def share(self, message: bytes = b"") -> bytes:
-        """The first rank's message, on every rank. An empty one ends the others."""
-        return _share(self._backends["orders"], message)
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites `x` with the first rank's."""
+        self._backends[x.device.type].broadcast(x, 0).wait()
 
-    @property
-    def failure(self) -> str | None:
-        return self._failure or (self.workers.failure if self.workers else None)
+    def broadcast_bytes(self, message: bytes = b"") -> bytes:
+        """Returns the first rank's message, on every rank."""
+        control = self._backends["control"]
+        size = torch.tensor([len(message)], device="cpu")
+        control.broadcast(size, 0).wait()
+        content = bytearray(message or int(size))
+        if content:
+            control.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0).wait()
+        return bytes(content)
 
-    def step_failed(self, error: BaseException) -> str:
-        """The ranks may have stopped at different collectives, so this is the end of them."""
-        if self.workers and isinstance(error, RuntimeError):
-            self.workers.failed.wait(2)  # for a better reason than a broken connection
-        self._failure = (
-            self.failure
-            or f"a tensor-parallel rank failed or was lost: {super().step_failed(error)}"
-        )
-        self._backends.pop("orders", None)
-        self.close()
-        return self._failure
+    def abort(self) -> None:
+        """Frees this rank from any collective on its card. NCCL would wait for a dead rank."""
+        nccl = self._backends.get("cuda")
+        if nccl is not None:
+            nccl.abort()
 
     def close(self) -> None:
-        self._leave()
+        self.abort()
+        self._backends.clear()
+
+    def _barrier(self) -> None:
+        self.minimum(0)
 
 
 def _gloo(member: Member, name: str, timeout: timedelta) -> Any:
-    gloo, store = distributed.ProcessGroupGloo, distributed.PrefixStore(name, member.store)
+    gloo = distributed.ProcessGroupGloo
+    store = distributed.PrefixStore(name, member.store)
     if member.local_size < member.size:
         return gloo(store, member.rank, member.size, timeout)
+    # All the ranks are on this machine, so they listen only on loopback.
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname=LOOPBACK)], timeout
+    options._devices = [gloo.create_device(hostname=LOOPBACK)]
+    options._timeout = timeout
     return gloo(store, member.rank, member.size, options)
 
 
@@ -115,25 +120,5 @@ def _nccl(member: Member) -> Any:
     if member.local_size == member.size:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     nccl = distributed.ProcessGroupNCCL
-    return nccl(
-        distributed.PrefixStore("cuda", member.store), member.rank, member.size, nccl.Options()
-    )
-
-
-def _share(backend: Any, message: bytes) -> bytes:
-    size = torch.tensor([len(message)], device="cpu")
-    backend.broadcast(size, 0).wait()
-    if content := bytearray(message or int(size)):
-        backend.broadcast(torch.frombuffer(content, dtype=torch.uint8), 0).wait()
-    return bytes(content)
-
-
-def _leave(backends: dict[str, Any], workers: Workers | None, dismiss: bool) -> None:
-    if workers:
-        workers.stop()
-    elif dismiss and "orders" in backends:
-        with contextlib.suppress(RuntimeError):  # they have gone already
-            _share(backends["orders"], b"")
-    if "cuda" in backends:
-        backends["cuda"].abort()
-    backends.clear()
+    store = distributed.PrefixStore("cuda", member.store)
+    return nccl(store, member.rank, member.size, nccl.Options())

@@ -1,166 +1,95 @@
-"""Rank 0 schedules and samples. The others run the steps that it sends, since choices by a clock would diverge."""
+"""What each rank does once it has started.
 
-import functools
+The first rank schedules and samples. The others run the steps that it sends, since the scheduler's
+choices follow a clock and would diverge.
+"""
+
+import contextlib
 import logging
-import os
-import socket
-import sys
+import weakref
 
 import msgspec
-import torch
 
-from microengine_kernels import cuda
-
+from ..batch import Batch, upload_batch
 from ..config import EngineConfig
-from ..errors import InvalidInputError, ModelLoadError
-from ..models.checkpoint import open_checkpoint
-from ..worker.attention import AttentionState
-from ..worker.batch_builder import Batch, Layout, place_batch
-from ..worker.devices import resolve_device
-from ..worker.host import usable_cores
-from ..worker.runner import Runner
-from ..worker.startup import Loaded, load
-from .group import LOOPBACK, PATIENCE, Group, Member, distributed
-from .sizes import check_divides
-from .workers import Assignment, Workers
+from ..errors import describe
+from ..worker.ranks import Ranks
+from ..worker.startup import start
+from .group import Group
+from .messages import StepMessage
+from .processes import RankProcesses
+
+_DISMISSAL = b""  # the message that ends the other ranks
+_SECONDS_FOR_A_REASON = 2
 
 
-class Order(msgspec.Struct, array_like=True):
-    """A `Layout`, for the model or for its MTP head."""
+class Leader(Ranks):
+    """The first rank."""
 
-    runner: int
-    state: AttentionState
-    num_outputs: int
-    parts: list[bytes]
-    has_unseen: bool
+    def __init__(self, group: Group, processes: RankProcesses | None) -> None:
+        """`processes` are the other ranks, unless torchrun started them."""
+        self.collectives = self._group = group
+        self._processes = processes
+        self._failure: str | None = None
+        if processes:
+            processes.on_failure(group.abort)
+        # This also runs if the engine is dropped, or the program ends, without `close`.
+        self._end_ranks = weakref.finalize(self, _end_ranks, group, processes)
 
+    @property
+    def failure(self) -> str | None:
+        if self._failure is None and self._processes:
+            return self._processes.failure
+        return self._failure
 
-def lead(config: EngineConfig) -> Loaded:
-    """Loads the model on every rank. Under torchrun, only rank 0 returns."""
-    follow_under_torchrun(config)
-    _check(config)
-    member, workers = (_torchrun_member(), None) if _under_torchrun() else _start_workers(config)
-    group = None
-    try:
-        config = _for_rank(config, member)
-        loaded = load(config, group := Group(member, torch.device(config.device), workers))
-    except BaseException as error:
-        if group:
-            group.step_failed(error)
-        elif workers:
-            workers.stop()
-        if workers and workers.failure and isinstance(error, RuntimeError):
-            raise ModelLoadError(workers.failure, "tensor_parallel_size") from error
-        raise
-    for index, runner in enumerate(_split_runners(loaded)):
-        runner.announce = functools.partial(_announce, group, index)
-    return loaded
+    def announce(self, worker_index: int, batch: Batch) -> None:
+        message = StepMessage.of(worker_index, batch.host)
+        self._group.broadcast_bytes(msgspec.msgpack.encode(message))
+        if message.has_pending:
+            self._group.broadcast(batch.token_ids)
 
+    def step_failed(self, error: BaseException) -> str:
+        """Ends the ranks, since they may have stopped at different collectives."""
+        if self._processes and isinstance(error, RuntimeError):
+            # A rank's last words are a better reason than a broken connection.
+            self._processes.failed.wait(_SECONDS_FOR_A_REASON)
+        failure = self.failure or f"a tensor-parallel rank failed or was lost: {describe(error)}"
+        self._failure = failure
+        if self._end_ranks.detach():  # they would not hear a dismissal
+            _end_ranks(self._group, self._processes, dismiss=False)
+        return failure
 
-def follow_under_torchrun(config: EngineConfig) -> None:
-    """On a rank other than 0, runs steps until the engine closes, and then exits."""
-    if _under_torchrun() and os.environ["RANK"] != "0":
-        _check(config)
-        _follow(config, _torchrun_member())
-        sys.exit(0)
-
-
-def follow_as_worker(assignment: Assignment) -> None:
-    config, rank = assignment.config, assignment.rank
-    store = distributed.TCPStore(LOOPBACK, assignment.port, timeout=PATIENCE)
-    store.add("ready", 1)
-    _follow(
-        config, Member(store, rank, config.tensor_parallel_size, rank, config.tensor_parallel_size)
-    )
+    def close(self) -> None:
+        self._end_ranks()
 
 
-def _announce(group: Group, index: int, batch: Batch) -> None:
-    state, num_outputs, parts, has_unseen = batch.layout
-    group.share(
-        msgspec.msgpack.encode(Order(index, state, num_outputs, [*map(bytes, parts)], has_unseen))
-    )
-    if has_unseen:
-        group.take_from_first(batch.token_ids)
-
-
-def _follow(config: EngineConfig, member: Member) -> None:
-    logging.getLogger("microengine").setLevel(logging.ERROR)  # rank 0 says the same
-    config = _for_rank(config, member)
-    group = Group(member, torch.device(config.device))
-    runners, decoder = _split_runners(load(config, group)), msgspec.msgpack.Decoder(Order)
-    while message := group.share():
-        order = decoder.decode(message)
-        runner, layout = (
-            runners[order.runner],
-            Layout(order.state, order.num_outputs, order.parts, order.has_unseen),
-        )
-        batch = place_batch(layout, runner.placement.device, runner.model)
-        if order.has_unseen:
-            group.take_from_first(batch.token_ids)
-        runner.forward(batch)
+def _end_ranks(group: Group, processes: RankProcesses | None, dismiss: bool = True) -> None:
+    if processes:
+        processes.stop()
+    elif dismiss:
+        with contextlib.suppress(RuntimeError):  # they have gone already
+            group.broadcast_bytes(_DISMISSAL)
     group.close()
 
 
-def _split_runners(loaded: Loaded) -> list[Runner]:
-    return [
-        runner
-        for runner in (loaded.runner, loaded.draft_runner)
-        if runner and runner.model.shard.size > 1
-    ]
+class _Follower(Ranks):
+    """A rank other than the first. It has no one to tell of its steps."""
+
+    def __init__(self, group: Group) -> None:
+        self.collectives = group
 
 
-def _check(config: EngineConfig) -> None:
-    size, device = config.tensor_parallel_size, resolve_device(config.device)
-    local_size = int(os.environ["LOCAL_WORLD_SIZE"]) if _under_torchrun() else size
-    if _under_torchrun() and size != int(os.environ["WORLD_SIZE"]):
-        problem = f"torchrun started {os.environ['WORLD_SIZE']} ranks"
-    elif device.type not in ("cpu", "cuda"):
-        problem = f"it needs the CPU or CUDA, not {device.type}"
-    elif device.type == "cuda" and device.index + local_size > cuda.card_count():
-        problem = f"it needs {local_size} cards from {device} on, and this machine has {cuda.card_count()}"
-    else:
-        return check_divides(open_checkpoint(config.model, config.revision), size)
-    raise InvalidInputError(
-        f"tensor_parallel_size={size} cannot be used: {problem}", "tensor_parallel_size"
-    )
-
-
-def _for_rank(config: EngineConfig, member: Member) -> EngineConfig:
-    device = resolve_device(config.device)
-    return config.replace(
-        device="cpu" if device.type == "cpu" else f"cuda:{device.index + member.local_rank}",
-        num_threads=config.num_threads or max(1, usable_cores() // member.local_size),
-    )
-
-
-def _under_torchrun() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ
-
-
-def _torchrun_member() -> Member:
-    store, rank, size = next(distributed.rendezvous("env://", timeout=PATIENCE))
-    # The store outlives an engine, and a restart.
-    store = distributed.PrefixStore(
-        f"microengine/{os.environ['TORCHELASTIC_RESTART_COUNT']}", store
-    )
-    store = distributed.PrefixStore(str(store.add(f"engines/{rank}", 1)), store)
-    return Member(
-        store, rank, size, int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    )
-
-
-def _start_workers(config: EngineConfig) -> tuple[Member, Workers]:
-    size, listener = config.tensor_parallel_size, socket.create_server((LOOPBACK, 0))
-    port = listener.getsockname()[1]  # left to itself, the store would listen on every interface
-    store = distributed.TCPStore(
-        LOOPBACK, port, is_master=True, timeout=PATIENCE, master_listen_fd=listener.detach()
-    )
-    workers = Workers(config, port)
-    try:
-        while store.add("ready", 0) < size - 1:
-            if workers.failed.wait(0.02):
-                raise ModelLoadError(str(workers.failure), "tensor_parallel_size")
-    except BaseException:
-        workers.stop()
-        raise
-    return Member(store, 0, size, 0, size), workers
+def follow(config: EngineConfig, group: Group) -> None:
+    """Loads this rank's shard, and runs the first rank's steps until it is dismissed."""
+    logging.getLogger("microengine").setLevel(logging.ERROR)  # the first rank says the same
+    with contextlib.closing(group):
+        started = start(config, _Follower(group))
+        workers = list(filter(None, [started.worker, started.draft_worker]))
+        decoder = msgspec.msgpack.Decoder(StepMessage)
+        for content in iter(group.broadcast_bytes, _DISMISSAL):
+            message = decoder.decode(content)
+            worker = workers[message.worker_index]
+            batch = upload_batch(message.host_batch(), worker.placement.device)
+            if message.has_pending:
+                group.broadcast(batch.token_ids)
+            worker.forward(batch)

@@ -1,40 +1,40 @@
-"""Which models can be split, and over how many ranks."""
+"""Says which models can be split, and over how many ranks."""
+
+from typing import Any
 
 from ..errors import InvalidInputError
 from ..models.checkpoint import Checkpoint
-
-_ADAPTED = (
-    "qwen3_moe",
-    "deepseek_v3",
-    "qwen3_next",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "gemma2",
-    "gemma3_text",
-)
+from ..models.registry import names_where
 
 
 def check_divides(checkpoint: Checkpoint, size: int) -> None:
-    kind, config = checkpoint.config.model_type, checkpoint.config.get_text_config()
-    if checkpoint.spec is None and kind not in _ADAPTED:
+    """Refuses a model that cannot be split over `size` ranks."""
+    if checkpoint.spec is None and not checkpoint.family.adapter_splits:
         raise InvalidInputError(
-            f"{checkpoint.name} ({kind}) cannot be split: tensor_parallel_size needs the native decoder, or one of "
-            f"{', '.join(_ADAPTED)}",
+            f"{checkpoint.name} ({checkpoint.config.model_type}) cannot be split: "
+            "tensor_parallel_size needs the native decoder, or one of "
+            f"{names_where(lambda family: family.adapter_splits)}",
             "tensor_parallel_size",
         )
-    kinds = [(config.num_attention_heads, config.num_key_value_heads)]
+    config = checkpoint.config.get_text_config()
+    if not _divides(config, size):
+        candidates = range(1, config.num_attention_heads + 1)
+        sizes = ", ".join(str(ranks) for ranks in candidates if _divides(config, ranks))
+        raise InvalidInputError(
+            f"tensor_parallel_size={size} does not divide {checkpoint.name}'s heads; "
+            f"the sizes that do are {sizes}",
+            "tensor_parallel_size",
+        )
+
+
+def _divides(config: Any, ranks: int) -> bool:
+    if not _divides_heads(config.num_attention_heads, config.num_key_value_heads, ranks):
+        return False
     if hasattr(config, "linear_num_value_heads"):
-        kinds.append((config.linear_num_value_heads, config.linear_num_key_heads))
+        return _divides_heads(config.linear_num_value_heads, config.linear_num_key_heads, ranks)
+    return True
 
-    def divides(ranks: int) -> bool:
-        return all(
-            heads % ranks == 0 and (shared % ranks == 0 or ranks % shared == 0)
-            for heads, shared in kinds
-        )
 
-    if not divides(size):
-        sizes = ", ".join(map(str, filter(divides, range(1, config.num_attention_heads + 1))))
-        raise InvalidInputError(
-            f"tensor_parallel_size={size} does not divide {checkpoint.name}'s heads; the sizes that do are {sizes}",
-            "tensor_parallel_size",
-        )
+def _divides_heads(heads: int, shared_heads: int, ranks: int) -> bool:
+    """Heads must divide evenly. Those that they share may instead be repeated on several ranks."""
+    return heads % ranks == 0 and (shared_heads % ranks == 0 or ranks % shared_heads == 0)

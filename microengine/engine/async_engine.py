@@ -1,4 +1,4 @@
-"""The asyncio interface. Concurrent callers share each step."""
+"""The asyncio engine. A thread of its own runs the steps, which concurrent callers share."""
 
 import asyncio
 import contextlib
@@ -9,39 +9,43 @@ from typing import Any, Self
 from ..config import DEFAULT_MODEL
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
-from .base import Front, Job, Params
+from .base import BaseEngine, Job, Params
 from .inputs import Conversation, Prompt
-from .thread import Driver
+from .thread import EngineThread
 
 
-class AsyncEngine(Front):
-    """`Engine`'s methods as coroutines. Cancelling one aborts its requests."""
+class AsyncEngine(BaseEngine):
+    """Has `Engine`'s methods as coroutines. Cancelling one aborts its requests."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         super().__init__(model, **options)
-        self._driver = Driver(self._core)
+        self._thread = EngineThread(self._core)
 
     async def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None
     ) -> list[RequestOutput]:
+        """Completes a text, a list of ids, or a list of either. Results are in input order."""
         return await self._run(await asyncio.to_thread(self._prompt_jobs, prompts, params))
 
     async def chat(
         self, messages: Conversation | Sequence[Conversation], params: Params = None
     ) -> list[RequestOutput]:
+        """Replies to a list of messages, or to a list of such lists."""
         return await self._run(await asyncio.to_thread(self._chat_jobs, messages, params))
 
     async def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> AsyncGenerator[CompletionOutput, None]:
+        """Yields the reply to a text, a list of ids or a list of messages, in deltas."""
         requests = await asyncio.to_thread(self._stream_requests, prompt, params)
-        async with contextlib.aclosing(self._driver.deltas(requests)) as batches:
-            async for batch in batches:
-                for _, delta in batch:
+        async with contextlib.aclosing(self._thread.deltas(requests)) as updates:
+            async for update in updates:
+                for _, delta in update:
                     yield delta
 
     def close(self) -> None:
-        self._driver.close()
+        """Fails the requests that are left, and frees the model."""
+        self._thread.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -50,12 +54,10 @@ class AsyncEngine(Front):
         await asyncio.to_thread(self.close)
 
     async def _run(self, jobs: list[Job]) -> list[RequestOutput]:
-        owners, requests = (
-            [job for job in jobs for _ in job.requests],
-            [each for job in jobs for each in job.requests],
-        )
-        async with contextlib.aclosing(self._driver.deltas(requests)) as batches:
-            async for batch in batches:
-                for index, delta in batch:
-                    owners[index].deltas.append(delta)
+        requests = [request for job in jobs for request in job.requests]
+        replies = [deltas for job in jobs for deltas in job.deltas]
+        async with contextlib.aclosing(self._thread.deltas(requests)) as updates:
+            async for update in updates:
+                for index, delta in update:
+                    replies[index].append(delta)
         return [job.result() for job in jobs]

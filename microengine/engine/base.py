@@ -1,66 +1,69 @@
-"""What `Engine` and `AsyncEngine` share: construction, and turning a call's arguments into requests."""
+"""What `Engine` and `AsyncEngine` share: loading, and making requests of a call's arguments."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..config import DEFAULT_MODEL, EngineConfig
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
 from ..sampling.params import SamplingParams
 from .core import EngineCore
-from .inputs import Conversation, Prompt
+from .inputs import Conversation, EncodedPrompt, Inputs, Prompt
 from .request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class Job(NamedTuple):
-    """A prompt whose whole replies are wanted."""
+class Job:
+    """A prompt whose whole replies are wanted, and their deltas so far."""
 
-    prompt: str | None
-    requests: list[Request]
-    deltas: list[CompletionOutput]
+    def __init__(
+        self, prompt: EncodedPrompt, params: SamplingParams | None, inputs: Inputs
+    ) -> None:
+        self._prompt = prompt
+        self.requests = inputs.requests(prompt.token_ids, params)
+        self.deltas: list[list[CompletionOutput]] = [[] for _ in self.requests]  # for each choice
 
     def result(self) -> RequestOutput:
-        choices: list[list[CompletionOutput]] = [[] for _ in self.requests]
-        for delta in self.deltas:
-            choices[delta.index].append(delta)
-        first, outputs = self.requests[0], [join_deltas(deltas) for deltas in choices]
+        outputs = [join_deltas(deltas) for deltas in self.deltas]
         return RequestOutput(
-            prompt=self.prompt,
-            prompt_token_ids=first.token_ids[: first.prompt_length],
+            prompt=self._prompt.text,
+            prompt_token_ids=list(self._prompt.token_ids),
             prompt_logprobs=outputs[0].prompt_logprobs,
             outputs=outputs,
         )
 
 
-class Front:
+class BaseEngine:
+    """A loaded model. Its subclasses differ in which thread runs the steps."""
+
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads `model`, a hub name or a folder. The options are the fields of `EngineConfig`."""
-        given = (options | {"model": model}).items()
-        plain: dict[str, Any] = {
-            name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in given
-        }
-        self.config = EngineConfig(**plain)
+        options["model"] = model
+        for name, value in options.items():
+            if isinstance(value, os.PathLike):
+                options[name] = os.fspath(value)
+        self.config = EngineConfig(**options)
         self._core = EngineCore(self.config)
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens of prompt and reply in one request, after any cut to what the KV pool holds."""
+        """The most tokens of prompt and reply in one request, which the KV pool may have cut."""
         return self._core.inputs.max_model_len
 
     @property
     def vocab_size(self) -> int:
-        """A prompt's ids must be below this."""
+        """The number of token ids. A prompt's ids must be below it."""
         return self._core.inputs.vocab_size
 
     @property
     def default_params(self) -> SamplingParams:
-        """What the model's generation_config.json asks for."""
+        """The parameters that the model's generation_config.json asks for."""
         return self._core.inputs.default_params
 
     def stats(self) -> EngineStats:
+        """Returns what the engine has done since it started."""
         return self._core.stats()
 
     def _prompt_jobs(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Job]:
@@ -69,31 +72,26 @@ class Front:
     def _chat_jobs(
         self, messages: Conversation | Sequence[Conversation], params: Params
     ) -> list[Job]:
-        listed: Sequence[Any] = messages if _is_list_of(messages, list, tuple) else [messages]
-        return self._jobs(
-            [(None, self._core.inputs.encode_chat(conversation)) for conversation in listed], params
-        )
+        conversations: Sequence[Any] = messages
+        if not _is_list_of(messages, list, tuple):
+            conversations = [messages]
+        encode = self._core.inputs.encode_chat
+        return self._jobs([EncodedPrompt(None, encode(each)) for each in conversations], params)
 
-    def _jobs(self, prompts: Sequence[tuple[str | None, list[int]]], params: Params) -> list[Job]:
-        each: Sequence[Any] = (
-            params if isinstance(params, list | tuple) else [params] * len(prompts)
-        )
-        if len(each) != len(prompts):
-            raise InvalidInputError(
-                f"params has {len(each)} entries for {len(prompts)} prompts", "params"
-            )
-        pairs = zip(prompts, each, strict=True)
-        return [
-            Job(text, self._core.inputs.requests(ids, prompt_params), [])
-            for (text, ids), prompt_params in pairs
-        ]
+    def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any) -> list[Job]:
+        if not isinstance(params, list | tuple):
+            params = [params] * len(prompts)
+        if len(params) != len(prompts):
+            message = f"params has {len(params)} entries for {len(prompts)} prompts"
+            raise InvalidInputError(message, "params")
+        pairs = zip(prompts, params, strict=True)
+        return [Job(prompt, own_params, self._core.inputs) for prompt, own_params in pairs]
 
     def _stream_requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
         inputs = self._core.inputs
-        return inputs.requests(
-            inputs.encode_chat(prompt) if _is_list_of(prompt, Mapping) else inputs.encode(prompt),
-            params,
-        )
+        if _is_list_of(prompt, Mapping):
+            return inputs.requests(inputs.encode_chat(prompt), params)
+        return inputs.requests(inputs.encode(prompt), params)
 
 
 def _is_list_of(value: object, *kinds: type) -> bool:

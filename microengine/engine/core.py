@@ -5,94 +5,94 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-from torch import Tensor
-
+from ..batch import AttentionState
 from ..config import EngineConfig
-from ..distributed.roles import lead
+from ..distributed.launch import start_ranks
 from ..outputs import EngineStats
-from ..sampling.sampler import Samples
 from ..scheduler.blocks import BlockPool
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import Scheduler
-from ..speculation.draft_model import DraftModel
-from ..speculation.drafter import Drafter
-from ..speculation.ngram import NgramDrafter
-from ..speculation.speculator import Speculator
-from ..weights.shard import Shard
-from ..worker.attention import AttentionState
+from ..speculation.speculator import make_speculator
+from ..worker.kv_cache import bytes_per_sequence
 from ..worker.memory import release_unused_memory
-from ..worker.startup import Loaded, load
+from ..worker.ranks import Ranks
+from ..worker.startup import start
+from ..worker.worker import LaunchedStep
+from .inputs import Inputs
 from .interrupts import deferred_interrupt
-from .request import Listener, Request, logit_rows
-from .trace import Trace
+from .request import Listener, Request
+from .trace import NoTrace, Trace
 
 _log = logging.getLogger(__name__)
 
 CLOSED = "the engine is closed"
 
 
-class _Step(NamedTuple):
-    plan: Plan[Request]
-    state: AttentionState
-    samples: Samples
-    started: float
-
-
 class EngineCore:
-    """Every method may be called from any thread; steps run one at a time."""
+    """Holds the scheduler and the worker, and passes each step from one to the other.
+
+    Every method may be called from any thread. Steps run one at a time.
+    """
 
     def __init__(
         self, config: EngineConfig, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self.clock = clock
-        self._trace = Trace(config.trace, clock) if config.trace else None
-        loaded = load(config, Shard()) if config.tensor_parallel_size == 1 else lead(config)
-        self._shard = loaded.runner.model.shard
-        self.inputs, self.runner, self.sampler = loaded.inputs, loaded.runner, loaded.sampler
-        pool = BlockPool(loaded.num_blocks, config.block_size, loaded.caches_prefixes)
+        self._clock = clock
+        self._trace = Trace(config.trace, clock) if config.trace else NoTrace()
+        if config.tensor_parallel_size == 1:
+            started = start(config, Ranks())
+        else:
+            started = start_ranks(config)
+        limits = started.limits
+
+        self._ranks = started.ranks
+        self.inputs = Inputs(started, config.block_size)
+        self.worker = started.worker
         self.scheduler = Scheduler(
-            pool,
-            loaded.max_num_seqs,
-            loaded.token_budget,
-            Request.accept,
-            self._release,
-            config.max_step_ms,
+            BlockPool(limits.num_kv_blocks, config.block_size, limits.prefix_caching),
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            accept=Request.accept,
+            on_finish=self._release,
+            max_step_ms=config.max_step_ms,
         )
-        drafter = self._drafter(loaded)
-        self._speculator = drafter and Speculator(
-            drafter, self.scheduler, config.num_speculative_tokens
-        )
-        # Drafters and a sampler on the host need each step's tokens before the next.
-        self.overlaps = self.sampler.device.type != "cpu" and not self._speculator
-        self._in_flight: _Step | None = None
-        self._phases: list[tuple[str, float]] = []
-        self._committed_at = 0.0
+        self._speculator = make_speculator(config, started, self.scheduler, clock)
+        # Whether a step may start before the host has seen the last one's tokens. Drafters and a
+        # sampler on the host both need those first.
+        self.overlaps = self.worker.sampler.device.type != "cpu" and not self._speculator
+
         self.closed = False
+        self._in_flight: LaunchedStep[Request] | None = None
+        self._busy_since = 0.0  # when the device began the step that is committed next
         self._steps = dict.fromkeys(AttentionState, 0)
         self._lock = threading.Lock()
         # Arrivals and aborts wait here, so that neither has to wait for a step.
         self._inbox: deque[tuple[Callable[[Request], None], Request]] = deque()
 
-    def submit(self, request: Request, listener: Listener) -> None:
-        request.listener, request.arrived_at = listener, self.clock()
-        self._inbox.append((self._add, request))
-        if self.stopped:
-            raise RuntimeError(self._shard.failure or CLOSED)
-
     @property
     def stopped(self) -> bool:
-        """Closed, or about to be at the next step."""
-        return self.closed or self._shard.failure is not None
+        """Whether the engine is closed, or will be at the next step."""
+        return self.closed or self._ranks.failure is not None
+
+    def submit(self, request: Request, listener: Listener) -> None:
+        """Queues a request, whose deltas will go to `listener`."""
+        request.listener = listener
+        request.arrived_at = self._clock()
+        self._inbox.append((self._add, request))
+        if self.stopped:
+            raise RuntimeError(self._ranks.failure or CLOSED)
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Never blocks, since the garbage collector may close a stream in the middle of a step."""
+        """Ends requests without telling their listeners.
+
+        It never blocks, since the garbage collector may close a stream in the middle of a step.
+        """
         with deferred_interrupt():
-            self._inbox.extend(
-                (self.scheduler.finish, request) for request in requests if not request.finished
-            )
+            for request in requests:
+                if not request.finished:
+                    self._inbox.append((self.scheduler.finish, request))
             if self._lock.acquire(blocking=False):
                 try:
                     self._read_inbox()
@@ -100,29 +100,28 @@ class EngineCore:
                     self._lock.release()
 
     def step(self) -> bool:
-        """Launches a step, then commits the one before it if that is still in flight. False when there was no work."""
-        if failure := self._shard.failure:
-            self.close(failure)
+        """Runs one step, and returns whether there was any work."""
+        if self._ranks.failure:
+            self.close(self._ranks.failure)
         with self._lock, deferred_interrupt():
             self._read_inbox()
             if self.closed:
                 return False
-            self._phases = [("plan", self.clock())]
-            plan, earlier = self.scheduler.plan(), self._in_flight
-            step = self._in_flight = (
-                self._launch(plan, earlier.samples.tokens if earlier else None) if plan else None
-            )
-            if earlier:
-                self._commit(earlier)
-            if step and (
-                not self.overlaps or any(span.sequence.sampling.reads_tokens for span in plan)
-            ):
+            self._trace.begin_step()
+
+            previous = self._in_flight
+            plan = self.scheduler.plan()
+            step = self._in_flight = self._launch(plan, previous) if plan else None
+            if previous:
+                self._commit(previous)
+            if step and not self._can_overlap(step):
                 self._in_flight = None
                 self._commit(step)
-            if step and self._trace:
-                self._trace.step(plan, step.state.name, [*self._phases, ("end", self.clock())])
+
+            if step:
+                self._trace.end_step(plan, step.state)
             self._read_inbox()
-            return bool(plan or earlier)
+            return bool(plan or previous)
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -137,75 +136,79 @@ class EngineCore:
 
     def close(self, reason: str = CLOSED) -> None:
         """Fails the requests that are left, and frees weights, cache and threads."""
-        already_closed, self.closed = self.closed, True
+        was_closed = self.closed
+        self.closed = True
         with self._lock, deferred_interrupt():
-            if not already_closed:
-                self._read_inbox()
-                self._fail(self.scheduler.unfinished, reason)
-                if self._trace:
-                    self._trace.close()
-                device = self.runner.placement.device
-                del self.runner, self.sampler, self._speculator, self._in_flight
-                self.inputs.media = None
-                self._shard.close()
-                release_unused_memory(device)
+            if was_closed:
+                return
+            self._read_inbox()
+            self._fail(self.scheduler.unfinished, reason)
+            self._trace.close()
+            device = self.worker.placement.device
+            del self.worker, self._speculator, self._in_flight
+            self.inputs.close()
+            self._ranks.close()
+            release_unused_memory(device)
 
-    def _launch(self, plan: list[Span[Request]], unseen: Tensor | None) -> _Step | None:
-        if self._trace:
-            self._trace.plan(plan, self.scheduler.waiting, self.clock())
+    def _launch(
+        self, plan: list[Span[Request]], previous: LaunchedStep[Request] | None
+    ) -> LaunchedStep[Request] | None:
+        """Adds drafts to a plan and starts it. Returns None if that failed its requests."""
+        self._trace.plan(plan, self.scheduler.waiting)
         for span in plan:
             if span.sequence.started_at is None:
-                span.sequence.started_at = self.clock()
+                span.sequence.started_at = self._clock()
         try:
             if self._speculator:
-                self._begin("draft")
+                self._trace.begin_phase("draft")
                 self._speculator.extend(plan)
-            started = self._begin("batch")
-            work = self.sampler.prepare(*logit_rows(plan))
-            batch = self.runner.build_batch(plan, work.uploads, unseen)
-            self._begin("model")
-            logits = self.runner.forward(batch)
-            self._begin("sample")
-            samples = self.sampler(logits, work, batch.extras, unseen)
+            if previous is None:
+                self._busy_since = self._clock()
+            step = self.worker.launch(plan, previous, self._trace.begin_phase)
         except Exception as error:
             self._fail_step(plan, error)
             return None
         except BaseException as error:
-            self._shard.step_failed(error)
-            self.scheduler.rewind(plan)
-            if self.runner.model.seat_bytes:  # recurrent state cannot be taken back
-                self._fail([span.sequence for span in plan], "its step was interrupted")
-            self.sampler.packer.forget()
+            self._take_back(plan, error)
             raise
-        for row, span in enumerate(span for span in plan if span.samples):
-            span.sequence.unseen_row = row
-        self._steps[batch.attention.state] += 1
-        return _Step(plan, batch.attention.state, samples, started)
+        self._steps[step.state] += 1
+        return step
 
-    def _commit(self, step: _Step) -> None:
-        self._begin("wait")
+    def _can_overlap(self, step: LaunchedStep[Request]) -> bool:
+        return self.overlaps and not step.samples.reads_tokens
+
+    def _commit(self, step: LaunchedStep[Request]) -> None:
+        """Waits for a step's tokens, gives them to its requests, and learns from its time."""
+        self._trace.begin_phase("wait")
         try:
             samples = step.samples.wait()
         except Exception as error:
-            return self._fail_step(step.plan, error)
-        self._begin("commit")
+            self._fail_step(step.plan, error)
+            return
+        self._trace.begin_phase("commit")
         self.scheduler.commit(step.plan, samples)
-        since, self._committed_at = max(step.started, self._committed_at), self.clock()
-        self.scheduler.cost.observe(Shape.of(step.plan), self._committed_at - since)
-
-    def _begin(self, phase: str) -> float:
-        self._phases.append((phase, now := self.clock()))
-        return now
+        now = self._clock()
+        self.scheduler.cost.observe(Shape.of(step.plan), now - self._busy_since)
+        self._busy_since = now
 
     def _fail_step(self, plan: Plan[Request], error: Exception) -> None:
         _log.error("a step failed, and its requests with it", exc_info=error)
-        self._fail([span.sequence for span in plan], self._shard.step_failed(error))
+        self.worker.sampler.packer.resend_all()
+        self._fail([span.sequence for span in plan], self._ranks.step_failed(error))
 
-    def _drafter(self, loaded: Loaded) -> Drafter | None:
-        if loaded.draft_runner is None:
-            return NgramDrafter() if loaded.speculation == "ngram" else None
-        share = loaded.draft_runner.model.weight_bytes / self.runner.model.weight_bytes
-        return DraftModel(loaded.draft_runner, self.sampler, self.scheduler, self.clock, share)
+    def _take_back(self, plan: Plan[Request], interruption: BaseException) -> None:
+        """Undoes a plan whose launch was interrupted, so that its requests can go on later."""
+        self._ranks.step_failed(interruption)
+        self.scheduler.rewind(plan)
+        self.worker.sampler.packer.resend_all()
+        if bytes_per_sequence(self.worker.model):  # recurrent state cannot be taken back
+            self._fail([span.sequence for span in plan], "its step was interrupted")
+
+    def _fail(self, requests: list[Request], error: str) -> None:
+        for request in requests:
+            if not request.finished:
+                self.scheduler.finish(request)
+                request.fail(error)
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -214,19 +217,12 @@ class EngineCore:
 
     def _add(self, request: Request) -> None:
         self.scheduler.add(request)
-        if self._trace:
-            self._trace.arrive(request)
+        self._trace.arrive(request)
 
     def _release(self, request: Request) -> None:
-        if self._trace:
-            self._trace.finish(request)
-        if not self.closed:
-            self.sampler.packer.release(request.sampling)
-            if self._speculator:
-                self._speculator.drafter.release(request)
-
-    def _fail(self, requests: list[Request], error: str) -> None:
-        for request in requests:
-            if not request.finished:
-                self.scheduler.finish(request)
-                request.fail(error)
+        self._trace.finish(request)
+        if self.closed:
+            return
+        self.worker.sampler.packer.release(request.sampling)
+        if self._speculator:
+            self._speculator.drafter.release(request)

@@ -1,6 +1,5 @@
-"""The blocking interface. The calling thread runs the steps."""
+"""The blocking engine. The calling thread runs the steps."""
 
-import functools
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -10,12 +9,14 @@ from tqdm import tqdm
 
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
-from .base import Front, Job, Params
+from .base import BaseEngine, Job, Params
 from .inputs import Conversation, Prompt
 from .request import Request
 
 
-class Engine(Front):
+class Engine(BaseEngine):
+    """Loads a model and generates text with it."""
+
     def generate(
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
     ) -> list[RequestOutput]:
@@ -32,16 +33,20 @@ class Engine(Front):
         *,
         progress: bool = True,
     ) -> list[RequestOutput]:
-        """Like `generate`, for a list of messages or a list of such lists."""
+        """Replies to a list of messages, or to a list of such lists, as `generate` does."""
         return self._run(self._chat_jobs(messages, params), progress)
 
     def stream(
         self, prompt: Prompt | Conversation, params: SamplingParams | None = None
     ) -> Generator[CompletionOutput, None, None]:
-        """Yields the reply to a text, a list of ids or a list of messages in deltas. Closing it aborts the request."""
+        """Yields the reply to a text, a list of ids or a list of messages, in deltas.
+
+        Closing the generator aborts the request.
+        """
         return self._deltas(self._stream_requests(prompt, params))
 
     def close(self) -> None:
+        """Fails the requests that are left, and frees the model."""
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -51,31 +56,18 @@ class Engine(Front):
         self.close()
 
     def _run(self, jobs: list[Job], progress: bool) -> list[RequestOutput]:
-        started, tokens, finished = time.perf_counter(), 0, 0
-
-        def listen(job: Job, delta: CompletionOutput) -> None:
-            nonlocal tokens, finished
-            job.deltas.append(delta)
-            tokens += len(delta.token_ids)
-            finished += delta.finish_reason is not None
-
-        requests = [(job, request) for job in jobs for request in job.requests]
+        requests = [request for job in jobs for request in job.requests]
+        replies = [deltas for job in jobs for deltas in job.deltas]
         try:
-            for job, request in requests:
-                self._core.submit(request, functools.partial(listen, job))
-            with tqdm(
-                total=len(requests), unit="reply", miniters=0, disable=None if progress else True
-            ) as bar:
-                while finished < len(requests):
-                    self._core.step()
-                    if not bar.disable:
-                        bar.set_postfix_str(
-                            f"{tokens / (time.perf_counter() - started):.0f} tokens/s",
-                            refresh=False,
-                        )
-                        bar.update(finished - bar.n)
+            for request, deltas in zip(requests, replies, strict=True):
+                self._core.submit(request, deltas.append)
+            with _ProgressBar(requests, shown=progress) as bar:
+                for deltas in replies:
+                    while not (deltas and deltas[-1].finish_reason):
+                        self._core.step()
+                        bar.catch_up()
         finally:
-            self._core.abort(request for _, request in requests)
+            self._core.abort(requests)
         return [job.result() for job in jobs]
 
     def _deltas(self, requests: list[Request]) -> Generator[CompletionOutput, None, None]:
@@ -83,11 +75,46 @@ class Engine(Front):
         try:
             for request in requests:
                 self._core.submit(request, ready.append)
-            unfinished = len(requests)
-            while unfinished:
+            num_unfinished = len(requests)
+            while num_unfinished:
                 while not ready:
                     self._core.step()
-                yield (delta := ready.popleft())
-                unfinished -= delta.finish_reason is not None
+                delta = ready.popleft()
+                yield delta
+                if delta.finish_reason:
+                    num_unfinished -= 1
         finally:
             self._core.abort(requests)
+
+
+class _ProgressBar:
+    """Shows how many replies have ended, and the speed, if stderr is a terminal."""
+
+    _REDRAW_SECONDS = 0.1
+
+    def __init__(self, requests: list[Request], shown: bool) -> None:
+        self._requests = requests
+        self._started = self._drawn_at = time.perf_counter()
+        # To tqdm, None means "unless it is a terminal".
+        disable = None if shown else True
+        self._bar = tqdm(total=len(requests), unit="reply", miniters=0, disable=disable)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._draw()
+        self._bar.close()
+
+    def catch_up(self) -> None:
+        if time.perf_counter() - self._drawn_at > self._REDRAW_SECONDS:
+            self._draw()
+
+    def _draw(self) -> None:
+        self._drawn_at = time.perf_counter()
+        if self._bar.disable:
+            return
+        tokens = sum(len(request.sampling.output) for request in self._requests)
+        speed = tokens / (self._drawn_at - self._started)
+        self._bar.set_postfix_str(f"{speed:.0f} tokens/s", refresh=False)
+        self._bar.update(sum(request.finished for request in self._requests) - self._bar.n)

@@ -2,176 +2,154 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
-from ..config import as_list, token_ids
 from ..errors import ContextLengthError, InvalidInputError, ModelLoadError
 from ..models.checkpoint import Checkpoint
 from ..sampling.grammar import GrammarCompiler
 from ..sampling.masks import Masks
-from ..sampling.params import SamplingParams, check_ids
+from ..sampling.params import SamplingParams
 from ..sampling.state import SamplingState
+from ..sampling.token_ids import as_list, check_ids, token_ids
 from ..scheduler.sequence import Media
-from ..text.chat import ChatEncoder, ChatOptions, Medium, Message
-from ..text.tokenizer import Tokenizer, require_unicode
+from ..text.chat import ChatOptions, Medium, Message
+from ..text.tokenizer import require_unicode
+from ..worker.startup import Started
 from .request import Request
-
-if TYPE_CHECKING:
-    from ..media.encoder import MediaEncoder
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
 
 
-class _PromptWithMedia(list[int]):
-    media: Media
+class EncodedPrompt(NamedTuple):
+    text: str | None  # None if it was given as ids or as messages
+    token_ids: list[int]
+
+
+class _IdsWithMedia(list[int]):
+    """A conversation's token ids, with the embeddings of its media."""
+
+    def __init__(self, ids: list[int], media: Media) -> None:
+        super().__init__(ids)
+        self.media = media
 
 
 class Inputs:
-    """Safe to use from any thread."""
+    """Tokenises prompts and conversations for one engine. Any thread may use it."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        chat_template: str | None,
-        media: "MediaEncoder | None",
-    ) -> None:
-        self.tokenizer, self.media = tokenizer, media
+    def __init__(self, started: Started, block_size: int) -> None:
+        checkpoint = started.checkpoint
+        self.tokenizer = started.tokenizer
+        self.chat = started.chat
+        self.media = started.media
         self.vocab_size = checkpoint.vocab_size
-        self.num_tokens = min(
-            self.tokenizer.num_tokens, self.vocab_size
-        )  # the ids that may be drawn
-        try:
-            self.default_params = SamplingParams(**checkpoint.sampling_defaults)
-        except InvalidInputError as error:
-            raise ModelLoadError(
-                f"{checkpoint.folder / 'generation_config.json'}: {error}", "model"
-            ) from error
-        self.chat = ChatEncoder(
-            tokenizer, chat_template or (media.chat_template if media else None)
-        )
-        own_eos = self.tokenizer.eos_token_id
-        self._eos_token_ids = checkpoint.eos_token_ids.union(() if own_eos is None else (own_eos,))
-        self._grammars = GrammarCompiler(self.tokenizer, self.num_tokens, self._eos_token_ids)
+        self.max_model_len = started.limits.max_model_len
+        self.default_params = _default_params(checkpoint)
 
-    def limit_to(self, max_model_len: int, pool_tokens: int) -> None:
-        self.max_model_len = max_model_len
-        self.tokenizer.limit_to(max_model_len)
-        self._limit_note = (
-            ", which is all that the KV pool holds" if max_model_len == pool_tokens else ""
-        )
+        self._pool_tokens = started.limits.num_kv_blocks * block_size
+        self._num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
+        self._eos_token_ids = checkpoint.eos_token_ids
+        if self.tokenizer.eos_token_id is not None:
+            self._eos_token_ids |= {self.tokenizer.eos_token_id}
+        self._grammars = GrammarCompiler(self.tokenizer, self._num_drawable, self._eos_token_ids)
 
-    def try_media(self, at_full_size: bool) -> None:
-        """Takes dummy media through the processor. At full size, for the memory profile, it encodes them too."""
-        if self.media is not None and (dummies := self.media.dummies(at_full_size)):
-            parts = [
-                {"type": f"{kind}_url", f"{kind}_url": ""}
-                for kind, values in dummies.items()
-                for _ in values
-            ]
-            text, _ = self.chat.render([{"role": "user", "content": parts}], ChatOptions(), [])
-            inputs = self.media.process(text, dummies)
-            if at_full_size:
-                self.media.encode(inputs["input_ids"][0].tolist(), inputs)
+    def close(self) -> None:
+        """Frees the media encoders' weights."""
+        self.media = None
 
     def encode(
         self, prompt: Prompt, field: str = "prompt", *, add_special_tokens: bool = True
     ) -> list[int]:
+        """Returns the ids of a text, or checks a list of ids. Errors call it `field`."""
         given = as_list(prompt)
         if not isinstance(given, str | list):
-            raise InvalidInputError(
-                f"{field} must be text or a list of token ids, got {reprlib.repr(given)}", "prompt"
-            )
+            message = f"{field} must be text or a list of token ids, got {reprlib.repr(given)}"
+            raise InvalidInputError(message, "prompt")
         if given and isinstance(given, str):
             given = self.tokenizer.encode(given, add_special_tokens=add_special_tokens)
         return self._checked(given, field, "prompt")
 
     def encode_all(
         self, prompts: Prompt | Sequence[Prompt], *, add_special_tokens: bool = True
-    ) -> list[tuple[str | None, list[int]]]:
-        """The text, if any, and the ids of one prompt or of a list of them. A list of numbers is one prompt."""
+    ) -> list[EncodedPrompt]:
+        """Encodes one prompt or a list of them. A list of numbers is one prompt."""
         listed = as_list(prompts)
-        if not isinstance(listed, list) or (
-            listed and not isinstance(as_list(listed[0]), str | list)
-        ):
+        if not _is_list_of_prompts(listed):
             listed = [listed]
-        fields = (
-            [f"prompt {index}" for index in range(len(listed))] if len(listed) != 1 else ["prompt"]
-        )
-        return [
-            (
-                prompt if isinstance(prompt, str) else None,
-                self.encode(prompt, field, add_special_tokens=add_special_tokens),
-            )
-            for prompt, field in zip(listed, fields, strict=True)
-        ]
+        encoded = []
+        for index, prompt in enumerate(listed):
+            field = "prompt" if len(listed) == 1 else f"prompt {index}"
+            ids = self.encode(prompt, field, add_special_tokens=add_special_tokens)
+            encoded.append(EncodedPrompt(prompt if isinstance(prompt, str) else None, ids))
+        return encoded
 
     def encode_chat(self, messages: Conversation, options: ChatOptions | None = None) -> list[int]:
-        encoder, media = self.media, list[Medium]()
-        text, has_stand_ins = self.chat.render(
-            messages, options or ChatOptions(), media if encoder else None
-        )
+        """Returns the ids of a conversation under the chat template, and encodes its media."""
+        encoder = self.media
+        media: list[Medium] | None = [] if encoder else None
+        text, has_stand_ins = self.chat.render(messages, options or ChatOptions(), media)
         if encoder is None or not media:
-            return self._checked(
-                self.chat.tokenize(text, has_stand_ins), "the conversation", "messages"
-            )
+            ids = self.chat.tokenize(text, has_stand_ins)
+            return self._checked(ids, "the conversation", "messages")
+
         inputs = encoder.process(text, encoder.decode(media))
         ids = inputs["input_ids"][0].tolist()
-        if has_stand_ins:
+        if has_stand_ins:  # the processor's tokenizer does not know them
             ids = self.chat.tokenize(self.tokenizer.decode(ids), True)
-        prompt = _PromptWithMedia(
-            self._checked(ids, "the conversation, with its media,", "messages")
-        )
-        prompt.media = encoder.encode(prompt, inputs)
-        return prompt
+        ids = self._checked(ids, "the conversation, with its media,", "messages")
+        return _IdsWithMedia(ids, encoder.encode(ids, inputs))
 
     def requests(
         self, prompt_token_ids: list[int], params: SamplingParams | None, param: str = "prompt"
     ) -> list[Request]:
-        """One for each of the `n` choices."""
+        """Returns a request for each of the `n` choices, in order."""
         if params is None:
             params = self.default_params
         if not isinstance(params, SamplingParams):
-            raise InvalidInputError(
-                f"params must be a SamplingParams, got {reprlib.repr(params)}", "params"
-            )
-        self._require_room(len(prompt_token_ids), params.max_tokens != 0, "the prompt", param)
+            message = f"params must be a SamplingParams, got {reprlib.repr(params)}"
+            raise InvalidInputError(message, "params")
+        least_reply = 0 if params.max_tokens == 0 else 1
+        self._require_room(len(prompt_token_ids), least_reply, "the prompt", param)
         check_ids(params, self.vocab_size)
-        stop_ids = frozenset(params.stop_token_ids or ()).union(
-            () if params.ignore_eos else self._eos_token_ids
-        )
-        grammar = (
-            self._grammars.compile(params.structured_outputs) if params.structured_outputs else None
-        )
-        banned = [*self._bad_words(params), *([token] for token in self.tokenizer.missing_ids)]
+
+        stop_ids = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stop_ids |= self._eos_token_ids
+        media = None
+        if isinstance(prompt_token_ids, _IdsWithMedia):
+            media = prompt_token_ids.media
         requests = []
-        for choice in range(params.n):
-            masks = Masks.of(params, self.num_tokens, stop_ids, banned, grammar and grammar.copy())
-            if choice == 0 and masks is not None and (fault := masks.fault([])):
-                raise InvalidInputError(
-                    fault, "structured_outputs" if grammar else "allowed_token_ids"
-                )
+        for choice, masks in enumerate(self._masks(params, stop_ids)):
             sampling = SamplingState(params, prompt_token_ids, masks, choice)
-            requests.append(Request(sampling, self.max_model_len, self.tokenizer, stop_ids))
-            requests[-1].media = (
-                prompt_token_ids.media if isinstance(prompt_token_ids, _PromptWithMedia) else None
-            )
+            requests.append(Request(sampling, self.max_model_len, self.tokenizer, stop_ids, media))
         return requests
 
+    def _masks(self, params: SamplingParams, stop_ids: frozenset[int]) -> list[Masks | None]:
+        """Returns each choice's masks, and refuses those that allow no first token."""
+        grammar = None
+        if params.structured_outputs:
+            grammar = self._grammars.compile(params.structured_outputs)
+        banned = self._bad_words(params) + [[token] for token in self.tokenizer.missing_ids]
+        masks = [
+            Masks.of(params, self._num_drawable, stop_ids, banned, grammar and grammar.copy())
+            for _ in range(params.n)
+        ]
+        fault = masks[0] and masks[0].fault([])
+        if fault:
+            raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
+        return masks
+
     def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """A word has other tokens after a space than at the start of a line."""
-        spellings: list[str] = []
+        """Returns the words' ids, both as they are after a space and at the start of a line."""
+        spellings: set[str] = set()
         for word in params.bad_words or ():
             require_unicode(word, "bad_words")
-            spellings += (
-                {word, word.lstrip(" "), " " + word.lstrip(" ")} if word.strip(" ") else [word]
-            )
-        return [
-            ids
-            for text in spellings
-            if (ids := self.tokenizer.encode(text, add_special_tokens=False))
-        ]
+            spellings.add(word)
+            bare = word.lstrip(" ")
+            if bare:
+                spellings |= {bare, " " + bare}
+        encoded = [self.tokenizer.encode(text, add_special_tokens=False) for text in spellings]
+        return [ids for ids in encoded if ids]
 
     def _checked(self, ids: Sequence[Any], field: str, param: str) -> list[int]:
         if not ids:
@@ -179,10 +157,27 @@ class Inputs:
         self._require_room(len(ids), 0, field, param)
         return token_ids(ids, self.vocab_size, field, param)
 
-    def _require_room(self, length: int, reply: int, field: str, param: str) -> None:
-        if length + reply > self.max_model_len:
-            raise ContextLengthError(
-                f"{field} has {length} tokens, but prompt and reply together must fit in "
-                f"max_model_len={self.max_model_len}{self._limit_note}",
-                param,
-            )
+    def _require_room(self, length: int, least_reply: int, field: str, param: str) -> None:
+        if length + least_reply <= self.max_model_len:
+            return
+        message = (
+            f"{field} has {length} tokens, but prompt and reply together must fit in "
+            f"max_model_len={self.max_model_len}"
+        )
+        if self.max_model_len == self._pool_tokens:
+            message += ", which is all that the KV pool holds"
+        raise ContextLengthError(message, param)
+
+
+def _default_params(checkpoint: Checkpoint) -> SamplingParams:
+    try:
+        return SamplingParams(**checkpoint.sampling_defaults)
+    except InvalidInputError as error:
+        path = checkpoint.folder / "generation_config.json"
+        raise ModelLoadError(f"{path}: {error}", "model") from error
+
+
+def _is_list_of_prompts(value: object) -> bool:
+    if not isinstance(value, list):
+        return False
+    return not value or isinstance(as_list(value[0]), str | list)

@@ -4,24 +4,24 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from types import FrameType
 
 
 @contextlib.contextmanager
 def deferred_interrupt() -> Iterator[None]:
-    """Delivers a SIGINT that arrives inside the block after it, so that no update is left half done."""
-    handler = (
-        signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is threading.main_thread()
-        else None
-    )
+    """Holds a SIGINT back until the block has ended, so that no update is left half done."""
+    handler = None
+    if threading.current_thread() is threading.main_thread():  # no other thread gets signals
+        handler = signal.getsignal(signal.SIGINT)
     if not callable(handler):
         yield
         return
-    arrived = []
-    signal.signal(signal.SIGINT, lambda number, frame: arrived.append((number, frame)))
+
+    interrupted_frames: list[FrameType | None] = []
+    signal.signal(signal.SIGINT, lambda _, frame: interrupted_frames.append(frame))
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])
+        if interrupted_frames:
+            handler(signal.SIGINT, interrupted_frames[0])

@@ -1,26 +1,24 @@
-"""One generation in progress: takes its tokens one at a time, and decides when it is over."""
+"""One reply in progress. It takes its tokens one at a time, and decides when it is over."""
 
 from collections.abc import Callable
-from typing import Any
 
 from microengine_kernels.rows import NO_TOKEN
 
-from ..outputs import CompletionOutput, FinishReason
-from ..sampling.rows import Draw
-from ..sampling.sampler import Sample, Score
+from ..outputs import CompletionOutput, FinishReason, TokenLogprob
+from ..sampling.sampler import Sample
 from ..sampling.state import SamplingState
-from ..scheduler.plan import Plan
-from ..scheduler.sequence import Sequence
+from ..scheduler.sequence import Media
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
+from ..worker.sequence import SampledSequence
 
 Listener = Callable[[CompletionOutput], None]
 
 
-class Request(Sequence):
-    """Sends its listener a delta for each token, on the thread that runs the step."""
+class Request(SampledSequence):
+    """A sequence that sends its listener a delta for each token, on the thread of the step."""
 
-    listener: Listener
+    listener: Listener  # given when the request is submitted
 
     def __init__(
         self,
@@ -28,65 +26,75 @@ class Request(Sequence):
         max_model_len: int,
         tokenizer: Tokenizer,
         stop_ids: frozenset[int],
+        media: Media | None = None,
     ) -> None:
-        params, prompt = sampling.params, sampling.prompt_token_ids
-        max_length = min(max_model_len, len(prompt) + (params.max_tokens or max_model_len))
-        if (
-            params.max_tokens == 0
-        ):  # one token is drawn and dropped, which ends the prompt's step like any other
-            max_length = len(prompt) + 1
-        super().__init__(prompt, max_length, params.priority, params.cache_salt)
+        params = sampling.params
+        prompt_length = len(sampling.prompt_token_ids)
+        if params.max_tokens is None:
+            max_length = max_model_len
+        elif params.max_tokens == 0:
+            # One token is drawn and dropped, which ends the prompt's step like any other.
+            max_length = prompt_length + 1
+        else:
+            max_length = min(max_model_len, prompt_length + params.max_tokens)
+        super().__init__(sampling, max_length, media)
+
         self._scores_prompt = params.prompt_logprobs is not None and sampling.choice == 0
         if self._scores_prompt:
-            self.num_unscored = len(prompt) - 1
-        self.sampling = sampling
+            self.num_unscored = prompt_length - 1
+        self._tokenizer = tokenizer
+        self._stop_ids = stop_ids
+        self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
+
         self.at_fault = False  # whether its own options made it fail
         self.arrived_at = 0.0
         self.started_at: float | None = None
-        self.heard_at: float | None = None  # when its latest delta was observed
-        self._tokenizer, self._stop_ids = tokenizer, stop_ids
-        self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
     def accept(self, sample: Sample) -> bool:
-        """Returns whether the request is over. Stop ids count first, then stop strings, then length."""
-        token, sampling, params = sample.token, self.sampling, self.sampling.params
+        """Takes the next token, and returns whether the reply is over.
+
+        Stop ids count first, then stop strings, then length.
+        """
+        sampling = self.sampling
+        params = sampling.params
+        token = sample.token
         if params.max_tokens == 0:
-            self._end(
-                "length", prompt_logprobs=sampling.prompt_logprobs if self._scores_prompt else None
-            )
+            self._end("length", prompt_logprobs=self._prompt_logprobs())
             return True
         if token == NO_TOKEN:
-            fault = sampling.error or (sampling.masks and sampling.masks.fault(sampling.output))
-            self.at_fault = bool(fault)
-            self.fail(fault or "the model produced logits that are not finite")
+            self._fail_to_draw()
             return True
         self.token_ids.append(token)
         sampling.record(token)
 
-        stopped, full = token in self._stop_ids, len(self.token_ids) >= self.max_length
-        silent = (stopped and not params.include_stop_str_in_output) or (
-            params.skip_special_tokens and token in self._tokenizer.special_tokens
-        )
-        data = b"" if silent else self._tokenizer.token_bytes(token)
+        is_stop = token in self._stop_ids
+        is_full = len(self.token_ids) >= self.max_length
+        data = self._tokenizer.token_bytes(token)
+        if is_stop and not params.include_stop_str_in_output:
+            data = b""
+        if params.skip_special_tokens and token in self._tokenizer.special_tokens:
+            data = b""
+        num_generated = len(sampling.output)
         text = self._detokenizer.push(
-            data, last=stopped or full, may_stop=len(sampling.output) > params.min_tokens
+            data, last=is_stop or is_full, may_stop=num_generated > params.min_tokens
         )
-        stop_reason = (
-            token
-            if stopped and token in (params.stop_token_ids or ())
-            else self._detokenizer.matched_stop
-        )
-        finish_reason: FinishReason | None = (
-            "stop" if stopped or stop_reason else "length" if full else None
-        )
-        scored = self._scores_prompt and len(sampling.output) == 1
+
+        stop_reason: str | int | None = self._detokenizer.matched_stop
+        if is_stop and token in (params.stop_token_ids or ()):
+            stop_reason = token
+        finish_reason: FinishReason | None = None
+        if is_stop or stop_reason:
+            finish_reason = "stop"
+        elif is_full:
+            finish_reason = "length"
+
         self.listener(
             CompletionOutput(
                 index=sampling.choice,
                 text=text,
                 token_ids=[token],
                 logprobs=None if sample.logprob is None else [sample.logprob],
-                prompt_logprobs=sampling.prompt_logprobs if scored else None,
+                prompt_logprobs=self._prompt_logprobs() if num_generated == 1 else None,
                 finish_reason=finish_reason,
                 stop_reason=stop_reason,
             )
@@ -94,27 +102,35 @@ class Request(Sequence):
         return finish_reason is not None
 
     def fail(self, error: str) -> None:
+        """Tells the listener that the reply ends here, and why."""
         self._end("error", error=error)
 
-    def _end(self, reason: FinishReason, **fields: Any) -> None:
-        """A last delta with no token."""
-        text, index = self._detokenizer.push(b"", last=True), self.sampling.choice
-        fields["logprobs"] = None if self.sampling.params.logprobs is None else []
+    def _fail_to_draw(self) -> None:
+        sampling = self.sampling
+        fault = sampling.error
+        if fault is None and sampling.masks is not None:
+            fault = sampling.masks.fault(sampling.output)
+        self.at_fault = fault is not None
+        self.fail(fault or "the model produced logits that are not finite")
+
+    def _prompt_logprobs(self) -> list[TokenLogprob | None] | None:
+        return self.sampling.prompt_logprobs if self._scores_prompt else None
+
+    def _end(
+        self,
+        reason: FinishReason,
+        prompt_logprobs: list[TokenLogprob | None] | None = None,
+        error: str | None = None,
+    ) -> None:
+        """Sends a last delta that has no token."""
         self.listener(
-            CompletionOutput(index=index, text=text, token_ids=[], finish_reason=reason, **fields)
+            CompletionOutput(
+                index=self.sampling.choice,
+                text=self._detokenizer.push(b"", last=True),
+                token_ids=[],
+                logprobs=None if self.sampling.params.logprobs is None else [],
+                prompt_logprobs=prompt_logprobs,
+                finish_reason=reason,
+                error=error,
+            )
         )
-
-
-def logit_rows(plan: Plan[Request]) -> tuple[list[Draw], list[Score]]:
-    """What the sampler does with each row of a plan's logits, in the order of `Batch.output_rows`."""
-    draws: list[Draw] = [
-        (span.sequence.sampling, span.tokens_ahead[: at + 1 - len(span.sequence.token_ids)])
-        for span in plan
-        for at in span.drawn
-    ]
-    scores = [
-        (span.sequence.sampling, span.sequence.token_ids[at + 1])
-        for span in plan
-        for at in span.scored
-    ]
-    return draws, scores

@@ -1,15 +1,15 @@
 """The `AsyncEngine` that the server, the batch command and Ray run on."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from ..config import EngineConfig
-from ..outputs import CompletionOutput
 from .async_engine import AsyncEngine
 from .inputs import Inputs
 from .request import Request
+from .thread import Observer, Update
 
 
 class Occupancy(NamedTuple):
@@ -49,13 +49,11 @@ class ServingEngine(AsyncEngine):
         )
 
     def deltas(
-        self,
-        requests: Sequence[Request],
-        observe: Callable[[Request, CompletionOutput], None] | None = None,
-    ) -> AsyncGenerator[list[tuple[int, CompletionOutput]], None]:
+        self, requests: Sequence[Request], observe: Observer | None = None
+    ) -> AsyncGenerator[Update, None]:
         """Runs the requests, and yields the deltas that are ready, each with its request's index.
 
         `observe` sees each delta as it is made, on the engine's thread. Closing the generator
         aborts the requests.
         """
-        return self._driver.deltas(requests, observe)
+        return self._thread.deltas(requests, observe)

@@ -4,105 +4,141 @@ import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from ..batch import AttentionState
 from ..errors import InvalidInputError
 from ..scheduler.plan import Plan
 from .request import Request
 
 _log = logging.getLogger(__name__)
 
+# The format's codes for kinds of event.
+_METADATA = "M"
+_SLICE = "X"
+_BEGIN = "b"
+_END = "e"
 
-class Trace:
-    """The format lets the closing bracket be missing, so the file of an engine that was killed opens too."""
+
+class NoTrace:
+    """The events that the step loop reports. This base class ignores them."""
+
+    def arrive(self, request: Request) -> None:
+        """A request has joined the queue."""
+
+    def begin_step(self) -> None:
+        """A step starts, with its planning."""
+
+    def plan(self, plan: Plan[Request], waiting: Container[Request]) -> None:
+        """The step has been planned."""
+
+    def begin_phase(self, name: str) -> None:
+        """The step goes on to its next part."""
+
+    def end_step(self, plan: Plan[Request], state: AttentionState) -> None:
+        """The step is over."""
+
+    def finish(self, request: Request) -> None:
+        """A request has ended, for any reason."""
+
+    def close(self) -> None:
+        """The engine is closing."""
+
+
+class _Phase(NamedTuple):
+    name: str
+    start: int  # microseconds
+
+
+class Trace(NoTrace):
+    """Writes the events to a file.
+
+    The format lets the closing bracket be missing, so the file of a killed engine opens too.
+    """
 
     def __init__(self, path: str, clock: Callable[[], float]) -> None:
         try:
-            self._file = open(path, "wb")  # noqa: SIM115
+            self._file = open(path, "wb")  # noqa: SIM115 - it stays open until `close`
         except (OSError, ValueError) as error:
-            raise InvalidInputError(
-                f"cannot write the trace to {path!r}: {error}", "trace"
-            ) from None
-        self._clock, self._origin = clock, clock()
+            message = f"cannot write the trace to {path!r}: {error}"
+            raise InvalidInputError(message, "trace") from None
+        self._clock = clock
+        self._origin = clock()
+        self._phases: list[_Phase] = []
         self._stages: dict[Request, str] = {}
         self._running: set[Request] = set()
-        self._write(
-            b"["
-            + msgspec.json.encode(
-                {"ph": "M", "pid": 0, "name": "process_name", "args": {"name": "engine"}}
-            )
-        )
+        title = {"ph": _METADATA, "pid": 0, "name": "process_name", "args": {"name": "engine"}}
+        self._write(b"[" + msgspec.json.encode(title))
 
     def arrive(self, request: Request) -> None:
-        now = self._clock()
-        self._life(
-            request, "b", f"request {request.rank[1]}", now, prompt_tokens=request.prompt_length
-        )
-        self._enter(request, "waiting", now)
+        self._request_event(request, _BEGIN, _title(request), prompt_tokens=request.prompt_length)
+        self._enter(request, "waiting")
 
-    def plan(self, plan: Plan[Request], waiting: Container[Request], time: float) -> None:
+    def begin_step(self) -> None:
+        self._phases = [_Phase("plan", self._now())]
+
+    def plan(self, plan: Plan[Request], waiting: Container[Request]) -> None:
         for span in plan:
-            self._enter(span.sequence, "decode" if span.decoding else "prefill", time)
-        for request in self._running - {span.sequence for span in plan}:
-            if request in waiting:
-                self._enter(request, "preempted", time)
+            self._enter(span.sequence, "decode" if span.decoding else "prefill")
+            self._running.add(span.sequence)
+        for request in [request for request in self._running if request in waiting]:
+            self._enter(request, "preempted")
+            self._running.remove(request)
 
-    def step(self, plan: Plan[Request], state: str, phases: list[tuple[str, float]]) -> None:
-        """`phases` has each phase's name and start, and last the step's end."""
-        drafts = sum(len(span.drafts) for span in plan)
-        counts = {
-            "requests": len(plan),
-            "tokens": sum(span.end - span.start for span in plan),
-            "drafts": drafts,
-        }
-        self._slice(state, phases[0][1], phases[-1][1], counts)
-        for (name, start), (_, end) in itertools.pairwise(phases):
-            self._slice(name, start, end, {})
+    def begin_phase(self, name: str) -> None:
+        self._phases.append(_Phase(name, self._now()))
+
+    def end_step(self, plan: Plan[Request], state: AttentionState) -> None:
+        end = _Phase("end", self._now())
+        self._slice(
+            state.name,
+            self._phases[0].start,
+            end.start,
+            requests=len(plan),
+            tokens=sum(span.end - span.start for span in plan),
+            drafts=sum(len(span.drafts) for span in plan),
+        )
+        for phase, following in itertools.pairwise([*self._phases, end]):
+            self._slice(phase.name, phase.start, following.start)
         self._write(b"", flush=True)
 
     def finish(self, request: Request) -> None:
-        if request not in self._stages:  # aborted before it was submitted
+        if request not in self._stages:  # it was aborted before it was submitted
             return
-        now, counts = (
-            self._clock(),
-            {"cached_tokens": request.num_cached, "output_tokens": len(request.sampling.output)},
-        )
         self._running.discard(request)
-        self._life(request, "e", self._stages.pop(request), now)
-        self._life(request, "e", f"request {request.rank[1]}", now, **counts)
+        self._request_event(request, _END, self._stages.pop(request))
+        self._request_event(
+            request,
+            _END,
+            _title(request),
+            cached_tokens=request.num_cached,
+            output_tokens=len(request.sampling.output),
+        )
 
     def close(self) -> None:
         self._write(b"\n]\n", flush=True)
         self._file.close()
 
-    def _enter(self, request: Request, stage: str, time: float) -> None:
-        if stage != (before := self._stages.get(request)):
-            if before:
-                self._life(request, "e", before, time)
-            self._life(request, "b", stage, time)
-            self._stages[request] = stage
-            (self._running.add if stage in ("prefill", "decode") else self._running.discard)(
-                request
-            )
+    def _now(self) -> int:
+        return round((self._clock() - self._origin) * 1e6)
 
-    def _life(self, request: Request, phase: str, name: str, time: float, **details: int) -> None:
-        self._event(
-            ph=phase,
-            name=name,
-            cat="request",
-            id=request.rank[1],
-            ts=self._microseconds(time),
-            args=details,
-        )
+    def _enter(self, request: Request, stage: str) -> None:
+        before = self._stages.get(request)
+        if stage == before:
+            return
+        if before:
+            self._request_event(request, _END, before)
+        self._request_event(request, _BEGIN, stage)
+        self._stages[request] = stage
 
-    def _microseconds(self, time: float) -> int:
-        return round((time - self._origin) * 1e6)
+    def _request_event(self, request: Request, kind: str, name: str, **details: int) -> None:
+        arrival = request.sort_key.arrival
+        self._event(ph=kind, name=name, cat="request", id=arrival, ts=self._now(), args=details)
 
-    def _slice(self, name: str, start: float, end: float, details: dict[str, int]) -> None:
-        begin = self._microseconds(start)
-        self._event(ph="X", name=name, ts=begin, dur=self._microseconds(end) - begin, args=details)
+    def _slice(self, name: str, start: int, end: int, **details: int) -> None:
+        self._event(ph=_SLICE, name=name, ts=start, dur=end - start, args=details)
 
     def _event(self, **fields: Any) -> None:
         self._write(b",\n" + msgspec.json.encode({"pid": 0, "tid": 0} | fields))
@@ -118,3 +154,7 @@ class Trace:
             _log.warning("the trace stops here: %s", error)
             with contextlib.suppress(OSError):
                 self._file.close()
+
+
+def _title(request: Request) -> str:
+    return f"request {request.sort_key.arrival}"

@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from ..models.registry import family_of
 from ..weights.hub import read_json
 
 _LOCAL_ONLY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
@@ -18,11 +19,10 @@ _COLOR_CHANNELS = 3
 
 def load_processor(folder: Path, model_type: str) -> Any:
     """Returns the transformers processor that turns text and media into this model's inputs."""
-    if model_type == "idefics3":
-        return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
-    if model_type == "qwen2_5_omni":
-        return _load_omni_processor(folder, transformers.Qwen2_5OmniProcessor)
-    return _load_omni_processor(folder, transformers.Qwen3OmniMoeProcessor)
+    omni_processor = family_of(model_type).omni_processor
+    if omni_processor:
+        return _load_omni_processor(folder, getattr(transformers, omni_processor))
+    return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
 
 
 def _load_omni_processor(folder: Path, base: type) -> Any:

@@ -1,86 +1,152 @@
-"""Everything a model's files declare, resolved once at load."""
+"""Reads what a model's files declare, and refuses a model that cannot run before it is fetched."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import AutoConfig, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..errors import ModelLoadError
-from ..weights.hub import ModelFiles, read_json
-from .spec import MEDIA_KINDS, DecoderSpec, read_spec
+from ..errors import ModelLoadError, one_line
+from ..weights.hub import ModelFiles, quantised, read_json
+from .decoder import DecoderSpec
+from .families.llama_like import UnsupportedConfigError
+from .registry import FAMILIES, Family, family_of
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")
+
+Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str
+    """A model's files, and what their configs say."""
+
+    name: str  # as the user gave it
     folder: Path
     config: PreTrainedConfig
-    spec: DecoderSpec | None  # if the native decoder can run it
+    spec: DecoderSpec | None  # None if it needs the adapter
     vocab_size: int
     max_positions: int
-    media_kinds: tuple[str, ...]
-    weight_files: list[Path]
     eos_token_ids: frozenset[int]
-    sampling_defaults: dict[str, Any]
+    sampling_defaults: Json
+    weight_files: list[Path]
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.config.model_type)
+
+    @property
+    def media_kinds(self) -> tuple[str, ...]:
+        return self.family.media_kinds
+
+    def unsupported(self, reason: str) -> ModelLoadError:
+        """Returns the error that refuses this model."""
+        message = f"{self.name} ({self.config.model_type}) is not supported: {reason}"
+        return ModelLoadError(message, "model")
 
 
 def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
+    """Opens a folder or a hub model. The weights are downloaded last."""
     files = ModelFiles(model, revision)
     raw_config = read_json(files.folder / "config.json")
-    config, spec = read_spec(model, raw_config)
+    config, spec = _read_config(model, raw_config)
     files.require_tokenizer()
-    generation_file = files.folder / "generation_config.json"
-    generation = read_json(generation_file) if generation_file.is_file() else {}
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    text = getattr(config, "thinker_config", config).get_text_config()
-    nested = raw_config.get("thinker_config", raw_config).get("text_config") or {}
-    eos_token_ids = frozenset().union(
-        *(_eos_token_ids(model, each) for each in (raw_config, nested, generation))
-    )
-    sizes = text.vocab_size, spec.max_positions if spec else _max_positions(model, text)
-    kinds = MEDIA_KINDS.get(config.model_type, ())
+
+    generation: Json = {}
+    if (files.folder / "generation_config.json").is_file():
+        generation = read_json(files.folder / "generation_config.json")
+    # An Omni model keeps the config of its text model inside that of its "thinker".
+    text_config = getattr(config, "thinker_config", config).get_text_config()
+    raw_text_config = raw_config.get("thinker_config", raw_config).get("text_config") or {}
     return Checkpoint(
-        model,
-        files.folder,
-        config,
-        spec,
-        *sizes,
-        kinds,
-        files.fetch_weights(),
-        eos_token_ids,
-        defaults,
+        name=model,
+        folder=files.folder,
+        config=config,
+        spec=spec,
+        vocab_size=text_config.vocab_size,
+        max_positions=spec.max_positions if spec else _max_positions(model, text_config),
+        eos_token_ids=_eos_token_ids(model, [raw_config, raw_text_config, generation]),
+        sampling_defaults=_sampling_defaults(generation),
+        weight_files=files.fetch_weights(),
     )
+
+
+def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec | None]:
+    """Parses the content of config.json, and describes the decoder if its family is native."""
+    _refuse_quantised(model, raw)
+    model_type = raw.get("model_type")
+    if model_type not in [*FAMILIES, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
+        raise ModelLoadError(
+            f"{model} is not supported: transformers has no causal language model for its "
+            f"model_type {model_type!r}, and no code from a model's repository is run",
+            "model",
+        )
+    try:
+        config = AutoConfig.for_model(**raw)
+        return config, _describe(config)
+    except UnsupportedConfigError as error:
+        raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
+    except Exception as error:  # transformers' validation raises many unrelated types
+        message = f"{model} has an invalid config.json: {one_line(error)}"
+        raise ModelLoadError(message, "model") from error
+
+
+def _refuse_quantised(model: str, raw: Json) -> None:
+    quantization = raw.get("quantization_config") or raw.get("quantization")
+    if not quantization:
+        return
+    method = "unnamed method"
+    if isinstance(quantization, dict):
+        method = str(quantization.get("quant_method") or method)
+    raise quantised(model, f"quantised ({method.upper()})")
+
+
+def _describe(config: PreTrainedConfig) -> DecoderSpec | None:
+    for architecture in config.architectures or ():
+        if not architecture.endswith(_GENERATIVE):
+            raise UnsupportedConfigError(f"its architecture is {architecture!r}")
+    if family_of(config.model_type).wraps_decoder:
+        config = config.get_text_config()
+    describe = family_of(config.model_type).describe
+    return describe(config) if describe else None
 
 
 def _max_positions(model: str, config: Any) -> int:
-    """Past their first context, longrope and dynamic RoPE follow the batch's longest sequence, so that is the limit."""
-    rope, most = (
-        getattr(config, "rope_parameters", None) or {},
-        getattr(config, "max_position_embeddings", None),
-    )
-    if not most:
+    """Returns the context of a model that runs on the adapter."""
+    declared = getattr(config, "max_position_embeddings", None)
+    if not declared:
         raise ModelLoadError(
             f"{model} ({config.model_type}) is not supported: it declares no context length",
             "model",
         )
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        return int(
-            rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-        )
-    return int(most)
+        # Past its first context, longrope follows the batch's longest sequence.
+        original = rope.get("original_max_position_embeddings")
+        return int(original or config.original_max_position_embeddings)
+    return int(declared)
 
 
-def _eos_token_ids(model: str, config: dict[str, Any]) -> frozenset[int]:
-    declared = config.get("eos_token_id")
-    ids = declared if isinstance(declared, list) else [] if declared is None else [declared]
-    if not all(isinstance(token, int) for token in ids):
-        raise ModelLoadError(
-            f"{model} declares eos_token_id={declared!r}, which must be an id or a list of ids",
-            "model",
-        )
-    return frozenset(ids)
+def _eos_token_ids(model: str, configs: list[Json]) -> frozenset[int]:
+    found: list[int] = []
+    for config in configs:
+        declared = config.get("eos_token_id")
+        if declared is None:
+            continue
+        ids = declared if isinstance(declared, list) else [declared]
+        if not all(isinstance(token, int) for token in ids):
+            raise ModelLoadError(
+                f"{model} declares eos_token_id={declared!r}, which must be an id or a list of ids",
+                "model",
+            )
+        found += ids
+    return frozenset(found)
+
+
+def _sampling_defaults(generation: Json) -> Json:
+    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults

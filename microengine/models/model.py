@@ -1,38 +1,41 @@
-"""What the runner asks of a model, whichever path it takes."""
+"""What the worker asks of a model, whether it is native or runs on the adapter."""
 
-from collections.abc import Callable
-from typing import Any
+import abc
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
-from microengine_kernels.interface import Backend, LayerCache
+from microengine_kernels import Backend
 
-from ..weights.shard import Shard
+from ..batch import Batch, InputFormat
+from ..weights.precision import Precision
+from .cache import Caches, CacheSpec
+from .collectives import Collectives
 
-Forward = Callable[[Any], Tensor]  # from a batch to its logits
+# Takes a batch, and returns the logits of its output rows. They are valid until the next call.
+Forward = Callable[[Batch], Tensor]
 
-MAX_STATE_DRAFTS = 16  # in one step, for a model with recurrent state
+
+class Expectation(NamedTuple):
+    """A text, and the logits that the model's own plain forward pass gave it."""
+
+    token_ids: list[int]
+    logits: Tensor
 
 
-class Model:
-    path: str  # for the summary
+class Model(abc.ABC):
+    """Weights and a forward pass. It declares the caches that it needs, and owns none."""
+
+    path: Literal["native", "transformers"]  # only a native model can be replayed from graphs
     backend: Backend
-    dtype: torch.dtype
-    cache_dtype: torch.dtype
+    precision: Precision
+    collectives: Collectives
     weight_bytes: int
-    token_bytes: int  # of cache
-    kv_cache: list[LayerCache]
-    shard = Shard()
-    seat_bytes = 0  # of recurrent state, for each running sequence
-    graphable = False
-    reads_ahead = False  # whether position p takes token p + 1, as an MTP head does
-    media_width = 0  # floats for each position that a medium fills
-    rope_axes = 0  # of multimodal positions, if it takes them
-    expected: tuple[list[int], Tensor] | None = (
-        None  # ids and their logits, for a model that must prove itself
-    )
+    cache_specs: Sequence[CacheSpec]
+    input_format: InputFormat
+    expectation: Expectation | None = None  # for an untested family, which must meet it at load
 
-    def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
-        """Makes new caches, and returns the forward pass over them."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def bind(self, caches: Caches) -> Forward:
+        """Returns the forward pass over `caches`, which has an entry for each of `cache_specs`."""

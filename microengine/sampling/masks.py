@@ -1,8 +1,9 @@
-"""Which tokens a sequence may draw next, as a bit for each token."""
+"""Says which tokens a sequence may draw next, as a bit for each token."""
 
 import functools
+import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING
 
 import numpy
 
@@ -12,19 +13,9 @@ if TYPE_CHECKING:
     from .grammar import Grammar
 
 
-def _bits(size: int, ids: Collection[int]) -> numpy.ndarray:
-    flags = numpy.zeros(-(-size // 32) * 32, dtype=bool)
-    flags[[token for token in ids if token < size]] = True
-    return numpy.packbits(flags, bitorder="little")
-
-
-@functools.lru_cache(maxsize=256)
-def _mask(size: int, allowed: frozenset[int] | None, banned: frozenset[int]) -> bytes:
-    kept = ~_bits(size, banned)
-    return (kept if allowed is None else kept & _bits(size, allowed)).tobytes()
-
-
 class Masks:
+    """One sequence's limits: allowed ids, bad words, `min_tokens` and a grammar."""
+
     @classmethod
     def of(
         cls,
@@ -32,9 +23,12 @@ class Masks:
         size: int,
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]] = (),
-        grammar: Optional["Grammar"] = None,
-    ) -> Optional["Masks"]:
-        """None when every token is always allowed. Each of `bad_words` is a run of ids that may not be completed."""
+        grammar: "Grammar | None" = None,
+    ) -> "Masks | None":
+        """Returns None when all `size` tokens are always allowed.
+
+        Each of `bad_words` is a run of ids that may not be completed.
+        """
         if params.allowed_token_ids or (params.min_tokens and stop_ids) or bad_words or grammar:
             return cls(params, size, stop_ids, bad_words, grammar)
         return None
@@ -45,17 +39,20 @@ class Masks:
         size: int,
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]],
-        grammar: Optional["Grammar"],
+        grammar: "Grammar | None",
     ) -> None:
-        self._size, self._min_tokens, self._grammar = size, params.min_tokens, grammar
-        self._allowed = frozenset(params.allowed_token_ids) if params.allowed_token_ids else None
+        self._size = size
+        self._min_tokens = params.min_tokens
+        self._stop_ids = stop_ids
+        self._grammar = grammar
+        self._allowed = frozenset(params.allowed_token_ids or ())  # empty allows all
         self._banned = frozenset(word[0] for word in bad_words if len(word) == 1)
-        self._banned_early = self._banned | stop_ids
         self._banned_after: dict[tuple[int, ...], set[int]] = {}
         for *lead, last in bad_words:
             if lead:
                 self._banned_after.setdefault(tuple(lead), set()).add(last)
         self._longest_lead = max(map(len, self._banned_after), default=0)
+        # Whether a mask depends on which tokens came before, and not only on how many.
         self.reads_tokens = bool(grammar or self._banned_after)
 
     def record(self, token: int) -> None:
@@ -63,19 +60,20 @@ class Masks:
             self._grammar.record(token)
 
     def after(self, output: list[int], recent: Sequence[int]) -> bytes | None:
-        """The mask for the token that follows the recorded `output` and then `recent`, or None for no limit."""
+        """Returns the mask for the token after `output` and `recent`, or None for no limit."""
         banned = self._banned
         if self._banned_after:
             tail = (*output[-self._longest_lead :], *recent)
-            banned = banned.union(
-                *(self._banned_after.get(tail[start:], ()) for start in range(len(tail)))
-            )
-        early = len(output) + len(recent) < self._min_tokens
-        strictest = banned | self._banned_early if early else banned
+            endings = (self._banned_after.get(tail[start:], ()) for start in range(len(tail)))
+            banned = banned.union(*endings)
+        strictest = banned
+        if len(output) + len(recent) < self._min_tokens:
+            strictest = banned | self._stop_ids
+
         if self._grammar is None:
-            return (
-                _mask(self._size, self._allowed, strictest) if self._allowed or strictest else None
-            )
+            if self._allowed or strictest:
+                return _mask(self._size, self._allowed, strictest)
+            return None
 
         legal = numpy.frombuffer(self._grammar.mask(recent), numpy.uint8)
         for ids in (strictest, banned):  # a grammar that can only end may do so before `min_tokens`
@@ -85,10 +83,32 @@ class Masks:
         return mask.tobytes()
 
     def fault(self, output: list[int]) -> str | None:
-        """Why nothing may follow `output`, if so."""
+        """Returns why no token may follow `output`, or None if one may."""
         mask = self.after(output, ())
-        if self._grammar is not None and (error := self._grammar.error()):
-            return f"the grammar failed: {error}"
-        if mask is not None and not int.from_bytes(mask, "little") % (1 << self._size):
-            return "allowed_token_ids, bad_words, min_tokens and structured_outputs together allow no token"
+        if self._grammar is not None and self._grammar.error():
+            return f"the grammar failed: {self._grammar.error()}"
+        if mask is not None and int.from_bytes(mask, "little") % (1 << self._size) == 0:
+            return (
+                "allowed_token_ids, bad_words, min_tokens and structured_outputs "
+                "together allow no token"
+            )
         return None
+
+
+def mask_bytes(size: int) -> int:
+    """Returns the length of a mask over `size` tokens, which is a whole number of 32-bit words."""
+    return 4 * math.ceil(size / 32)
+
+
+@functools.lru_cache(maxsize=256)
+def _mask(size: int, allowed: frozenset[int], banned: frozenset[int]) -> bytes:
+    kept = ~_bits(size, banned)
+    if allowed:
+        kept &= _bits(size, allowed)
+    return kept.tobytes()
+
+
+def _bits(size: int, ids: Collection[int]) -> numpy.ndarray:
+    flags = numpy.zeros(8 * mask_bytes(size), dtype=bool)
+    flags[[token for token in ids if token < size]] = True
+    return numpy.packbits(flags, bitorder="little")

@@ -1,16 +1,17 @@
-"""How one request samples and when it stops."""
+"""The parameters of a request."""
 
 import reprlib
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta
+from msgspec.structs import astuple, force_setattr
 
-from ..config import Options, token_ids
+from ..config import Options
 from ..errors import InvalidInputError
 
-# Called as (output ids, logits) or (prompt ids, output ids, logits). It returns the logits, or edits them in place.
+# A processor is called as (output ids, logits) or as (prompt ids, output ids, logits).
+# It returns new logits, or edits them in place.
 LogitsProcessor = Callable[..., Any]
 
 _Text = Annotated[str, Meta(min_length=1)]
@@ -29,10 +30,8 @@ class StructuredOutputsParams(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (
-            sum(value is not None and value is not False for value in msgspec.structs.astuple(self))
-            != 1
-        ):
+        given = [value for value in astuple(self) if value is not None and value is not False]
+        if len(given) != 1:
             names = ", ".join(self.__struct_fields__)
             raise InvalidInputError(
                 f"structured_outputs needs exactly one of {names}", "structured_outputs"
@@ -40,7 +39,7 @@ class StructuredOutputsParams(Options, frozen=True, kw_only=True):
 
 
 class SamplingParams(Options, frozen=True, kw_only=True):
-    """The defaults are neutral: temperature 1, and no filter or penalty."""
+    """How one request samples and when it stops. By default there is no filter or penalty."""
 
     n: Annotated[int, Meta(ge=1, le=1024, description="how many replies to draw")] = 1
     max_tokens: Annotated[
@@ -113,36 +112,26 @@ class SamplingParams(Options, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if isinstance(self.structured_outputs, dict):
-            given = {
-                str(name): value
-                for name, value in self.structured_outputs.items()
-                if value is not None
-            }
-            msgspec.structs.force_setattr(
-                self, "structured_outputs", StructuredOutputsParams(**given)
-            )
+            items = self.structured_outputs.items()
+            given = {str(name): value for name, value in items if value is not None}
+            force_setattr(self, "structured_outputs", StructuredOutputsParams(**given))
         super().__post_init__()
+
+        if isinstance(self.stop, str):
+            force_setattr(self, "stop", (self.stop,))
         for name in ("stop", "stop_token_ids", "bad_words", "logits_processors"):
-            value = getattr(self, name)
-            msgspec.structs.force_setattr(
-                self, name, (value,) if isinstance(value, str) else value or ()
-            )
+            if getattr(self, name) is None:
+                force_setattr(self, name, ())
+
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidInputError(
-                f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}", "min_tokens"
-            )
+            message = f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}"
+            raise InvalidInputError(message, "min_tokens")
         if self.ignore_eos and self.structured_outputs:
-            raise InvalidInputError(
-                "ignore_eos cannot go with structured_outputs, which ends on EOS", "ignore_eos"
-            )
+            message = "ignore_eos cannot go with structured_outputs, which ends on EOS"
+            raise InvalidInputError(message, "ignore_eos")
         for hook in self.logits_processors or ():
             if not callable(hook):
                 raise InvalidInputError(
                     f"logits_processors holds {reprlib.repr(hook)}, which is not a Python callable",
                     "logits_processors",
                 )
-
-
-def check_ids(params: SamplingParams, vocab_size: int) -> None:
-    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-        token_ids(getattr(params, name) or (), vocab_size, name)

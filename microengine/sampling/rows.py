@@ -1,116 +1,121 @@
-"""Turns sampling states into the kernels' inputs, and keeps their penalty entries on the sampler's device."""
+"""Turns sampling states into the inputs of the sampling kernels."""
 
-from array import array
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 from torch import Tensor
 
-from microengine_kernels.rows import NO_MASK, STEP_SETTINGS, SamplingRows
-from microengine_kernels.transfer import Words
+from microengine_kernels.rows import NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
 
+from .penalties import PenaltyTable
 from .state import SamplingState
 
-# A row of logits to draw from: its sequence's state, and the tokens between the recorded ones and this row.
+# A row of logits to draw from. It has its sequence's state, and the "recent" tokens: those between
+# the recorded output and this row, which are drafts or a pending token.
 Draw = tuple[SamplingState, Sequence[int]]
 
-_SMALLEST_RUN = 64
+_POSITION = SETTING_COLUMNS["position"]
+_ENTRIES_START = SETTING_COLUMNS["entries_start"]
+_NUM_ENTRIES = SETTING_COLUMNS["num_entries"]
+_RECENT_START = SETTING_COLUMNS["recent_start"]
+_NUM_RECENT = SETTING_COLUMNS["num_recent"]
+_MASK_INDEX = SETTING_COLUMNS["mask_index"]
 
 
 class PackedRows(NamedTuple):
-    parts: list[
-        Words
-    ]  # settings, recent tokens, masks, and the slots and values of changed entries
+    """One step's `SamplingRows` on the host."""
+
+    arrays: dict[str, numpy.ndarray]  # to upload, and then give to `RowPacker.unpack`
+    with_extras: list[int]  # the draws whose state `has_extras`
     most_entries: int
     most_recent: int
 
 
 class RowPacker:
-    """Each sequence has a run of one table, which doubles when it fills. A step sends only the entries that changed."""
+    """Keeps a row of settings for each sequence between steps, so a step writes only what moves."""
 
     def __init__(self, device: torch.device) -> None:
-        self._adopt(torch.zeros(_SMALLEST_RUN, 3, dtype=torch.int32, device=device))
-        self.forget()
-
-    def forget(self) -> None:
-        """For when packed changes may not have reached the table: every entry is sent again."""
-        self._runs: dict[SamplingState, tuple[int, int]] = {}
-        self._free: defaultdict[int, list[int]] = defaultdict(list)
-        self._end = 0
-
-    def release(self, state: SamplingState) -> None:
-        if state in self._runs:
-            start, capacity = self._runs.pop(state)
-            self._free[capacity].append(start)
+        self.penalties = PenaltyTable(device)
+        self._settings = numpy.zeros((1, NUM_SETTINGS), numpy.int32)
+        self._row_of: dict[SamplingState, int] = {}
+        self._free_rows: list[int] = []
 
     def pack(self, draws: Sequence[Draw]) -> PackedRows:
-        settings, recents, slots, values = [], array("i"), array("i"), array("i")
-        masks: dict[bytes, int] = {}
-        most_entries = most_recent = 0
-        for state, recent in draws:
-            start, count, num_recent, mask_row = 0, len(state.entries) // 3, 0, NO_MASK
-            if count:
-                start = self._place(state, count, slots, values)
-                most_entries = max(most_entries, count)
-            if recent and state.penalized:
-                recents.extend(recent)
-                most_recent = max(most_recent, num_recent := len(recent))
-            if (
-                state.masks is not None
-                and (mask := state.masks.after(state.output, recent)) is not None
-            ):
-                mask_row = masks.setdefault(mask, len(masks))
-            position = len(state.output) + len(recent)
-            step = STEP_SETTINGS.pack(
-                position, start, count, len(recents) - num_recent, num_recent, mask_row
-            )
-            settings.append(state.settings + step)
+        rows = []
+        positions = []
+        with_extras = []
+        for index, (state, recent) in enumerate(draws):
+            row = self._row_of.get(state)
+            rows.append(self._add(state) if row is None else row)
+            positions.append(len(state.output) + len(recent))
+            if state.has_extras:
+                with_extras.append(index)
+        settings = self._settings.take(rows, axis=0)
+        settings[:, _POSITION] = positions
+
+        cells = settings.reshape(-1).data  # a memoryview sets one value faster than NumPy does
+        recent_tokens: list[int] = []
+        masks: dict[bytes, int] = {}  # rows with equal masks share one
+        for index in with_extras:
+            state, recent = draws[index]
+            first = index * NUM_SETTINGS
+            penalties = state.penalties
+            if penalties is not None:
+                cells[first + _ENTRIES_START] = self.penalties.place(penalties)
+                cells[first + _NUM_ENTRIES] = len(penalties.index_of)
+                if recent and penalties.counts_output:
+                    cells[first + _RECENT_START] = len(recent_tokens)
+                    cells[first + _NUM_RECENT] = len(recent)
+                    recent_tokens += recent
+            if state.masks is not None:
+                mask = state.masks.after(state.output, recent)
+                if mask is not None:
+                    cells[first + _MASK_INDEX] = masks.setdefault(mask, len(masks))
+
+        changed_rows, changed_entries = self.penalties.take_changes()
+        arrays = {
+            "settings": settings.reshape(-1),
+            "recent": numpy.array(recent_tokens, numpy.int32),
+            "masks": numpy.frombuffer(bytearray().join(masks), numpy.int32),
+            "changed_rows": changed_rows,
+            "changed_entries": changed_entries,
+        }
         return PackedRows(
-            [b"".join(settings), recents, b"".join(masks), slots, values], most_entries, most_recent
+            arrays,
+            with_extras,
+            most_entries=max(cells[_NUM_ENTRIES::NUM_SETTINGS], default=0),
+            most_recent=max(cells[_NUM_RECENT::NUM_SETTINGS], default=0),
         )
 
-    def unpack(self, packed: PackedRows, parts: Sequence[Tensor]) -> SamplingRows:
-        """Takes the packed parts once they are on the device."""
-        settings, recent, masks, slots, values = parts
-        if slots.shape[0]:
-            self._table.index_put_((slots,), values.view(-1, 3))
+    def unpack(self, packed: PackedRows, uploaded: Mapping[str, Tensor]) -> SamplingRows:
+        """Returns the kernels' inputs, given the packed arrays on the sampler's device."""
+        self.penalties.write(uploaded["changed_rows"], uploaded["changed_entries"])
         return SamplingRows(
-            settings, self._table, recent, masks, packed.most_entries, packed.most_recent
+            settings=uploaded["settings"],
+            entries=self.penalties.tensor,
+            recent=uploaded["recent"],
+            masks=uploaded["masks"],
+            most_entries=packed.most_entries,
+            most_recent=packed.most_recent,
         )
 
-    def _place(
-        self, state: SamplingState, count: int, slots: "array[int]", values: "array[int]"
-    ) -> int:
-        start, capacity = self._runs.get(state, (0, 0))
-        if count <= capacity:
-            changes = [(index, index + 1) for index in state.changed]
-        else:
-            start, changes = self._allocate(state, count), [(0, count)]
-        for first, end in changes:
-            if self._on_host is not None:
-                self._on_host[3 * (start + first) : 3 * (start + end)] = state.entries[
-                    3 * first : 3 * end
-                ]
-            else:
-                slots.extend(range(start + first, start + end))
-                values += state.entries[3 * first : 3 * end]
-        state.changed.clear()
-        return start
+    def release(self, state: SamplingState) -> None:
+        """Frees all that a finished sequence holds."""
+        if state in self._row_of:
+            self._free_rows.append(self._row_of.pop(state))
+        if state.penalties is not None:
+            self.penalties.release(state.penalties)
 
-    def _allocate(self, state: SamplingState, count: int) -> int:
-        self.release(state)
-        capacity = max(_SMALLEST_RUN, 1 << count.bit_length())
-        if self._free[capacity]:
-            start = self._free[capacity].pop()
-        else:
-            start, self._end = self._end, self._end + capacity
-        if self._end > self._table.shape[0]:
-            self._adopt(torch.cat([self._table, self._table.new_zeros(self._end, 3)]))
-        self._runs[state] = start, capacity
-        return start
+    def resend_all(self) -> None:
+        """Starts the table afresh, after a step whose changes may not have reached it."""
+        self.penalties = PenaltyTable(self.penalties.tensor.device)
 
-    def _adopt(self, table: Tensor) -> None:
-        self._table = table
-        self._on_host = table.view(-1).numpy().data if table.is_cpu else None
+    def _add(self, state: SamplingState) -> int:
+        row = self._free_rows.pop() if self._free_rows else len(self._row_of)
+        if row == len(self._settings):
+            self._settings = numpy.concatenate([self._settings, self._settings])
+        self._settings[row] = state.settings
+        self._row_of[state] = row
+        return row

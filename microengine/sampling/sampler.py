@@ -1,96 +1,135 @@
 """Turns a step's logits into tokens, on the model's device or on the host."""
 
-from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import msgspec
+import numpy
 import torch
 from torch import Tensor
 
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
 from microengine_kernels.rows import NO_TOKEN
-from microengine_kernels.transfer import HOST, Download, Words, can_pin, fill_unseen, send
+from microengine_kernels.transfer import HOST, Download, can_pin, upload
 
+from ..batch import resolve_pending
 from ..outputs import TokenLogprob
 from .hooks import run_hooks
 from .rows import Draw, PackedRows, RowPacker
 from .state import SamplingState
 
-# A row of logits inside a prompt: its sequence's state, and the prompt's next token.
+# A row of logits inside a prompt. It has its sequence's state, and the prompt's next token.
 Score = tuple[SamplingState, int]
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, frozen=True, gc=False):
+    """The result of one draw."""
+
     token: int  # NO_TOKEN when none could be drawn
     logprob: TokenLogprob | None = None
 
 
-class Work(NamedTuple):
-    """The sampler's share of a step. The logits have a row for each draw, and then one for each score."""
+class SamplingWork(NamedTuple):
+    """The sampler's share of a step. The logits have a row for each draw, then for each score."""
 
     draws: Sequence[Draw]
     scores: Sequence[Score]
     rows: PackedRows
-    wanted: dict[int, int]  # the draws that report logprobs, and of how many best tokens
-    uploads: list[Words]  # to go to the model's device with the batch
+    reported: dict[int, int]  # the draws that report logprobs, and of how many best tokens
+    has_processors: bool
+    uploads: dict[str, numpy.ndarray]  # to go to the model's device with the batch
 
 
 class Sampler:
+    """Samples in two calls: `prepare` before the model runs, and `sample` on its logits."""
+
     def __init__(
         self, num_tokens: int, kernels: CpuKernels | None, device: torch.device, offload: bool
     ) -> None:
-        """Ids from `num_tokens` up are padding that the tokenizer cannot decode, and are never drawn."""
+        """Ids from `num_tokens` up are never drawn, since the tokenizer cannot decode them."""
         self.offloaded = offload and device != HOST
         self.device = HOST if offload else device
         self.packer = RowPacker(self.device)
-        self._num_tokens, self._kernels = num_tokens, kernels
+        self._num_tokens = num_tokens
+        self._kernels = kernels
         self._host_logits = torch.empty(0, dtype=torch.uint8, device=HOST)
 
-    def prepare(self, draws: Sequence[Draw], scores: Sequence[Score] = ()) -> Work:
+    def prepare(
+        self, draws: Sequence[Draw], scores: Sequence[Score] = (), with_logprobs: bool = True
+    ) -> SamplingWork:
+        """Packs what the draws and scores need, on the host."""
         rows = self.packer.pack(draws)
-        wanted = {
-            row: count
-            for row, (state, _) in enumerate(draws)
-            if (count := state.params.logprobs) is not None
-        }
-        rows.parts.append(array("i", wanted))
-        targets = array("i", [token for _, token in scores])
-        return Work(
-            draws, scores, rows, wanted, [targets] if self.offloaded else [targets, *rows.parts]
-        )
+        reported = {}
+        has_processors = False
+        for row in rows.with_extras:
+            state, _ = draws[row]
+            if with_logprobs and state.params.logprobs is not None:
+                reported[row] = state.params.logprobs
+            if state.params.logits_processors:
+                has_processors = True
+        if reported:
+            rows.arrays["reported_rows"] = numpy.array(list(reported), numpy.int32)
 
-    def __call__(
-        self, logits: Tensor, work: Work, uploaded: Sequence[Tensor], unseen: Tensor | None = None
-    ) -> "Samples":
-        targets, *parts = uploaded
-        results: list[Tensor] = []
+        uploads = {}
+        if scores:
+            uploads["scored_tokens"] = numpy.array([token for _, token in scores], numpy.int32)
+        if not self.offloaded:
+            uploads |= rows.arrays
+        return SamplingWork(draws, scores, rows, reported, has_processors, uploads)
+
+    def sample(
+        self,
+        logits: Tensor,
+        work: SamplingWork,
+        uploaded: Mapping[str, Tensor],
+        previous_tokens: Tensor | None = None,
+    ) -> "PendingSamples":
+        """Starts the work. `uploaded` holds `work.uploads` on the logits' device."""
+        results: dict[str, Tensor] = {}
+        num_draws = len(work.draws)
         if work.scores:
             count = max(state.params.prompt_logprobs or 0 for state, _ in work.scores)
-            results += ops.logprobs(logits[len(work.draws) :], targets, count, self._kernels)
-            logits = logits[: len(work.draws)]
-        if not work.draws:
-            return Samples(work, None, results)
+            results["score_logprobs"], results["score_best"] = ops.logprobs(
+                logits[num_draws:], uploaded["scored_tokens"], count, self._kernels
+            )
+            logits = logits[:num_draws]
+        if work.draws:
+            if self.offloaded:
+                logits = self._fetch(logits)
+                uploaded = upload(work.rows.arrays, HOST)
+            results |= self._draw(logits, work, uploaded, previous_tokens)
+        return PendingSamples(work, results)
 
-        if self.offloaded:
-            logits, parts = self._fetch(logits), list(send(work.rows.parts, HOST))
-        allowed = logits[:, : self._num_tokens] if logits.shape[1] > self._num_tokens else logits
-        if any(state.params.logits_processors for state, _ in work.draws):
+    def _draw(
+        self,
+        logits: Tensor,
+        work: SamplingWork,
+        uploaded: Mapping[str, Tensor],
+        previous_tokens: Tensor | None,
+    ) -> dict[str, Tensor]:
+        allowed = logits
+        if logits.shape[1] > self._num_tokens:
+            allowed = logits[:, : self._num_tokens]
+        if work.has_processors:
             allowed = run_hooks(allowed, work.draws)
-        rows = self.packer.unpack(work.rows, parts[:-1])
-        fill_unseen(rows.recent, unseen)
-        tokens = chosen = ops.sample(allowed, rows, self._kernels)
-        if work.wanted:
-            if len(work.wanted) < len(work.draws):
-                logits, chosen = (
-                    logits.index_select(0, parts[-1]),
-                    tokens.index_select(0, parts[-1]),
-                )
-            results += ops.logprobs(logits, chosen, max(work.wanted.values()), self._kernels)
-        return Samples(work, tokens, results)
+        rows = self.packer.unpack(work.rows, uploaded)
+        if previous_tokens is not None and rows.most_recent:
+            rows = rows._replace(recent=resolve_pending(rows.recent, previous_tokens))
+        tokens = ops.sample(allowed, rows, self._kernels)
+        results = {"tokens": tokens}
+
+        if work.reported:
+            if len(work.reported) < len(work.draws):
+                logits = logits.index_select(0, uploaded["reported_rows"])
+                tokens = tokens.index_select(0, uploaded["reported_rows"])
+            results["draw_logprobs"], results["draw_best"] = ops.logprobs(
+                logits, tokens, max(work.reported.values()), self._kernels
+            )
+        return results
 
     def _fetch(self, logits: Tensor) -> Tensor:
-        """The copy has ended when this returns, so the next step may reuse the buffer."""
+        """Copies logits to a host buffer, and waits, so that the next step may reuse the buffer."""
         size = logits.numel() * logits.element_size()
         if size > len(self._host_logits):
             capacity = 1 << (size - 1).bit_length()
@@ -100,33 +139,38 @@ class Sampler:
         return self._host_logits[:size].view(logits.dtype).view(logits.shape).copy_(logits)
 
 
-class Samples:
-    """A step's results on their way to the host. `tokens` stays on the sampler's device."""
+class PendingSamples:
+    """A step's results on their way to the host."""
 
-    def __init__(self, work: Work, tokens: Tensor | None, logprobs: list[Tensor]) -> None:
-        self.tokens, self._work = tokens, work
-        self._download = Download(logprobs if tokens is None else [*logprobs, tokens])
+    def __init__(self, work: SamplingWork, results: Mapping[str, Tensor]) -> None:
+        self.tokens = results.get("tokens")  # still on the sampler's device, for the next step
+        self._work = work
+        self._download = Download(results)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether some sequence's next draw needs this step's token on the host."""
+        states = [self._work.draws[row][0] for row in self._work.rows.with_extras]
+        return any(state.reads_tokens for state in states)
 
     def wait(self) -> list[Sample]:
-        """A sample for each draw. Scores go to their states."""
-        work, results = self._work, [tensor.tolist() for tensor in self._download.wait()]
-        tokens = results.pop() if work.draws else []
-        samples = [Sample(token) for token in tokens]
-        if work.scores:
-            for (state, token), values, best in zip(
-                work.scores, results[0], results[1], strict=True
-            ):
-                state.prompt_logprobs.append(
-                    _entry(token, values, best[: state.params.prompt_logprobs])
-                )
-        if work.wanted:
-            for (row, count), values, best in zip(
-                work.wanted.items(), results[-2], results[-1], strict=True
-            ):
-                if tokens[row] != NO_TOKEN:
-                    samples[row] = Sample(tokens[row], _entry(tokens[row], values, best[:count]))
+        """Returns a sample for each draw. The scores go to their sequences' states."""
+        work = self._work
+        results = {name: tensor.tolist() for name, tensor in self._download.wait().items()}
+        for index, (state, token) in enumerate(work.scores):
+            best = results["score_best"][index][: state.params.prompt_logprobs]
+            state.prompt_logprobs.append(_entry(token, results["score_logprobs"][index], best))
+
+        tokens = results.get("tokens", [])
+        samples = list(map(Sample, tokens))
+        for index, (row, count) in enumerate(work.reported.items()):
+            token = tokens[row]
+            if token != NO_TOKEN:
+                best = results["draw_best"][index][:count]
+                samples[row] = Sample(token, _entry(token, results["draw_logprobs"][index], best))
         return samples
 
 
-def _entry(token: int, values: list[float], best: list[int]) -> TokenLogprob:
-    return TokenLogprob(token, values[0], dict(zip(best, values[1:], strict=False)))
+def _entry(token: int, logprobs: list[float], best: list[int]) -> TokenLogprob:
+    """Names a row of `ops.logprobs`, which has the token's own value and then the best tokens'."""
+    return TokenLogprob(token, logprobs[0], dict(zip(best, logprobs[1:], strict=False)))

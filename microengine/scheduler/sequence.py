@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: one token list and a few lengths."""
+"""A request as the scheduler sees it: one list of tokens, and a few counts."""
 
 import bisect
 from collections.abc import Iterable
@@ -8,48 +8,62 @@ import numpy
 
 
 class Media(NamedTuple):
-    """What a prompt's images, audio and video came to."""
+    """The embeddings of a prompt's images, audio and video."""
 
-    rows: list[int]  # the positions that they fill, ascending
+    rows: list[int]  # the positions of the prompt that they fill, ascending
     embeds: numpy.ndarray  # float32 [rows, width]
-    digests: list[bytes]  # for each row
+    digests: list[bytes]  # one for each row, for the prefix cache
     positions: numpy.ndarray | None  # float32 [3, prompt length], for M-RoPE
 
     def within(self, start: int, end: int) -> slice:
+        """Returns the part of `rows` that lies at positions `[start, end)`."""
         return slice(bisect.bisect_left(self.rows, start), bisect.bisect_left(self.rows, end))
 
 
+class SortKey(NamedTuple):
+    """A sequence's place in the order of service. The lowest goes first."""
+
+    priority: int
+    arrival: int
+
+
 class Sequence:
+    """A prompt and its reply so far, with how much of them the KV cache holds."""
+
     def __init__(
         self,
         prompt_token_ids: Iterable[int],
         max_length: int,
         priority: int = 0,
         cache_salt: str | None = None,
+        media: Media | None = None,
     ) -> None:
         self.token_ids = list(prompt_token_ids)  # only ever appended to
         self.prompt_length = len(self.token_ids)
-        self.max_length, self.cache_salt = max_length, cache_salt
-        self.rank = (priority, 0)  # and its place among arrivals; the lowest goes first
-        self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
-        self.num_unseen = 0  # tokens that a planned step samples, and that are not committed yet
-        self.unseen_row = 0  # the row of that step that draws the latest
-        self.num_unscored = (
-            0  # the last tokens of the prompt, whose logprobs are wanted and not planned yet
-        )
-        self.num_cached = 0  # prompt tokens that the prefix cache supplied
-        self.num_admissions = 0  # each brings new blocks
-        self.media: Media | None = None
-        self.seat = 0  # its own among the running, for state that is not paged
-        self.blocks: list[int] = []
-        self.block_keys: list[bytes] = []
-        self.num_published = 0  # blocks
+        self.max_length = max_length
+        self.cache_salt = cache_salt
+        self.media = media
+        self.sort_key = SortKey(priority, arrival=0)
         self.finished = False
+
+        self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
+        self.num_pending = 0  # tokens that a planned step samples, and that are not committed yet
+        self.pending_row = 0  # the row of that step that draws the latest pending token
+        self.num_unscored = 0  # the prompt's last tokens, whose logprobs are wanted but not planned
+        self.num_cached = 0  # prompt tokens that the prefix cache supplied
+
+        self.num_admissions = 0  # how often it has started to run; preemption makes it start again
+        self.state_slot = 0  # its index into the recurrent-state buffers while it runs
+        self.blocks: list[int] = []  # each admission brings a new list, which then only grows
+        self.block_keys: list[bytes] = []  # the prefix cache's key for each full block
+        self.num_published = 0  # blocks that have been offered to the prefix cache
 
     @property
     def length(self) -> int:
-        return len(self.token_ids) + self.num_unseen
+        """The number of tokens, pending ones included."""
+        return len(self.token_ids) + self.num_pending
 
     @property
     def num_left(self) -> int:
+        """The number of tokens that no step has been planned for."""
         return self.length - self.num_computed

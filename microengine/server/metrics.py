@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from ..engine.request import Request
 from ..engine.serving import ServingEngine
+from ..engine.thread import Observer
 from ..outputs import CompletionOutput
-from .core.generation import Observer
 
 _BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
 _LABELS = ["model_name"]

@@ -1,142 +1,169 @@
-"""Drafts with a smaller model, which draws with the request's own options and noise."""
+"""Drafts with a smaller model or an MTP head, which draws with the request's options and noise."""
 
 import bisect
 from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
 
 from microengine_kernels.rows import NO_TOKEN
 
-from ..engine.request import Request, logit_rows
-from ..sampling.sampler import Sample, Sampler
+from ..models.checkpoint import Checkpoint
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Span
 from ..scheduler.scheduler import MIN_PACED_CHUNK, Scheduler
-from ..worker.runner import Runner
-from .drafter import Acceptance
+from ..worker.sequence import SampledSequence
+from ..worker.worker import Worker
+from .drafter import Acceptance, Wanted
 
-_PAYBACK_STEPS = 64  # over which reading a request's text must pay for itself
+_PAYBACK_STEPS = 64  # over which reading a sequence's text must pay for itself
+_READING_SHARE = 1 / 3  # of `max_step_ms`
 
 
 class _Progress:
+    """How far the draft model has followed one sequence."""
+
     def __init__(self, record: Acceptance, readable: bool) -> None:
-        self.record, self.readable = record, readable
-        self.num_computed = self.admission = 0
-        self.drafts: list[int] = []  # the latest, which start at position `drafted_at`
-        self.drafted_at = 0
+        self.record = record
+        self.readable = readable
+        self.num_computed = 0  # tokens in the draft model's own cache
+        self.admission = 0  # the sequence's `num_admissions` when those were computed
+        self.drafts: list[int] = []  # the latest
+        self.drafted_at = 0  # the position of the first of them
 
 
 class DraftModel:
-    """It has a KV cache of its own, paged by the target's block tables."""
+    """A `Drafter` with a KV cache of its own, which the target's block tables also page."""
 
     def __init__(
         self,
-        runner: Runner,
-        sampler: Sampler,
-        scheduler: Scheduler[Request, Sample],
+        worker: Worker,
+        checkpoint: Checkpoint,
+        scheduler: Scheduler[Any, Any],
         clock: Callable[[], float],
-        share: float,
+        time_share: float,
     ) -> None:
-        """`share` is a first guess at its time for a step, as a share of the target's."""
-        self._runner, self._sampler, self._scheduler, self._clock, self._share = (
-            runner,
-            sampler,
-            scheduler,
-            clock,
-            share,
-        )
+        """`time_share` is a first guess at its time for a step, as a share of the target's."""
+        self._worker = worker
+        self._checkpoint = checkpoint
+        self._scheduler = scheduler
+        self._clock = clock
+        self._time_share = time_share
+        self._input_shift = worker.model.input_format.input_shift
         self._overall = Acceptance(0.7, memory=200)
-        self._progress: dict[Request, _Progress] = {}
+        self._progress: dict[SampledSequence, _Progress] = {}
 
-    def chances(self, request: Request, limit: int) -> list[float]:
-        if request not in self._progress:
+    def chances(self, sequence: SampledSequence, limit: int) -> list[float]:
+        progress = self._catch_up(sequence)
+        length = len(sequence.token_ids)
+        if not progress.readable or length <= self._input_shift:
+            return []
+        limit = min(limit, self._checkpoint.max_positions - length + 1)
+        rate = progress.record.rate
+        return [rate**depth for depth in range(1, limit + 1)]
+
+    def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
+        length = len(sequence.token_ids)
+        seconds = self._decode_seconds(others + 1, length) - self._decode_seconds(others, length)
+        start = self._progress[sequence].num_computed
+        if depth == 0 and start < length - 1:  # it must read the text first
+            reading = self._scheduler.cost.seconds(Shape().with_chunk(start, length - start))
+            payback_steps = min(_PAYBACK_STEPS, (sequence.max_length - length) / 2)
+            seconds += (reading - self._decode_seconds(1, length)) / payback_steps
+        return self._time_share * seconds
+
+    def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
+        """Returns the drafts. A sequence whose text the model has not yet read gets none."""
+        spans = [each.span for each in wanted]
+        counts = {each.span.sequence: each.num_drafts for each in wanted}
+        plan = self._reading_plan(spans)
+        while plan:
+            plan = [span for span in self._run(plan) if len(span.drafts) < counts[span.sequence]]
+        return [self._progress[span.sequence].drafts for span in spans]
+
+    def release(self, sequence: SampledSequence) -> None:
+        self._progress.pop(sequence, None)
+
+    def _catch_up(self, sequence: SampledSequence) -> _Progress:
+        """Scores the latest drafts, and drops what is no longer right from the model's cache."""
+        if sequence not in self._progress:
             # A prompt may use the target's padding ids, and its media suit only the target.
-            readable = max(request.token_ids) < self._runner.vocab_size and not request.media
-            self._progress[request] = _Progress(Acceptance(self._overall, memory=24), readable)
-        progress = self._progress[request]
+            readable = max(sequence.token_ids) < self._checkpoint.vocab_size and not sequence.media
+            self._progress[sequence] = _Progress(Acceptance(self._overall, memory=24), readable)
+        progress = self._progress[sequence]
+        tokens = sequence.token_ids
+
         if not progress.drafts:
             progress.record.fade(0.9)
             self._overall.fade(0.99)
         for position, draft in enumerate(progress.drafts, progress.drafted_at):
-            hit = position < len(request.token_ids) and request.token_ids[position] == draft
+            hit = position < len(tokens) and tokens[position] == draft
             progress.record.record(hit)
-            if (
-                not hit or self._runner.model.reads_ahead
-            ):  # an MTP head rereads with the true hidden states
+            # An MTP head reads even a right draft again, with the target's true hidden state.
+            if not hit or self._input_shift:
                 progress.num_computed = min(progress.num_computed, position)
             if not hit:
                 break
         progress.drafts = []
-        if progress.admission != request.num_admissions:  # its blocks are new
-            progress.admission, progress.num_computed = (
-                request.num_admissions,
-                int(self._runner.model.reads_ahead),
-            )
-        progress.num_computed = min(
-            progress.num_computed, max(len(request.token_ids) - 1, self._runner.model.reads_ahead)
-        )
-        able = progress.readable and len(request.token_ids) > self._runner.model.reads_ahead
-        limit = min(limit, self._runner.context - len(request.token_ids) + 1) if able else 0
-        rate = progress.record.rate
-        return [rate**depth for depth in range(1, limit + 1)]
 
-    def seconds(self, request: Request, depth: int, others: int) -> float:
-        cost, length = self._scheduler.cost, len(request.token_ids)
+        if progress.admission != sequence.num_admissions:  # its blocks are new
+            progress.admission = sequence.num_admissions
+            progress.num_computed = self._input_shift
+        last_token = max(len(tokens) - 1, self._input_shift)
+        progress.num_computed = min(progress.num_computed, last_token)
+        return progress
 
-        def decoding(rows: int) -> float:
-            return cost.seconds(Shape(rows, rows, rows * length, rows * length)) if rows else 0.0
+    def _decode_seconds(self, rows: int, length: int) -> float:
+        """Returns the target's time to decode this many sequences of this length."""
+        if rows == 0:
+            return 0.0
+        keys = rows * length
+        return self._scheduler.cost.seconds(Shape(tokens=rows, outputs=rows, keys=keys, pairs=keys))
 
-        seconds = decoding(others + 1) - decoding(others)
-        if depth == 0 and (start := self._progress[request].num_computed) < length - 1:
-            reading = cost.seconds(Shape().with_chunk(start, length - start)) - decoding(1)
-            seconds += reading / min(_PAYBACK_STEPS, (request.max_length - length) / 2)
-        return self._share * seconds
-
-    def draft(self, orders: Sequence[tuple[Span[Request], int]]) -> list[list[int]]:
-        """A request whose text the model has not finished reading gets no drafts yet."""
-        plan, budget = [], self._reading_budget(len(orders), max(span.length for span, _ in orders))
-        for span, _ in sorted(
-            orders, key=lambda order: -self._progress[order[0].sequence].num_computed
-        ):
+    def _reading_plan(self, spans: list[Span[SampledSequence]]) -> list[Span[SampledSequence]]:
+        """Plans the first step, in which the model reads what it has not seen of each text."""
+        budget = self._reading_budget(len(spans), max(span.length for span in spans))
+        plan = []
+        for span in sorted(spans, key=lambda span: -self._progress[span.sequence].num_computed):
             progress = self._progress[span.sequence]
-            progress.drafted_at, start = span.length, progress.num_computed
-            plan.append(
-                Span(span.sequence, start, min(span.length, start + 1 + budget), span.length)
-            )
-            budget -= plan[-1].end - start - 1
-        counts = {span.sequence: count for span, count in orders}
-        while plan:
-            plan = [span for span in self._run(plan) if len(span.drafts) < counts[span.sequence]]
-        return [self._progress[span.sequence].drafts for span, _ in orders]
-
-    def release(self, request: Request) -> None:
-        self._progress.pop(request, None)
+            progress.drafted_at = span.length
+            start = progress.num_computed
+            end = min(span.length, start + 1 + budget)
+            plan.append(Span(span.sequence, start, end, span.length))
+            budget -= end - start - 1
+        return plan
 
     def _reading_budget(self, rows: int, length: int) -> int:
-        """Tokens beyond one for each row. Reading may take a third of `max_step_ms`."""
-        cost, counts = self._scheduler.cost, range(1, self._scheduler.budget - rows + 1)
-        limit = self._scheduler.step_seconds / 3 / self._share
+        """Returns how many tokens the first step may read, beyond one for each row."""
+        cost = self._scheduler.cost
+        counts = range(1, self._scheduler.budget - rows + 1)
+        limit = _READING_SHARE * self._scheduler.step_seconds / self._time_share
         fitting = bisect.bisect(
             counts, limit, key=lambda count: cost.seconds(Shape().with_chunk(length, count))
         )
         return min(len(counts), max(fitting, MIN_PACED_CHUNK))
 
-    def _run(self, plan: list[Span[Request]]) -> list[Span[Request]]:
-        """One step of the draft model. Returns the spans that would draft one token further."""
+    def _run(self, plan: list[Span[SampledSequence]]) -> list[Span[SampledSequence]]:
+        """Runs one step of the draft model, and returns the spans that would draft one further."""
         started = self._clock()
-        work = self._sampler.prepare(*logit_rows(plan))._replace(wanted={})
-        batch = self._runner.build_batch(plan, work.uploads)
-        samples = self._sampler(self._runner.forward(batch), work, batch.extras).wait()
-        spans = [span._replace(drafts=()) for span in plan]
-        if samples and (predicted := self._scheduler.cost.seconds(Shape.of(spans))):
-            self._share *= (
-                min(max((self._clock() - started) / predicted / self._share, 0.5), 2) ** 0.1
-            )
+        samples = self._worker.launch(plan, with_logprobs=False).samples.wait()
+        if samples:
+            self._learn_time_share(plan, self._clock() - started)
         for span in plan:
             self._progress[span.sequence].num_computed = span.end
+
         further = []
-        for span, (token, _) in zip((span for span in plan if span.samples), samples, strict=True):
-            if token != NO_TOKEN:
-                self._progress[span.sequence].drafts.append(token)
-                further.append(
-                    span._replace(start=span.end, end=span.end + 1, drafts=(*span.drafts, token))
-                )
+        sampled = [span for span in plan if span.samples]
+        for span, sample in zip(sampled, samples, strict=True):
+            if sample.token != NO_TOKEN:
+                self._progress[span.sequence].drafts.append(sample.token)
+                drafts = (*span.drafts, sample.token)
+                further.append(replace(span, start=span.end, end=span.end + 1, drafts=drafts))
         return further
+
+    def _learn_time_share(self, plan: list[Span[SampledSequence]], seconds: float) -> None:
+        # Each span has one row of logits, whatever drafts came before it.
+        shape = Shape.of([replace(span, drafts=()) for span in plan])
+        expected = self._time_share * self._scheduler.cost.seconds(shape)
+        if expected:
+            self._time_share *= min(max(seconds / expected, 0.5), 2) ** 0.1

@@ -1,42 +1,62 @@
-"""What the speculator asks of a source of drafts."""
+"""What the speculator asks of a source of drafts, and how a drafter keeps its score."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from ..engine.request import Request
 from ..scheduler.plan import Span
+from ..worker.sequence import SampledSequence
+
+_PRIOR_TRIALS = 4  # how many trials the prior counts for
+
+
+class Wanted(NamedTuple):
+    """A decoding span and the most drafts that it should get. Its sequence has blocks for them."""
+
+    span: Span[SampledSequence]
+    num_drafts: int
 
 
 class Drafter(Protocol):
-    def chances(self, request: Request, limit: int) -> Iterable[float]:
-        """For each of up to `limit` drafts that it could make, the chance that it and those before it are accepted."""
+    """Guesses the tokens that follow a sequence."""
 
-    def seconds(self, request: Request, depth: int, others: int) -> float:
-        """The time to make the request's draft number `depth`, when `others` already draft that far."""
+    def chances(self, sequence: SampledSequence, limit: int) -> Iterable[float]:
+        """Returns, for up to `limit` drafts, the chance that each and those before it stand."""
 
-    def draft(self, orders: Sequence[tuple[Span[Request], int]]) -> list[list[int]]:
-        """Up to that many drafts for each span, whose sequence has blocks for them."""
+    def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
+        """Returns the time to make draft number `depth`, when `others` already draft that far."""
 
-    def release(self, request: Request) -> None: ...
+    def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
+        """Returns the drafts for each span."""
+
+    def release(self, sequence: SampledSequence) -> None:
+        """Forgets a sequence that has ended."""
 
 
 class Acceptance:
-    """How often recent drafts were right. With little evidence it stays near its prior, a number or a wider record."""
+    """Tracks how often recent drafts were right.
+
+    With little evidence the rate stays near its prior, which is a number or a wider record.
+    """
 
     def __init__(self, prior: "float | Acceptance", memory: int) -> None:
-        self._prior, self._kept = prior, 1 - 1 / memory
-        self._hits = self._trials = 0.0
+        """`memory` is about how many trials it remembers."""
+        self._prior = prior
+        self._kept = 1 - 1 / memory
+        self._hits = 0.0
+        self._trials = 0.0
 
     @property
     def rate(self) -> float:
         prior = self._prior.rate if isinstance(self._prior, Acceptance) else self._prior
-        return (self._hits + 4 * prior) / (self._trials + 4)
+        return (self._hits + _PRIOR_TRIALS * prior) / (self._trials + _PRIOR_TRIALS)
 
     def record(self, hit: bool) -> None:
-        self._hits, self._trials = self._hits * self._kept + hit, self._trials * self._kept + 1
+        self._hits = self._hits * self._kept + hit
+        self._trials = self._trials * self._kept + 1
         if isinstance(self._prior, Acceptance):
             self._prior.record(hit)
 
     def fade(self, kept: float) -> None:
-        """Without this, a drafter that stopped for a bad record could never earn a better one."""
-        self._hits, self._trials = self._hits * kept, self._trials * kept
+        """Forgets a little, so that a drafter that stopped for a bad record can try again."""
+        self._hits *= kept
+        self._trials *= kept

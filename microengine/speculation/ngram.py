@@ -2,9 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..engine.request import Request
-from ..scheduler.plan import Span
-from .drafter import Acceptance
+from ..worker.sequence import SampledSequence
+from .drafter import Acceptance, Wanted
 
 _GRAM_SIZES = (4, 2, 1)
 _LONG_MATCH = 16
@@ -12,74 +11,82 @@ _PRIORS = (0.15, 0.3, 0.5, 0.7, 0.9)  # for matches of 1, 2, 4, 8 and 16 tokens 
 
 
 class _Matcher:
-    """Follows one sequence. It scores its guess at every token, drafted or not, so its record costs nothing."""
+    """Follows one sequence. It scores its guess at every token, drafted or not, at no cost."""
 
     def __init__(self, tokens: list[int], priors: list[Acceptance]) -> None:
-        self.records = [Acceptance(prior, memory=24) for prior in priors]
-        self.source = self.length = (
-            0  # where the guess comes from, and how many tokens before it match
-        )
-        self._tokens, self._end = tokens, len(tokens) - 1
-        self._follower: dict[
-            tuple[int, ...], int
-        ] = {}  # the position after each n-gram's latest occurrence
+        self.source = 0  # the position that the next guess is copied from
+        self.length = 0  # how many tokens before it match the ending; 0 means no guess
+        self._records = [Acceptance(prior, memory=24) for prior in priors]
+        self._tokens = tokens  # the sequence's own list, which grows
+        self._num_seen = len(tokens) - 1
+        # The position that follows each n-gram's latest occurrence.
+        self._follower: dict[tuple[int, ...], int] = {}
         for size in _GRAM_SIZES:
             grams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
             self._follower.update(zip(grams, range(size, len(tokens)), strict=False))
 
+    def record_for(self, match_length: int) -> Acceptance:
+        return self._records[min(match_length, _LONG_MATCH).bit_length() - 1]
+
     def catch_up(self) -> None:
-        tokens = self._tokens
-        for end in range(self._end + 1, len(tokens) + 1):
+        """Takes in the tokens that the sequence has gained."""
+        for end in range(self._num_seen + 1, len(self._tokens) + 1):
             if self.length:
-                hit = tokens[self.source] == tokens[end - 1]
-                self.records[self.length.bit_length() - 1].record(hit)
-                self.source, self.length = (
-                    self.source + 1,
-                    min(self.length + 1, _LONG_MATCH) if hit else 0,
-                )
+                self._score_guess(self._tokens[end - 1])
             for size in _GRAM_SIZES:
                 if size <= end:
-                    gram = tuple(tokens[end - size : end])
+                    gram = tuple(self._tokens[end - size : end])
                     if size > self.length and gram in self._follower:
                         self._jump(self._follower[gram], end)
                     self._follower[gram] = end
-        self._end = len(tokens)
+        self._num_seen = len(self._tokens)
+
+    def _score_guess(self, token: int) -> None:
+        hit = self._tokens[self.source] == token
+        self.record_for(self.length).record(hit)
+        self.source += 1
+        self.length = min(self.length + 1, _LONG_MATCH) if hit else 0
 
     def _jump(self, source: int, end: int) -> None:
-        tokens, length = self._tokens, 1
-        while (
-            length < min(source, _LONG_MATCH)
-            and tokens[source - length - 1] == tokens[end - length - 1]
-        ):
+        """Takes its guesses from `source`, and measures how far back that matches."""
+        tokens = self._tokens
+        longest = min(source, _LONG_MATCH)
+        length = 1
+        while length < longest and tokens[source - length - 1] == tokens[end - length - 1]:
             length += 1
-        self.source, self.length = source, length
+        self.source = source
+        self.length = length
 
 
 class NgramDrafter:
+    """A `Drafter` that needs no model, and so no time."""
+
     def __init__(self) -> None:
         self._priors = [Acceptance(prior, memory=200) for prior in _PRIORS]
-        self._matchers: dict[Request, _Matcher] = {}
+        self._matchers: dict[SampledSequence, _Matcher] = {}
 
-    def chances(self, request: Request, limit: int) -> Iterator[float]:
-        if request not in self._matchers:
-            self._matchers[request] = _Matcher(request.token_ids, self._priors)
-        matcher = self._matchers[request]
+    def chances(self, sequence: SampledSequence, limit: int) -> Iterator[float]:
+        if sequence not in self._matchers:
+            self._matchers[sequence] = _Matcher(sequence.token_ids, self._priors)
+        matcher = self._matchers[sequence]
         matcher.catch_up()
+        if matcher.length == 0:
+            return
         chance = 1.0
-        for length in range(matcher.length, matcher.length + limit) if matcher.length else ():
-            chance *= matcher.records[min(length, _LONG_MATCH).bit_length() - 1].rate
+        for depth in range(limit):
+            chance *= matcher.record_for(matcher.length + depth).rate
             yield chance
 
-    def seconds(self, request: Request, depth: int, others: int) -> float:
+    def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
         return 0.0
 
-    def draft(self, orders: Sequence[tuple[Span[Request], int]]) -> list[list[int]]:
+    def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
         drafts = []
-        for span, count in orders:
+        for span, count in wanted:
             source = self._matchers[span.sequence].source
             copied = span.sequence.token_ids[source : source + count]
             drafts.append((copied * count)[:count])  # a match that runs into the end is a loop
         return drafts
 
-    def release(self, request: Request) -> None:
-        self._matchers.pop(request, None)
+    def release(self, sequence: SampledSequence) -> None:
+        self._matchers.pop(sequence, None)

@@ -1,98 +1,143 @@
-"""Decides, for each request and step, how many tokens to draft."""
+"""Decides, for each sequence and step, how many tokens to draft."""
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from ..engine.request import Request
-from ..sampling.sampler import Sample
+from ..config import EngineConfig
 from ..scheduler.cost import Shape
-from ..scheduler.plan import Span
+from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import MAX_EXTRA_ROWS, Scheduler
-from .drafter import Drafter
+from ..worker.sequence import SampledSequence
+from ..worker.startup import Started
+from .draft_model import DraftModel
+from .drafter import Drafter, Wanted
+from .ngram import NgramDrafter
 
 MAX_DRAFTS = 16
+_LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _REST_STEPS = 8
 
 
-class Speculator:
-    def __init__(
-        self, drafter: Drafter, scheduler: Scheduler[Request, Sample], fixed_count: int | None
-    ) -> None:
-        self.drafter, self._scheduler, self._fixed_count = drafter, scheduler, fixed_count
-        self._resting = 0
+class _Offer(NamedTuple):
+    """One draft that the drafter could make."""
 
-    def extend(self, plan: list[Span[Request]]) -> None:
+    chance: float  # that it is accepted
+    depth: int  # how many drafts of its sequence come before it
+    span_index: int
+
+
+class Speculator:
+    """Takes the likeliest drafts, as many as raise the expected tokens a second."""
+
+    def __init__(
+        self, drafter: Drafter, scheduler: Scheduler[Any, Any], fixed_count: int | None
+    ) -> None:
+        """With `fixed_count`, every sequence gets that many drafts whether they pay or not."""
+        self.drafter = drafter
+        self._scheduler = scheduler
+        self._fixed_count = fixed_count
+        self._steps_to_rest = 0
+
+    def extend(self, plan: list[Span[Any]]) -> None:
         """Adds drafts to the plan's decoding spans, from the token budget that is left."""
         if self._fixed_count is None and not all(span.decoding for span in plan):
             return  # a step with a prompt in it has no idle arithmetic for drafts to use
-        if self._resting:
-            self._resting -= 1
+        if self._steps_to_rest:
+            self._steps_to_rest -= 1
             return
+
         shape = Shape.of(plan)
-        least = 0 if self._fixed_count else self._least_chance(shape)
-        offers = []  # (chance, depth, the span's index)
-        for index, span in enumerate(plan):
-            if span.decoding and not span.sequence.sampling.params.logits_processors:
-                limit = min(
-                    self._fixed_count or MAX_DRAFTS, span.sequence.max_length - span.length - 1
-                )
-                for depth, chance in enumerate(self.drafter.chances(span.sequence, limit)):
-                    if chance < least:
-                        break
-                    offers.append((chance, depth, index))
-        if not offers:
-            return
-        offers.sort(key=lambda offer: -offer[0])  # stable, so a request's drafts stay in order
-        extra_rows = MAX_EXTRA_ROWS - sum(len(span.scored) for span in plan)
-        del offers[min(self._scheduler.budget - shape.tokens, extra_rows) :]
-        if self._fixed_count is None:
+        offers = self._offers(plan, shape)
+        spare_tokens = self._scheduler.budget - shape.tokens
+        spare_rows = MAX_EXTRA_ROWS - sum(len(span.scored) for span in plan)
+        del offers[min(spare_tokens, spare_rows) :]
+        if offers and self._fixed_count is None:
             del offers[self._best_number(plan, shape, offers) :]
 
-        wanted = Counter(index for _, _, index in offers)
-        counts = {
-            index: n
-            for index in wanted
-            if (n := self._scheduler.reserve_drafts(plan[index], wanted[index]))
-        }
-        if counts:
-            orders = [(plan[index], count) for index, count in counts.items()]
-            for index, drafts in zip(counts, self.drafter.draft(orders), strict=True):
-                plan[index] = plan[index]._replace(
-                    end=plan[index].end + len(drafts), drafts=tuple(drafts)
-                )
+        wanted: dict[int, Wanted] = {}
+        for index, count in Counter(offer.span_index for offer in offers).items():
+            count = self._scheduler.reserve_drafts(plan[index], count)
+            if count:
+                wanted[index] = Wanted(plan[index], count)
+        if wanted:
+            for index, drafts in zip(wanted, self.drafter.draft([*wanted.values()]), strict=True):
+                plan[index] = plan[index].with_drafts(drafts)
+
+    def _offers(self, plan: Plan[SampledSequence], shape: Shape) -> list[_Offer]:
+        """Returns the drafts that could pay, likeliest first."""
+        least_chance = self._least_chance(shape)
+        offers = []
+        for index, span in enumerate(plan):
+            sequence = span.sequence
+            if not span.decoding or sequence.sampling.params.logits_processors:
+                continue
+            limit = min(self._fixed_count or MAX_DRAFTS, sequence.max_length - span.length - 1)
+            for depth, chance in enumerate(self.drafter.chances(sequence, limit)):
+                if chance < least_chance:
+                    break
+                offers.append(_Offer(chance, depth, index))
+        # The sort is stable, so a sequence's drafts stay in order.
+        return sorted(offers, key=lambda offer: -offer.chance)
 
     def _least_chance(self, shape: Shape) -> float:
-        """Below this, a draft cannot pay for its row even if it comes free."""
-        cost, wider = (
-            self._scheduler.cost,
-            Shape(shape.tokens + 1, shape.outputs + 1, shape.keys, shape.pairs),
-        )
-        plain = cost.seconds(shape)
-        return max(0.05, shape.tokens * (cost.seconds(wider) / plain - 1)) if plain else math.inf
+        """Returns the chance below which a draft cannot pay for its row, even if it comes free."""
+        if self._fixed_count:
+            return 0
+        plain = self._scheduler.cost.seconds(shape)
+        if plain == 0:  # no step has been timed yet
+            return math.inf
+        wider = self._scheduler.cost.seconds(shape.with_drafts(1, pairs=0))
+        return max(_LEAST_CHANCE, shape.tokens * (wider / plain - 1))
 
-    def _best_number(
-        self, plan: list[Span[Request]], shape: Shape, offers: list[tuple[float, int, int]]
-    ) -> int:
-        """How many of the likeliest offers give the most expected tokens a second."""
+    def _best_number(self, plan: Plan[SampledSequence], shape: Shape, offers: list[_Offer]) -> int:
+        """Returns how many of the likeliest offers give the most expected tokens a second."""
         cost = self._scheduler.cost
-        best, best_rate = 0, _LEAST_GAIN * len(plan) / cost.seconds(shape)
-        expected, drafting, pairs = float(len(plan)), 0.0, shape.pairs
-        at_depth = [0] * MAX_DRAFTS
-        for number, (chance, depth, index) in enumerate(offers, 1):
-            expected += chance
-            pairs += plan[index].length
-            drafting += self.drafter.seconds(plan[index].sequence, depth, at_depth[depth])
-            at_depth[depth] += 1
-            seconds = drafting + cost.seconds(
-                Shape(shape.tokens + number, shape.outputs + number, shape.keys, pairs)
-            )
-            if seconds > self._scheduler.step_seconds or number > best + len(plan) + 1:
+        best_number = 0
+        best_rate = _LEAST_GAIN * len(plan) / cost.seconds(shape)
+        expected_tokens = float(len(plan))
+        drafting_seconds = 0.0
+        pairs = 0
+        num_at_depth = [0] * MAX_DRAFTS
+        for number, offer in enumerate(offers, 1):
+            span = plan[offer.span_index]
+            expected_tokens += offer.chance
+            pairs += span.length
+            others = num_at_depth[offer.depth]
+            drafting_seconds += self.drafter.seconds(span.sequence, offer.depth, others)
+            num_at_depth[offer.depth] += 1
+
+            seconds = drafting_seconds + cost.seconds(shape.with_drafts(number, pairs))
+            far_past_the_best = number > best_number + len(plan) + 1
+            if seconds > self._scheduler.step_seconds or far_past_the_best:
                 break
-            if expected / seconds > best_rate:
-                best, best_rate = number, expected / seconds
-        if (
-            drafting and not best
-        ):  # a model that does not pay now will not a step later, and weighing it takes time
-            self._resting = _REST_STEPS
-        return best
+            if expected_tokens / seconds > best_rate:
+                best_number = number
+                best_rate = expected_tokens / seconds
+
+        # A model that does not pay now will not a step later, and weighing it takes time.
+        if drafting_seconds and best_number == 0:
+            self._steps_to_rest = _REST_STEPS
+        return best_number
+
+
+def make_speculator(
+    config: EngineConfig,
+    started: Started,
+    scheduler: Scheduler[Any, Any],
+    clock: Callable[[], float],
+) -> Speculator | None:
+    """Returns the speculator that start-up chose, or None if speculation is off."""
+    drafter: Drafter
+    if started.draft_worker is not None:
+        time_share = started.draft_worker.model.weight_bytes / started.worker.model.weight_bytes
+        drafter = DraftModel(
+            started.draft_worker, started.draft_checkpoint, scheduler, clock, time_share
+        )
+    elif started.limits.speculation == "ngram":
+        drafter = NgramDrafter()
+    else:
+        return None
+    return Speculator(drafter, scheduler, config.num_speculative_tokens)

@@ -1,71 +1,63 @@
-"""One rank's part of a model. This base class is the whole model, on a rank that is alone."""
+"""Says which part of each weight belongs to one rank of a split model."""
 
-import contextlib
-from collections.abc import Iterator
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..errors import one_line
+_ROW_ALIGNMENT = 16  # cuBLAS is slow on other sizes
 
 
-class Shard:
-    rank, size = 0, 1
-    local_size = 1  # the ranks on this machine
+class Channels(NamedTuple):
+    """One side of a matrix, as groups of channels that must stay on one rank, such as heads."""
 
-    def part(self, count: int, width: int = 1) -> slice:
-        """Its channels, of `count` groups of `width`. If the groups are fewer than the ranks, neighbours share one."""
-        first = count * self.rank // self.size
-        return slice(first * width, max(count * (self.rank + 1) // self.size, first + 1) * width)
-
-    def vocabulary(self, table: Tensor) -> Tensor:
-        """Its rows of an embedding or output layer, then rows of zeros that stand for the other ranks' tokens."""
-        if self.size == 1:
-            return table
-        each = self._tokens_each(len(table))
-        own = table[self.rank * each :][:each]
-        return functional.pad(
-            own, (0, 0, 0, (each // 16 + 1) * 16 - len(own))
-        )  # cuBLAS wants aligned sizes
-
-    def own_ids(self, ids: Tensor, vocab_size: int) -> Tensor:
-        """Token ids as rows of `vocabulary`."""
-        each = self._tokens_each(vocab_size)
-        return torch.where(ids // each == self.rank, ids % each, each)
-
-    def join_logits(self, logits: Tensor, vocab_size: int) -> Tensor:
-        if self.size == 1:
-            return logits
-        return torch.cat(self.gather(logits[:, : self._tokens_each(vocab_size)]), dim=1)[
-            :, :vocab_size
-        ]
-
-    def _tokens_each(self, vocab_size: int) -> int:
-        return -(-vocab_size // self.size)
-
-    def gather(self, x: Tensor) -> list[Tensor]:
-        return [x]
-
-    def total(self, x: Tensor) -> Tensor:
-        return x
-
-    def least(self, number: int) -> int:
-        return number
-
-    @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
-        """The ranks of a machine run the block one after another."""
-        yield
+    num_groups: int
+    group_size: int = 1
 
     @property
-    def failure(self) -> str | None:
-        """Why the ranks can take no more steps."""
-        return None
+    def total(self) -> int:
+        return self.num_groups * self.group_size
 
-    def step_failed(self, error: BaseException) -> str:
-        """Returns what to tell the step's requests."""
-        return f"{type(error).__name__}: {one_line(error)}"
 
-    def close(self) -> None:
-        pass
+class Shard(NamedTuple):
+    """One rank's share of a model. The default is the whole model."""
+
+    rank: int = 0
+    size: int = 1  # the number of ranks
+
+    def groups(self, channels: Channels) -> range:
+        """Returns this rank's groups. If they are fewer than the ranks, neighbours share one."""
+        first = channels.num_groups * self.rank // self.size
+        end = channels.num_groups * (self.rank + 1) // self.size
+        return range(first, max(end, first + 1))
+
+    def part(self, channels: Channels) -> slice:
+        """Returns this rank's channels."""
+        groups = self.groups(channels)
+        return slice(groups.start * channels.group_size, groups.stop * channels.group_size)
+
+    def tokens_per_rank(self, vocab_size: int) -> int:
+        return math.ceil(vocab_size / self.size)
+
+    def tokens(self, vocab_size: int) -> slice:
+        """Returns the ids whose rows of the embedding and output layer this rank holds."""
+        count = self.tokens_per_rank(vocab_size)
+        return slice(self.rank * count, (self.rank + 1) * count)
+
+    def vocabulary_rows(self, table: Tensor) -> Tensor:
+        """Returns this rank's rows of an embedding or output layer.
+
+        At least one row of zeros follows them, which stands for the other ranks' tokens.
+        """
+        if self.size == 1:
+            return table
+        own = table[self.tokens(len(table))]
+        num_rows = (self.tokens_per_rank(len(table)) // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
+        return functional.pad(own, (0, 0, 0, num_rows - len(own)))
+
+    def local_ids(self, ids: Tensor, vocab_size: int) -> Tensor:
+        """Returns token ids as indices into `vocabulary_rows`."""
+        count = self.tokens_per_rank(vocab_size)
+        return torch.where(ids // count == self.rank, ids % count, count)

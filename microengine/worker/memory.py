@@ -1,5 +1,7 @@
-"""Sizes the KV pool."""
+"""Measures free memory, and decides how much of it the caches may take."""
 
+import logging
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -9,10 +11,15 @@ from ..config import EngineConfig
 from ..errors import InvalidInputError
 from .host import available_memory
 
+_log = logging.getLogger(__name__)
+
 _HOST_SHARE = 0.5  # of free memory; the rest is for activations and for other programs
+_STATE_SHARE = 0.25  # of free memory, for recurrent state
 _DEFAULT_UTILIZATION = 0.9
 _MARGIN = 0.02  # of a device's memory, left for fragmentation
-_ASSUMED_ROOM = 1 << 29  # on a device that cannot report its memory
+# On a device that cannot report its memory.
+_ASSUMED_KV_ROOM = 1 << 29
+_ASSUMED_FREE = 1 << 32
 
 LOWER_THE_LIMITS = (
     "lower max_num_batched_tokens, max_num_seqs or max_model_len, or set enforce_eager"
@@ -20,24 +27,31 @@ LOWER_THE_LIMITS = (
 
 
 class DeviceMemory(NamedTuple):
-    free: int
+    free: int  # what torch's allocator keeps is not free
     total: int
 
 
 def format_bytes(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB"
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:
-    """None for the CPU, and for a device that cannot tell. What torch's allocator keeps is not free."""
+    """Returns a device's memory, or None for the CPU and for a device that cannot tell."""
+    if device.type == "cpu":
+        return None
     try:
-        return (
-            None
-            if device.type == "cpu"
-            else DeviceMemory(*torch.accelerator.get_memory_info(device))
-        )
+        return DeviceMemory(*torch.accelerator.get_memory_info(device))
     except (RuntimeError, ValueError):
         return None
+
+
+def free_bytes(device: torch.device) -> int | None:
+    if device.type == "cpu":
+        return available_memory()
+    memory = device_memory(device)
+    return memory.free if memory else None
 
 
 def release_unused_memory(device: torch.device) -> None:
@@ -45,29 +59,54 @@ def release_unused_memory(device: torch.device) -> None:
         torch.accelerator.empty_cache()
 
 
-def free_bytes(device: torch.device) -> int | None:
-    if device.type == "cpu":
-        return available_memory()
-    return memory.free if (memory := device_memory(device)) else None
+def memory_at_start(config: EngineConfig, device: torch.device) -> DeviceMemory | None:
+    """Returns the device's memory before the engine takes any."""
+    release_unused_memory(device)
+    memory = device_memory(device)
+    if memory is None and config.gpu_memory_utilization:
+        raise InvalidInputError(
+            f"gpu_memory_utilization has no effect on {device}: size the pool with num_kv_blocks",
+            "gpu_memory_utilization",
+        )
+    return memory
 
 
 def peak_of(work: Callable[[], None], device: torch.device) -> int:
-    """The device memory that `work` needs while it runs, or 0 if the device cannot tell."""
+    """Returns the device memory that `work` needs while it runs, or 0 if the device cannot tell."""
     release_unused_memory(device)
     work()
     during = device_memory(device)
     release_unused_memory(device)
     after = device_memory(device)
-    return after.free - during.free if during and after else 0
+    if during is None or after is None:
+        return 0
+    return after.free - during.free
 
 
 def check_weights_fit(size: int, device: torch.device) -> None:
     free = free_bytes(device)
     if free is not None and size > free:
         raise InvalidInputError(
-            f"the model's weights take {format_bytes(size)}, but {device} has {format_bytes(free)} free",
+            f"the model's weights take {format_bytes(size)}, "
+            f"but {device} has {format_bytes(free)} free",
             "model",
         )
+
+
+def count_state_slots(config: EngineConfig, device: torch.device, sequence_bytes: int) -> int:
+    """Returns how many sequences may run at once, if each has this much recurrent state."""
+    if sequence_bytes == 0:
+        return config.max_num_seqs
+    room = _STATE_SHARE * (free_bytes(device) or _ASSUMED_FREE)
+    fitting = max(1, int(room) // sequence_bytes)
+    if fitting >= config.max_num_seqs:
+        return config.max_num_seqs
+    _log.warning(
+        "max_num_seqs is cut to %d, since each needs %s of recurrent state",
+        fitting,
+        format_bytes(sequence_bytes),
+    )
+    return fitting
 
 
 def count_kv_blocks(
@@ -78,39 +117,55 @@ def count_kv_blocks(
     at_start: DeviceMemory | None,
     kept_back: int = 0,
 ) -> int:
-    """Call it once the weights are loaded and, on a device, right after the worst step has run."""
+    """Returns the number of blocks in the KV cache.
+
+    Call it once the weights are loaded and, on a device, right after the largest step has run.
+    """
     free = free_bytes(device)
-    free = None if free is None else free - kept_back
+    if free is not None:
+        free -= kept_back
     if config.num_kv_blocks is not None:
-        if free is not None and config.num_kv_blocks * block_bytes > free:
-            raise InvalidInputError(
-                f"num_kv_blocks={config.num_kv_blocks} takes {format_bytes(config.num_kv_blocks * block_bytes)}, but "
-                f"{device} has {format_bytes(free)} free: at most {free // block_bytes} fit",
-                "num_kv_blocks",
-            )
+        _check_blocks_fit(config.num_kv_blocks, block_bytes, device, free)
         return config.num_kv_blocks
 
-    if at_start is None or free is None:
-        room = _ASSUMED_ROOM if free is None else _HOST_SHARE * free
-        if room < block_bytes:
-            raise InvalidInputError(
-                f"{device} has no memory left for a KV block of {format_bytes(block_bytes)}"
-            )
+    if free is None:
+        room = _ASSUMED_KV_ROOM
+    elif at_start is None:
+        room = int(_HOST_SHARE * free)
     else:
-        utilization, used = (
-            config.gpu_memory_utilization or _DEFAULT_UTILIZATION,
-            at_start.free - free,
+        room = _room_on_device(config, device, block_bytes, at_start, free)
+    if room < block_bytes:
+        size = format_bytes(block_bytes)
+        raise InvalidInputError(f"{device} has no memory left for a KV block of {size}")
+
+    # The scheduler keeps one block spare for each sequence.
+    useful = config.max_num_seqs * (math.ceil(context / config.block_size) + 1)
+    addressable = (2**31 - 1) // config.block_size - 1  # `slot_mapping` is int32
+    return min(room // block_bytes, useful, addressable)
+
+
+def _check_blocks_fit(count: int, block_bytes: int, device: torch.device, free: int | None) -> None:
+    if free is not None and count * block_bytes > free:
+        raise InvalidInputError(
+            f"num_kv_blocks={count} takes {format_bytes(count * block_bytes)}, but {device} has "
+            f"{format_bytes(free)} free: at most {free // block_bytes} fit",
+            "num_kv_blocks",
         )
-        room = min(utilization * at_start.total - used, free - _MARGIN * at_start.total)
-        if room < block_bytes:
-            raise InvalidInputError(
-                f"no memory is left for the KV cache: weights, graphs and the largest step take {format_bytes(used)}, "
-                f"gpu_memory_utilization={utilization} allows {format_bytes(int(utilization * at_start.total))}, and "
-                f"{device} had {format_bytes(at_start.free)} free. Raise it, or {LOWER_THE_LIMITS}",
-                "gpu_memory_utilization",
-            )
-    # One more block for each sequence is what the scheduler keeps spare.
-    useful = config.max_num_seqs * (-(-context // config.block_size) + 1)
-    return min(
-        int(room) // block_bytes, useful, (2**31 - 1) // config.block_size - 1
-    )  # slots are int32
+
+
+def _room_on_device(
+    config: EngineConfig, device: torch.device, block_bytes: int, at_start: DeviceMemory, free: int
+) -> int:
+    utilization = config.gpu_memory_utilization or _DEFAULT_UTILIZATION
+    allowed = int(utilization * at_start.total)
+    used = at_start.free - free
+    room = min(allowed - used, int(free - _MARGIN * at_start.total))
+    if room < block_bytes:
+        raise InvalidInputError(
+            "no memory is left for the KV cache: weights, graphs and the largest step take "
+            f"{format_bytes(used)}, gpu_memory_utilization={utilization} allows "
+            f"{format_bytes(allowed)}, and {device} had {format_bytes(at_start.free)} free. "
+            f"Raise it, or {LOWER_THE_LIMITS}",
+            "gpu_memory_utilization",
+        )
+    return room

@@ -1,6 +1,7 @@
 """Runs each op that an engine would use against its reference on the CPU."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,19 +9,25 @@ from torch import Tensor
 from microengine_kernels import Backend, Norm, select_backend
 from microengine_kernels.interface import Activation, Ops
 from microengine_kernels.reference.backend import ReferenceBackend
-from microengine_kernels.transfer import HOST, send
+from microengine_kernels.transfer import HOST, upload
 
 from ..sampling.masks import Masks
 from ..sampling.params import SamplingParams
-from ..sampling.sampler import Sampler
+from ..sampling.sampler import Sample, Sampler
 from ..sampling.state import SamplingState
 from ..scheduler.plan import Span
 from ..scheduler.sequence import Sequence
 from .batch_builder import build_batch
 from .devices import Placement
 
-_WIDTH, _KV_HEADS, _HEAD_DIM, _BLOCK_SIZE, _LENGTH = 384, 1, 64, 16, 160
-_STEPS = {  # the (start, end, known tokens) of two sequences
+_WIDTH = 384
+_KV_HEADS = 1
+_HEAD_DIM = 64
+_BLOCK_SIZE = 16
+_NUM_BLOCKS = 20
+_LENGTH = 160
+# Four steps in a row, each with the (start, end, length) of two sequences.
+_STEPS = {
     "prefill": [(0, 140, 140), (0, 9, 20)],
     "chunk": [(140, 141, 141), (9, 20, 20)],
     "decode": [(141, 142, 142), (20, 21, 21)],
@@ -28,71 +35,100 @@ _STEPS = {  # the (start, end, known tokens) of two sequences
 }
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-Finding = tuple[str, float, float]  # an op, its error, and the most that it may be
+_SAMPLER_ROWS = 16
+_SAMPLER_VOCABULARY = 5003
+_LOGPROB_TOLERANCE = 1e-4
 
 
-def _op_results(
-    backend: Backend, dtype: torch.dtype, run_in: torch.dtype
-) -> Iterator[tuple[str, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
+class Finding(NamedTuple):
+    """How far an op is from its reference."""
 
-    def random(rows: int, scale: float = _WIDTH**-0.5) -> Tensor:
-        return (torch.randn(rows, _WIDTH, generator=generator) * scale).to(dtype).to(run_in)
-
-    table, square = (
-        backend.pack([random(_LENGTH, 1)]),
-        backend.pack([random(_WIDTH)], random(1)[0].float()),
-    )
-    gated = backend.pack([random(100), random(100)], gated=True)
-    norm = Norm((1 + random(1)[0].float()).to(backend.device), 1e-6)
-    frequencies = (1e4 ** -torch.linspace(0, 1, _HEAD_DIM // 2)).to(backend.device)
-    cache_dtype = run_in if run_in == torch.float32 else backend.half_cache_dtype(run_in)
-    cache = backend.new_cache(20, _BLOCK_SIZE, _KV_HEADS, _HEAD_DIM, cache_dtype)
-    sequences = [Sequence(range(_LENGTH), _LENGTH) for _ in range(2)]
-    sequences[0].blocks, sequences[1].blocks = list(range(19, 0, -2)), list(range(0, 20, 2))
-
-    def run(step: str, forward: Callable[[Ops], Activation]) -> Tensor:
-        plan = [
-            Span(sequence, *span) for sequence, span in zip(sequences, _STEPS[step], strict=True)
-        ]
-        return backend.compile(forward)(build_batch(plan, _BLOCK_SIZE, backend.device)).to(
-            HOST, torch.float32, copy=True
-        )
-
-    def add_and_norm(ops: Ops) -> Activation:
-        return ops.linear(
-            ops.linear(ops.embed(table), square, add_to=ops.embed(table)), square, norm=norm
-        )
-
-    def attention(ops: Ops) -> Activation:
-        return ops.attention(
-            ops.linear(ops.embed(table), square), ops.rotary(frequencies, 1.0), cache
-        )
-
-    yield "embed and select", run("chunk", lambda ops: ops.select_outputs(ops.embed(table)))
-    yield "matmul", run("prefill", lambda ops: ops.linear(ops.embed(table), square))
-    yield "add and norm", run("prefill", add_and_norm)
-    yield "SiLU gate", run("prefill", lambda ops: ops.linear(ops.embed(table), gated))
-    for step in _STEPS:
-        yield f"RoPE and attention, {step}", run(step, attention)
+    op: str
+    error: float
+    tolerance: float
 
 
 def check_model_ops(placement: Placement, dtype: torch.dtype) -> Iterator[Finding]:
-    """Errors are relative to the largest value of the float32 reference."""
-    ours = _op_results(select_backend(placement.device, placement.cpu_kernels), dtype, dtype)
-    for (name, result), (_, expected) in zip(
-        ours, _op_results(ReferenceBackend(HOST), dtype, torch.float32), strict=True
-    ):
-        yield (
-            name,
-            ((result - expected).abs().max() / expected.abs().max()).item(),
-            _TOLERANCE[dtype],
-        )
+    """Checks the model's ops. Errors are relative to the largest value of the float32 reference."""
+    backend = select_backend(placement.device, placement.cpu_kernels)
+    actual = _OpTrials(backend, dtype, run_in=dtype).results()
+    reference = _OpTrials(ReferenceBackend(HOST), dtype, run_in=torch.float32).results()
+    for (op, result), (_, expected) in zip(actual, reference, strict=True):
+        error = (result - expected).abs().max() / expected.abs().max()
+        yield Finding(op, error.item(), _TOLERANCE[dtype])
 
 
 def check_sampler(placement: Placement, dtype: torch.dtype) -> Iterator[Finding]:
-    size, rows = 5003, 16
-    logits = (torch.randn(rows, size, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
+    """Checks that the sampler draws the reference's tokens, and reports its logprobs."""
+    generator = torch.Generator().manual_seed(0)
+    logits = (3 * torch.randn(_SAMPLER_ROWS, _SAMPLER_VOCABULARY, generator=generator)).to(dtype)
+    actual = _samples(logits, placement)
+    expected = _samples(logits, Placement(HOST, offload=False, num_threads=1, cpu_kernels=None))
+    pairs = list(zip(actual, expected, strict=True))
+    num_wrong = sum(ours.token != theirs.token for ours, theirs in pairs)
+    yield Finding("sampling", num_wrong / len(pairs), 0)
+    yield Finding("logprobs", max(_logprob_gap(*pair) for pair in pairs), _LOGPROB_TOLERANCE)
+
+
+class _OpTrials:
+    """Small forward passes on seeded weights, which are rounded to `dtype` and run in `run_in`."""
+
+    def __init__(self, backend: Backend, dtype: torch.dtype, run_in: torch.dtype) -> None:
+        self._backend = backend
+        self._dtype = dtype
+        self._run_in = run_in
+        self._generator = torch.Generator().manual_seed(0)
+
+        self._table = backend.pack([self._random(_LENGTH, scale=1)])
+        self._square = backend.pack([self._random(_WIDTH)], self._random(1)[0].float())
+        self._gated = backend.pack([self._random(100), self._random(100)], gated=True)
+        self._norm = Norm((1 + self._random(1)[0].float()).to(backend.device), 1e-6)
+        self._frequencies = (1e4 ** -torch.linspace(0, 1, _HEAD_DIM // 2)).to(backend.device)
+        cache_dtype = run_in if run_in == torch.float32 else backend.half_cache_dtype(run_in)
+        self._cache = backend.new_cache(_NUM_BLOCKS, _BLOCK_SIZE, _KV_HEADS, _HEAD_DIM, cache_dtype)
+
+        self._sequences = [Sequence(range(_LENGTH), _LENGTH) for _ in range(2)]
+        self._sequences[0].blocks = list(range(_NUM_BLOCKS - 1, 0, -2))
+        self._sequences[1].blocks = list(range(0, _NUM_BLOCKS, 2))
+
+    def results(self) -> Iterator[tuple[str, Tensor]]:
+        yield "embed and select", self._run("chunk", self._embed_and_select)
+        yield "matmul", self._run("prefill", self._matmul)
+        yield "add and norm", self._run("prefill", self._add_and_norm)
+        yield "SiLU gate", self._run("prefill", self._gate)
+        for step in _STEPS:
+            yield f"RoPE and attention, {step}", self._run(step, self._attention)
+
+    def _random(self, rows: int, scale: float = _WIDTH**-0.5) -> Tensor:
+        values = torch.randn(rows, _WIDTH, generator=self._generator) * scale
+        return values.to(self._dtype).to(self._run_in)
+
+    def _run(self, step: str, forward: Callable[[Ops], Activation]) -> Tensor:
+        spans = zip(self._sequences, _STEPS[step], strict=True)
+        plan = [Span(sequence, *positions) for sequence, positions in spans]
+        batch = build_batch(plan, _BLOCK_SIZE, self._backend.device)
+        return self._backend.compile(forward)(batch).to(HOST, torch.float32, copy=True)
+
+    def _embed_and_select(self, ops: Ops) -> Activation:
+        return ops.select_outputs(ops.embed(self._table))
+
+    def _matmul(self, ops: Ops) -> Activation:
+        return ops.linear(ops.embed(self._table), self._square)
+
+    def _add_and_norm(self, ops: Ops) -> Activation:
+        total = ops.linear(ops.embed(self._table), self._square, add_to=ops.embed(self._table))
+        return ops.linear(total, self._square, norm=self._norm)
+
+    def _gate(self, ops: Ops) -> Activation:
+        return ops.linear(ops.embed(self._table), self._gated)
+
+    def _attention(self, ops: Ops) -> Activation:
+        return ops.attention(self._matmul(ops), ops.rotary(self._frequencies, 1.0), self._cache)
+
+
+def _samples(logits: Tensor, placement: Placement) -> list[Sample]:
+    """Samples the rows with each kind of filter in turn, and penalties on their best tokens."""
+    size = logits.shape[1]
     base = SamplingParams(
         repetition_penalty=1.5,
         frequency_penalty=1,
@@ -105,23 +141,19 @@ def check_sampler(placement: Placement, dtype: torch.dtype) -> Iterator[Finding]
         base.replace(top_k=20),
         base.replace(min_p=0.1),
     ]
-    results = []
-    for device, kernels, offload in (
-        (placement.device, placement.cpu_kernels, placement.offload),
-        (HOST, None, False),
-    ):
-        sampler, draws = Sampler(size, kernels, device, offload), []
-        for row, best in enumerate(logits.float().topk(5).indices.tolist()):
-            params = kinds[row % len(kinds)].replace(seed=row)
-            draws.append(
-                (SamplingState(params, best[:3], Masks.of(params, size, frozenset())), best[2:])
-            )
-        work = sampler.prepare(draws)
-        results.append(sampler(logits.to(device), work, send(work.uploads, device)).wait())
-    pairs = list(zip(*results, strict=True))
-    yield "sampling", sum(ours.token != theirs.token for ours, theirs in pairs) / rows, 0
-    gaps = [
-        abs(a.logprob.logprob - b.logprob.logprob) if a.logprob and b.logprob else torch.inf
-        for a, b in pairs
-    ]
-    yield "logprobs", max(gaps), 1e-4
+    draws = []
+    for row, best in enumerate(logits.float().topk(5).indices.tolist()):
+        params = kinds[row % len(kinds)].replace(seed=row)
+        state = SamplingState(params, best[:3], Masks.of(params, size, frozenset()))
+        draws.append((state, best[2:]))
+
+    device = placement.device
+    sampler = Sampler(size, placement.cpu_kernels, device, placement.offload)
+    work = sampler.prepare(draws)
+    return sampler.sample(logits.to(device), work, upload(work.uploads, device)).wait()
+
+
+def _logprob_gap(ours: Sample, theirs: Sample) -> float:
+    if ours.logprob is None or theirs.logprob is None:
+        return torch.inf
+    return abs(ours.logprob.logprob - theirs.logprob.logprob)

@@ -1,292 +1,300 @@
-"""Loads the models, sizes their KV cache, and says what was chosen."""
+"""Starts a rank: loads the models, sizes their KV cache, and makes a worker for each."""
 
+import functools
 import logging
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from microengine_kernels import select_backend
 
+from ..batch import AttentionState
 from ..config import EngineConfig
-from ..engine.inputs import Inputs
 from ..errors import InvalidInputError, ModelLoadError, one_line
+from ..models.build import BuiltModel, build_model
+from ..models.cache import MAX_STATE_DRAFTS
 from ..models.checkpoint import Checkpoint, open_checkpoint
-from ..models.load import load_models
-from ..models.model import MAX_STATE_DRAFTS
+from ..models.collectives import Collectives
+from ..models.model import Model
 from ..sampling.sampler import Sampler
 from ..scheduler.scheduler import MAX_EXTRA_ROWS
-from ..text.chat import read_template
+from ..text.chat import ChatEncoder, read_template
 from ..text.tokenizer import Tokenizer
-from ..weights.safetensors import Weights
-from ..weights.shard import Shard
-from .attention import AttentionState
-from .devices import Placement, place
-from .memory import (
-    LOWER_THE_LIMITS,
-    DeviceMemory,
-    check_weights_fit,
-    count_kv_blocks,
-    device_memory,
-    format_bytes,
-    free_bytes,
-    peak_of,
-    release_unused_memory,
-)
-from .runner import Runner
-from .warmup import run_worst_step
+from ..weights.precision import Precision
+from ..weights.safetensors import SafetensorsSource
+from . import memory, trials
+from .devices import place
+from .graphs import GraphLimits
+from .kv_cache import KVCache, bytes_per_sequence, bytes_per_token
+from .limits import Limits, summary
+from .ranks import Ranks
+from .worker import Worker
+
+if TYPE_CHECKING:
+    from ..media.encoder import MediaEncoder
 
 _log = logging.getLogger(__name__)
 
-
-class Loaded(NamedTuple):
-    inputs: Inputs
-    runner: Runner
-    sampler: Sampler
-    num_blocks: int
-    token_budget: int
-    max_num_seqs: int
-    caches_prefixes: bool
-    speculation: str
-    draft_runner: Runner | None
+_TOKEN_BUDGET = 512
+_CUDA_TOKEN_BUDGET = 4096
+# How far an untested family's logits may be from those of its plain forward pass.
+_FLOAT32_TOLERANCE = 5e-3
+_ROUNDED_TOLERANCE = 0.1
 
 
-def load(config: EngineConfig, shard: Shard) -> Loaded:
-    """Every rank of a split model runs this. Only the first has a draft model and media encoders."""
-    chat_template = read_template(config.chat_template) if config.chat_template else None
-    checkpoint = open_checkpoint(config.model, config.revision)
-    context = config.max_model_len or checkpoint.max_positions
-    if context > checkpoint.max_positions:
-        raise InvalidInputError(
-            f"max_model_len={context} is beyond the model's context of {checkpoint.max_positions}",
-            "max_model_len",
-        )
-    placement = place(config)
-    tokenizer = Tokenizer(checkpoint.folder, checkpoint.config)
-    num_tokens = min(tokenizer.num_tokens, checkpoint.vocab_size)
-    drafts = (
-        [_open_draft(config.draft_model, tokenizer, num_tokens)]
-        if config.draft_model and not shard.rank
-        else []
-    )
-    at_start, speculation = (
-        _memory_at_start(config, placement.device),
-        _speculation(config, placement, checkpoint),
-    )
-    budget = config.max_num_batched_tokens or (4096 if placement.device.type == "cuda" else 512)
-    graphed = decodes = {AttentionState.DECODE_ONLY: min(config.max_num_seqs, budget)}
-    if speculation != "off":
-        graphed = decodes | {
-            AttentionState.SPEC_DECODE: min(config.max_num_seqs + MAX_EXTRA_ROWS, budget)
-        }
+class Started(NamedTuple):
+    """All that start-up makes. Only the first rank has a draft model and a media encoder."""
+
+    ranks: Ranks
+    limits: Limits
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    chat: ChatEncoder
+    media: "MediaEncoder | None"
+    worker: Worker
+    draft_worker: Worker | None  # for a draft model or an MTP head
+    draft_checkpoint: Checkpoint  # the model's own, unless there is a draft model
+
+
+def start(config: EngineConfig, ranks: Ranks) -> Started:
+    """Starts this rank. Every rank of a split model calls it at the same time."""
+    startup = _Startup(config, ranks)
     try:
-        runners, pretrained = _runners(config, checkpoint, placement, shard)
-        runners += [_runners(config, draft, placement, Shard())[0][0] for draft in drafts]
-        sharing = (
-            shard.local_size if placement.device.type == "cpu" else 1
-        )  # the ranks that draw on this memory
-        seats = shard.least(_count_seats(config, runners, placement.device, sharing))
-        encoder = None if shard.rank else _media_encoder(config, checkpoint, pretrained, placement)
-        inputs = Inputs(checkpoint, tokenizer, chat_template, encoder)
-        del pretrained
-        # The encoders run beside a step, so their peak adds to the step's.
-        encoder_bytes = peak_of(
-            lambda: inputs.try_media(at_full_size=placement.device.type != "cpu"), placement.device
-        )
-        sampler = Sampler(num_tokens, placement.cpu_kernels, placement.device, placement.offload)
-
-        def allocate(num_blocks: int) -> None:
-            for runner in runners:
-                runner.allocate(num_blocks, seats)
-                if not config.enforce_eager:
-                    runner.record_graphs(context, graphed if runner is runners[0] else decodes)
-
-        if placement.device.type != "cpu":  # the profile: everything but the pool, at its largest
-            allocate(0)
-            for runner in runners:
-                run_worst_step(runner, sampler, seats, budget, context)
-        block_bytes = sharing * sum(runner.block_bytes for runner in runners)
-        num_blocks = count_kv_blocks(
-            config, placement.device, block_bytes, context, at_start, encoder_bytes
-        )
-        allocate(num_blocks := shard.least(num_blocks))
+        return startup.run()
     except torch.OutOfMemoryError as error:
-        advice = f"{LOWER_THE_LIMITS}, or lower gpu_memory_utilization if the card is shared"
         raise InvalidInputError(
-            f"{placement.device} ran out of memory at start-up: {advice}"
+            f"{startup.device} ran out of memory at start-up: {memory.LOWER_THE_LIMITS}, "
+            "or lower gpu_memory_utilization if the card is shared"
         ) from error
-    pool_tokens = num_blocks * config.block_size
-    if pool_tokens < context:
+
+
+class _Startup:
+    """Checks what is cheap to check when it is made, and does the slow work in `run`."""
+
+    def __init__(self, config: EngineConfig, ranks: Ranks) -> None:
+        self.config = config
+        self.ranks = ranks
+        self.is_first_rank = ranks.collectives.shard.rank == 0
+        self.chat_template = config.chat_template and read_template(config.chat_template)
+        self.checkpoint = open_checkpoint(config.model, config.revision)
+        self.context = self._context()
+        self.placement = place(config)
+        self.device = self.placement.device
+        self.tokenizer = Tokenizer(self.checkpoint.folder, self.checkpoint.config, self.context)
+        self.num_tokens = min(self.tokenizer.num_tokens, self.checkpoint.vocab_size)
+        self.draft_checkpoint = self._open_draft()
+        self.memory_at_start = memory.memory_at_start(config, self.device)
+        self.speculation = self._speculation()
+        default_budget = _CUDA_TOKEN_BUDGET if self.device.type == "cuda" else _TOKEN_BUDGET
+        self.budget = config.max_num_batched_tokens or default_budget
+        # The ranks that draw on this device's memory.
+        self.num_sharing = ranks.collectives.local_size if self.device.type == "cpu" else 1
+        self.sampler = Sampler(
+            self.num_tokens, self.placement.cpu_kernels, self.device, self.placement.offload
+        )
+
+    def run(self) -> Started:
+        models, media = self._build_models()
+        processor_template = media.chat_template if media else None
+        chat = ChatEncoder(self.tokenizer, self.chat_template or processor_template)
+        max_num_seqs = self._count_state_slots(models)
+        block_bytes = self.num_sharing * self.config.block_size * bytes_per_token(models)
+        encoder_bytes = self._measure_media(media, chat)
+        num_blocks = self._count_blocks(models, max_num_seqs, block_bytes, encoder_bytes)
+        worker, *draft_workers = self._make_workers(models, num_blocks, max_num_seqs)
+
+        limits = Limits(
+            max_model_len=self._max_model_len(num_blocks),
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=self.budget,
+            num_kv_blocks=num_blocks,
+            prefix_caching=self._prefix_caching(worker.model),
+            speculation=self.speculation,
+        )
+        _log.info("%s", summary(self.config, limits, worker, block_bytes))
+        return Started(
+            ranks=self.ranks,
+            limits=limits,
+            checkpoint=self.checkpoint,
+            tokenizer=self.tokenizer,
+            chat=chat,
+            media=media,
+            worker=worker,
+            draft_worker=next(iter(draft_workers), None),
+            draft_checkpoint=self.draft_checkpoint or self.checkpoint,
+        )
+
+    def _context(self) -> int:
+        most = self.checkpoint.max_positions
+        context = self.config.max_model_len or most
+        if context > most:
+            message = f"max_model_len={context} is beyond the model's context of {most}"
+            raise InvalidInputError(message, "max_model_len")
+        return context
+
+    def _open_draft(self) -> Checkpoint | None:
+        name = self.config.draft_model
+        if name is None or not self.is_first_rank:
+            return None
+        draft = open_checkpoint(name, None)
+        vocabulary = Tokenizer(draft.folder, draft.config).backend.get_vocab()
+        if vocabulary != self.tokenizer.backend.get_vocab():
+            problem = "has another tokenizer than the model"
+        elif draft.vocab_size < self.num_tokens:
+            problem = f"scores {draft.vocab_size} of the tokenizer's {self.num_tokens} ids"
+        else:
+            return draft
+        raise ModelLoadError(f"draft_model={name!r} {problem}", "draft_model")
+
+    def _speculation(self) -> str:
+        if self.config.speculation != "auto":
+            return self.config.speculation
+        if self.config.draft_model:
+            return "draft"
+        # Drafts follow the clock. Where rounding depends on the batch, they would let the clock
+        # change a lone request's output.
+        on_cpp_kernels = self.device.type == "cpu" and self.placement.cpu_kernels is not None
+        exact = on_cpp_kernels and self.checkpoint.spec is not None
+        return "ngram" if exact or self.config.num_speculative_tokens else "off"
+
+    def _build_models(self) -> tuple[list[Model], "MediaEncoder | None"]:
+        """Returns the model, followed by any MTP head or draft model, and the media encoder."""
+        built = self._build(self.checkpoint, self.ranks.collectives)
+        models = [built.model]
+        if built.mtp_head:
+            models.append(built.mtp_head)
+        if self.draft_checkpoint:
+            models.append(self._build(self.draft_checkpoint, Collectives()).model)
+        return models, self._media_encoder(built.pretrained)
+
+    def _build(self, checkpoint: Checkpoint, collectives: Collectives) -> BuiltModel:
+        source = SafetensorsSource(checkpoint.weight_files)
+        precision = Precision.of(self.config, source.dtype)
+        element_bytes = precision.dtype.itemsize
+        if precision.quantization == "int8" and checkpoint.spec is not None:
+            element_bytes = 1
+        weight_bytes = source.num_elements * element_bytes // collectives.shard.size
+        memory.check_weights_fit(weight_bytes, self.device)
+
+        cpu_kernels = self.placement.cpu_kernels
+        backend = select_backend(self.device, cpu_kernels)
+        with_mtp = self.config.speculation == "mtp"
+        built = build_model(
+            checkpoint, source, precision, backend, cpu_kernels, collectives, with_mtp
+        )
+        self._check_logits(built.model, checkpoint)
+        return built
+
+    def _check_logits(self, model: Model, checkpoint: Checkpoint) -> None:
+        """Refuses an untested family whose logits differ from those of its plain forward pass."""
+        if model.expectation is None:
+            return
+        try:
+            error = trials.logit_error(
+                model, model.expectation, self.sampler, self.placement, self.config.block_size
+            )
+        except Exception as failure:  # the model's own code may raise anything
+            raise checkpoint.unsupported(one_line(failure)) from failure
+        tolerance = _ROUNDED_TOLERANCE
+        if model.precision.dtype == torch.float32 and not model.precision.quantization:
+            tolerance = _FLOAT32_TOLERANCE
+        if not error <= tolerance:  # NaN fails too
+            raise checkpoint.unsupported(f"its logits are {error:.0%} off its plain forward pass")
+
+    def _media_encoder(self, pretrained: Any) -> "MediaEncoder | None":
+        config = self.config
+        name = self.checkpoint.name
+        if not self.is_first_rank:
+            return None
+        if not self.checkpoint.media_kinds:
+            sources = config.allowed_media_domains or config.allowed_local_media_path
+            if sources or config.limit_mm_per_prompt:
+                raise InvalidInputError(f"the media options have no effect: {name} takes only text")
+            return None
+        try:
+            from ..media.encoder import MediaEncoder
+        except ImportError as error:
+            message = f"{name} needs {error.name}: pip install 'microengine[media]'"
+            raise ModelLoadError(message, "model") from error
+        return MediaEncoder(config, self.checkpoint, pretrained, self.device)
+
+    def _count_state_slots(self, models: list[Model]) -> int:
+        target, *drafters = models
+        if any(map(bytes_per_sequence, drafters)):
+            raise ModelLoadError(
+                f"draft_model={self.config.draft_model!r} has recurrent state, so it cannot draft",
+                "draft_model",
+            )
+        sequence_bytes = self.num_sharing * bytes_per_sequence(target)
+        if sequence_bytes and (self.config.num_speculative_tokens or 0) > MAX_STATE_DRAFTS:
+            message = f"num_speculative_tokens is at most {MAX_STATE_DRAFTS} for this model"
+            raise InvalidInputError(message, "speculation")
+        count = memory.count_state_slots(self.config, self.device, sequence_bytes)
+        return self.ranks.collectives.minimum(count)
+
+    def _measure_media(self, media: "MediaEncoder | None", chat: ChatEncoder) -> int:
+        """Returns the encoders' peak memory. They run beside a step, so it adds to the step's."""
+        if media is None:
+            return 0
+        at_full_size = self.device.type != "cpu"
+        trial = functools.partial(trials.run_dummy_media, media, chat, at_full_size)
+        return memory.peak_of(trial, self.device)
+
+    def _count_blocks(
+        self, models: list[Model], max_num_seqs: int, block_bytes: int, kept_back: int
+    ) -> int:
+        """Returns how many blocks fit beside everything else at its largest, on every rank."""
+        trial_workers = []  # kept until the free memory has been read, with their graphs
+        if self.device.type != "cpu":
+            trial_workers = self._make_workers(models, 0, max_num_seqs)
+        for worker in trial_workers:
+            trials.run_largest_step(worker, max_num_seqs, self.budget, self.context)
+        count = memory.count_kv_blocks(
+            self.config, self.device, block_bytes, self.context, self.memory_at_start, kept_back
+        )
+        return self.ranks.collectives.minimum(count)
+
+    def _make_workers(
+        self, models: list[Model], num_blocks: int, max_num_seqs: int
+    ) -> list[Worker]:
+        cache = KVCache(models, num_blocks, self.config.block_size, max_num_seqs)
+        workers = []
+        for index, model in enumerate(models):
+            graph_limits = self._graph_limits(verifies_drafts=index == 0)
+            # A draft model is never split, so the other ranks need not hear of its steps.
+            ranks = self.ranks if model.collectives.shard.size > 1 else Ranks()
+            announce = functools.partial(ranks.announce, index)
+            workers.append(
+                Worker(model, cache, self.sampler, self.placement, graph_limits, announce)
+            )
+        return workers
+
+    def _graph_limits(self, verifies_drafts: bool) -> GraphLimits | None:
+        if self.config.enforce_eager:
+            return None
+        max_num_seqs = self.config.max_num_seqs
+        most_tokens = {AttentionState.DECODE_ONLY: min(max_num_seqs, self.budget)}
+        if verifies_drafts and self.speculation != "off":
+            most_rows = max_num_seqs + MAX_EXTRA_ROWS
+            most_tokens[AttentionState.SPEC_DECODE] = min(most_rows, self.budget)
+        return GraphLimits(self.context, most_tokens)
+
+    def _max_model_len(self, num_blocks: int) -> int:
+        pool_tokens = num_blocks * self.config.block_size
+        if pool_tokens >= self.context:
+            return self.context
         _log.warning(
             "max_model_len is cut from %d to the %d tokens that the KV pool holds",
-            context,
+            self.context,
             pool_tokens,
         )
-    inputs.limit_to(min(context, pool_tokens), pool_tokens)
-    caching = config.enable_prefix_caching and not runners[0].model.seat_bytes
-    if caching != config.enable_prefix_caching:
-        _log.warning(
-            "prefix caching is off: this model's recurrent state cannot be taken up again from KV blocks"
-        )
+        return pool_tokens
 
-    loaded = Loaded(
-        inputs,
-        runners[0],
-        sampler,
-        num_blocks,
-        budget,
-        seats,
-        caching,
-        speculation,
-        runners[1] if runners[1:] else None,
-    )
-    _log.info("%s", _summary(config, placement, loaded, block_bytes))
-    return loaded
-
-
-def _runners(
-    config: EngineConfig, checkpoint: Checkpoint, placement: Placement, shard: Shard
-) -> tuple[list[Runner], Any]:
-    """For the model and any MTP head. Also transformers' model, if its media encoders are wanted."""
-    weights = Weights(checkpoint.weight_files, config.dtype)
-    backend = select_backend(placement.device, placement.cpu_kernels, config.quantization == "int8")
-    if backend.int8 and checkpoint.spec is not None:
-        weights.size //= weights.dtype.itemsize
-    weights.size //= shard.size
-    check_weights_fit(weights.size, placement.device)
-    mtp = config.speculation == "mtp"
-    *models, pretrained = load_models(
-        checkpoint, weights, backend, placement.cpu_kernels, mtp, shard
-    )
-    sizes = config.block_size, checkpoint.vocab_size, checkpoint.max_positions
-    runners = [Runner(model, placement, *sizes) for model in models if model]
-    if expected := runners[0].model.expected:
-        name, most = (
-            f"{checkpoint.name} ({checkpoint.config.model_type})",
-            5e-3 if weights.dtype == torch.float32 and not backend.int8 else 0.1,
-        )
-        try:
-            error = runners[0].error_against(*expected)
-        except Exception as failure:  # the model's own code may raise anything
-            raise ModelLoadError(
-                f"{name} is not supported: {one_line(failure)}", "model"
-            ) from failure
-        if not error <= most:
-            raise ModelLoadError(
-                f"{name} is not supported: its logits are {error:.0%} off its plain forward pass",
-                "model",
+    def _prefix_caching(self, model: Model) -> bool:
+        if self.config.enable_prefix_caching and bytes_per_sequence(model):
+            _log.warning(
+                "prefix caching is off: "
+                "this model's recurrent state cannot be taken up again from KV blocks"
             )
-    return runners, pretrained
-
-
-def _count_seats(
-    config: EngineConfig, runners: list[Runner], device: torch.device, sharing: int
-) -> int:
-    """Recurrent state may take a quarter of the free memory."""
-    if any(draft.model.seat_bytes for draft in runners[1:]):
-        raise ModelLoadError(
-            f"draft_model={config.draft_model!r} has recurrent state, so it cannot draft",
-            "draft_model",
-        )
-    if not (size := sharing * runners[0].model.seat_bytes):
-        return config.max_num_seqs
-    if (config.num_speculative_tokens or 0) > MAX_STATE_DRAFTS:
-        raise InvalidInputError(
-            f"num_speculative_tokens is at most {MAX_STATE_DRAFTS} for this model", "speculation"
-        )
-    fitting = max(1, (free_bytes(device) or 1 << 32) // 4 // size)
-    if fitting < config.max_num_seqs:
-        _log.warning(
-            "max_num_seqs is cut to %d, since each needs %s of recurrent state",
-            fitting,
-            format_bytes(size),
-        )
-    return min(fitting, config.max_num_seqs)
-
-
-def _media_encoder(
-    config: EngineConfig, checkpoint: Checkpoint, pretrained: Any, placement: Placement
-) -> Any:
-    if not checkpoint.media_kinds:
-        if (
-            config.limit_mm_per_prompt
-            or config.allowed_media_domains
-            or config.allowed_local_media_path
-        ):
-            raise InvalidInputError(
-                f"the media options have no effect: {checkpoint.name} takes only text"
-            )
-        return None
-    try:
-        from ..media.encoder import MediaEncoder
-    except ImportError as error:
-        raise ModelLoadError(
-            f"{checkpoint.name} needs {error.name}: pip install 'microengine[media]'", "model"
-        ) from error
-    return MediaEncoder(config, checkpoint, pretrained, placement.device)
-
-
-def _memory_at_start(config: EngineConfig, device: torch.device) -> DeviceMemory | None:
-    release_unused_memory(device)
-    memory = device_memory(device)
-    if memory is None and config.gpu_memory_utilization:
-        raise InvalidInputError(
-            f"gpu_memory_utilization has no effect on {device}: size the pool with num_kv_blocks",
-            "gpu_memory_utilization",
-        )
-    return memory
-
-
-def _open_draft(name: str, tokenizer: Tokenizer, num_tokens: int) -> Checkpoint:
-    draft = open_checkpoint(name, None)
-    if Tokenizer(draft.folder, draft.config).backend.get_vocab() != tokenizer.backend.get_vocab():
-        raise ModelLoadError(
-            f"draft_model={name!r} has another tokenizer than the model", "draft_model"
-        )
-    if draft.vocab_size < num_tokens:
-        raise ModelLoadError(
-            f"draft_model={name!r} scores {draft.vocab_size} of the tokenizer's {num_tokens} ids",
-            "draft_model",
-        )
-    return draft
-
-
-def _speculation(config: EngineConfig, placement: Placement, checkpoint: Checkpoint) -> str:
-    if config.speculation != "auto":
-        return config.speculation
-    # Where rounding depends on the batch, drafts that follow the clock would let it change a lone request's output.
-    exact = (
-        placement.device.type == "cpu"
-        and placement.cpu_kernels is not None
-        and checkpoint.spec is not None
-    )
-    return (
-        "draft"
-        if config.draft_model
-        else "ngram"
-        if exact or config.num_speculative_tokens
-        else "off"
-    )
-
-
-def _summary(config: EngineConfig, placement: Placement, loaded: Loaded, block_bytes: int) -> str:
-    def name(dtype: torch.dtype) -> str:
-        return str(dtype).removeprefix("torch.")
-
-    runner, threads = loaded.runner, placement.num_threads
-    adapted = "" if runner.model.path == "native" else " under transformers' modules"
-    limits = {
-        "max_model_len": loaded.inputs.max_model_len,
-        "max_num_seqs": loaded.max_num_seqs,
-        "max_num_batched_tokens": loaded.token_budget,
-        "max_step_ms": config.max_step_ms and f"{config.max_step_ms:g}",
-        "speculation": loaded.speculation,
-        "tensor_parallel_size": config.tensor_parallel_size > 1 and config.tensor_parallel_size,
-    }
-    return (
-        f"{config.model}: {config.quantization or name(runner.model.dtype)} on {placement.device}, "
-        f"{runner.model.backend.name} kernels{adapted}, "
-        f"{threads} thread{'s' * (threads > 1)}{', sampling on the CPU' * placement.offload}\n"
-        f"KV cache: {loaded.num_blocks * config.block_size:,} tokens in {name(runner.model.cache_dtype)}, "
-        f"up to {format_bytes(loaded.num_blocks * block_bytes)}\n"
-        f"limits: {', '.join(f'{key}={value}' for key, value in limits.items() if value)}"
-    )
+            return False
+        return self.config.enable_prefix_caching

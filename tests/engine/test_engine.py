@@ -233,10 +233,10 @@ def test_ctrl_c_leaves_the_engine_and_other_requests_whole(engine, monkeypatch, 
     stream = engine.stream("abc", greedy(40))
     first = next(stream)
     if place == "raised in forward":
-        raise_once(monkeypatch, core.runner, "forward", lambda: throw(KeyboardInterrupt), 5)
+        raise_once(monkeypatch, core.worker, "forward", lambda: throw(KeyboardInterrupt), 5)
     else:
         owner = {
-            "forward": core.runner,
+            "forward": core.worker,
             "reserve": core.scheduler.pool,
             "token_bytes": core.inputs.tokenizer,
         }[place]
@@ -257,7 +257,7 @@ def test_ctrl_c_leaves_the_engine_and_other_requests_whole(engine, monkeypatch, 
 def test_a_failed_step_ends_only_its_own_requests(tiny, monkeypatch):
     with Engine(tiny(), max_num_seqs=1) as engine:
         raise_once(
-            monkeypatch, engine._core.runner, "forward", lambda: throw(MemoryError("full")), 3
+            monkeypatch, engine._core.worker, "forward", lambda: throw(MemoryError("full")), 3
         )
         failed, waiting = replies(engine, ["abc", "abc"], greedy(5))
         assert (failed.finish_reason, failed.error, waiting.finish_reason) == (
@@ -273,8 +273,8 @@ def test_close_frees_everything(tiny):
     stream = engine.stream("abc", greedy(99))
     next(stream)
     cache, kernels = (
-        weakref.ref(engine._core.runner.model.kv_cache[0].memory),
-        weakref.ref(engine._core.runner.placement.cpu_kernels),
+        weakref.ref(next(iter(engine._core.worker.cache.memory.values())).memory),
+        weakref.ref(engine._core.worker.placement.cpu_kernels),
     )
     engine.close()
     engine.close()
@@ -312,9 +312,9 @@ def test_async_callers_share_steps_and_can_cancel(tiny):
             steps, gate, forward = (
                 count_steps(engine),
                 threading.Event(),
-                engine._core.runner.forward,
+                engine._core.worker.forward,
             )
-            engine._core.runner.forward = lambda batch: gate.wait() and forward(batch)
+            engine._core.worker.forward = lambda batch: gate.wait() and forward(batch)
             task = asyncio.create_task(engine.generate("abc", greedy(2000)))
             await asyncio.to_thread(wait_until, lambda: not is_idle(engine))
             task.cancel()

@@ -7,7 +7,7 @@ from batches import rows
 from helpers import ALL_KERNELS, INSTRUCTION_SETS, greedy, random_prompts
 from microengine import Engine
 from microengine_kernels import CpuKernels, Norm, select_backend
-from microengine_kernels.int8 import dequantize, quantize
+from microengine_kernels.formats import Int8Weight
 from microengine_kernels.reference.backend import ReferenceBackend
 from microengine_kernels.transfer import HOST
 from schedules import assert_equal_under_every_schedule, mixed_params
@@ -16,8 +16,9 @@ from schedules import assert_equal_under_every_schedule, mixed_params
 def test_each_weight_is_within_half_a_step():
     weight = torch.randn(2100, 33, generator=torch.Generator().manual_seed(0)).bfloat16()
     weight[7] = 0
-    values, scales = quantize(weight)
-    error = (dequantize(values, scales, torch.float32) - weight).abs()
+    rounded = Int8Weight.quantize(weight)
+    values, scales = rounded.values, rounded.scales
+    error = (Int8Weight(values, scales, torch.float32).dequantize() - weight).abs()
     assert (error <= scales[:, None] * 0.5001).all()
     assert values.abs().amax(1).tolist() == [127] * 7 + [0] + [127] * 2092
 
@@ -36,21 +37,21 @@ def test_linear_matches_the_dequantising_reference(kernels, count, inputs, outpu
     parts = [torch.randn(outputs, inputs) / inputs**0.5 for _ in range(num_parts)]
 
     def run(backend):
-        table = backend.pack([x])
-        matrix = backend.pack(parts, bias, gated=gated)
+        table = backend.pack([Int8Weight.quantize(x)])
+        matrix = backend.pack([Int8Weight.quantize(part) for part in parts], bias, gated=gated)
         forward = backend.compile(lambda ops: ops.linear(ops.embed(table), matrix, norm=norm))
         return forward(rows(count))
 
-    ours = select_backend(HOST, CpuKernels(kernels, 2), int8=True)
-    theirs = ReferenceBackend(HOST, int8=True)
+    ours = select_backend(HOST, CpuKernels(kernels, 2))
+    theirs = ReferenceBackend(HOST)
     torch.testing.assert_close(run(ours), run(theirs), atol=2e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_sums_cannot_overflow_and_nan_stays_in_its_row(kernels):
-    backend = select_backend(HOST, CpuKernels(kernels, 2), int8=True)
+    backend = select_backend(HOST, CpuKernels(kernels, 2))
     x = torch.tensor([[3.0], [-1e30], [0], [torch.nan]]).repeat(1, 30_000)
-    result = backend.multiply(x, backend.pack([torch.ones(1, 30_000)]))
+    result = backend.multiply(x, backend.pack([Int8Weight.quantize(torch.ones(1, 30_000))]))
     torch.testing.assert_close(result, x[:, :1] * 30_000, atol=0, rtol=2e-3, equal_nan=True)
 
 

@@ -178,7 +178,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, monkeypatch, fami
     monkeypatch.setattr("microengine_kernels.cuda.attention.MAX_SPLITS", 2)
     options = {"dtype": "float32", "max_num_batched_tokens": 8, "num_speculative_tokens": 2}
     with Engine(tiny(family), **options) as engine:
-        assert engine._core.runner.model.backend.name == "triton"
+        assert engine._core.worker.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]
 

@@ -133,7 +133,7 @@ def test_mtp_draft_logits_are_transformers(family, name, monkeypatch):
         Engine(family(name), dtype="float32", speculation="mtp", num_speculative_tokens=1),
         [],
     )
-    head = engine._core._speculator.drafter._runner
+    head = engine._core._speculator.drafter._worker
     forward = head.forward
     monkeypatch.setattr(
         head,

@@ -51,7 +51,7 @@ def oracle_logprobs(model, ids):
 
 
 def assert_matches_oracle(model, prompts, **options):
-    """If each token is the oracle's argmax after the ones before it, the oracle's greedy run is the same run."""
+    """A run is the oracle's greedy run if each token is its argmax after the ones before it."""
     with Engine(model, dtype="float32", **options) as engine:
         results = engine.generate(prompts, greedy(64, logprobs=3))
     for result in results:
@@ -136,7 +136,7 @@ def real_text_oracle():
 def test_default_dtype_kl_on_real_text(kernels):
     ids, expected = real_text_oracle()
     with Engine(REAL_MODEL, cpu_kernels=kernels) as engine:
-        runner, sequence = engine._core.runner, Sequence(ids, 2001)
+        runner, sequence = engine._core.worker, Sequence(ids, 2001)
         assert engine._core.scheduler.pool.reserve(sequence, 2000)
         batch = runner.build_batch([Span(sequence, 0, 2000, 2000)])
         ours = runner.forward(dataclasses.replace(batch, output_rows=batch.positions)).log_softmax(

@@ -1,4 +1,4 @@
-"""The sampling ops: every implementation against the scalar statement of the semantics, and against transformers."""
+"""Every implementation of the sampling ops, against a scalar oracle and against transformers."""
 
 import math
 import random
@@ -13,11 +13,12 @@ import microengine
 from helpers import ALL_KERNELS, INSTRUCTION_SETS
 from microengine import InvalidInputError, SamplingParams
 from microengine.sampling.masks import Masks
-from microengine.sampling.sampler import Sampler
+from microengine.sampling.sampler import Sample, Sampler
 from microengine.sampling.state import SamplingState
 from microengine_kernels import CpuKernels, cuda
 from microengine_kernels.reference import sampling as sampling_reference
-from microengine_kernels.transfer import HOST, send
+from microengine_kernels.rows import SETTING_COLUMNS
+from microengine_kernels.transfer import HOST, upload
 from sampling_oracle import expected_token, penalized, random_case
 
 BEST = INSTRUCTION_SETS[0] if INSTRUCTION_SETS else "reference"
@@ -32,7 +33,9 @@ class Subject:
 
     def samples(self, logits, draws):
         work = self.sampler.prepare(draws)
-        return self.sampler(logits.to(self.device), work, send(work.uploads, self.device)).wait()
+        return self.sampler.sample(
+            logits.to(self.device), work, upload(work.uploads, self.device)
+        ).wait()
 
     def tokens(self, logits, states):
         return [sample.token for sample in self.samples(logits, [(each, ()) for each in states])]
@@ -51,7 +54,8 @@ def subject(request):
     return Subject(request.param, torch.device("cuda", 0) if request.param == "cuda" else HOST)
 
 
-# Triton's interpreter is too slow for thousands of draws. It is held to the same oracle, token for token.
+# Triton's interpreter is too slow for thousands of draws. It is held to the same oracle, token
+# for token.
 @pytest.fixture(params=[*ALL_KERNELS, pytest.param("cuda", marks=pytest.mark.gpu)])
 def quick(request):
     return Subject(request.param, torch.device("cuda", 0) if request.param == "cuda" else HOST)
@@ -292,7 +296,8 @@ def test_neighbouring_seeds_choices_and_positions_are_independent(first, second)
 @pytest.mark.parametrize("key", [(0, 0), (0, 3), (3, 0), (3, 3), (0x9E3779B9, 0x7F4A7C15)])
 def test_one_sequences_draws_are_independent_whatever_its_key(key):
     own = state()
-    own.settings = own.settings[:-8] + struct.pack("=2I", *key)
+    columns = [SETTING_COLUMNS["key_low"], SETTING_COLUMNS["key_high"]]
+    own.settings[columns] = struct.unpack("=2i", struct.pack("=2I", *key))
     samples = Subject(BEST).samples(
         torch.zeros(20_000, 6), [(own, range(length)) for length in range(20_000)]
     )
@@ -337,7 +342,7 @@ def test_logprobs_come_from_the_raw_logits_and_break_ties_by_id(subject):
     states = [state(temperature=0, logit_bias={5: 100}, logprobs=count) for count in (None, 0, 30)]
     plain, own, best = subject.samples(logits, [(each, ()) for each in states])
     expected = logits.double().log_softmax(-1)
-    assert (plain, own.logprob.top_logprobs) == ((5, None), {})
+    assert (plain, own.logprob.top_logprobs) == (Sample(5, None), {})
     assert [own.logprob.logprob, best.logprob.logprob] == pytest.approx(
         expected[1:, 5].tolist(), abs=1e-5
     )

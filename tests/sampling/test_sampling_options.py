@@ -75,7 +75,7 @@ def test_settings_follow_the_sequence_and_not_its_row(tiny):
             reply(engine, *request) for request in zip(prompts, params, strict=True)
         ]
         assert together[0].token_ids == [7, 7] and set(together[1].token_ids) <= set(range(5, 40))
-        assert not engine._core.sampler.packer._runs
+        assert not engine._core.worker.sampler.packer.penalties.runs
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_prompt_logprobs_are_transformers(tiny, options):
 
 
 def test_prompt_logprobs_never_hold_a_long_prompts_logits(real_engine, monkeypatch):
-    runner, heights = real_engine._core.runner, []
+    runner, heights = real_engine._core.worker, []
     forward = runner.forward
     monkeypatch.setattr(
         runner, "forward", lambda batch: heights.append(len(batch.output_rows)) or forward(batch)

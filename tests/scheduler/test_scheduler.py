@@ -45,8 +45,8 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
             "self.pool.publish(sequence, end)",
             "self.pool.publish(sequence, len(sequence.token_ids))",
         ),
-        (scheduler, "end = length + taken", "end = length + len(drafts)"),
-        (scheduler, "while not over and taken", "while taken"),
+        (scheduler, "end = span.length + taken", "end = span.length + len(span.drafts)"),
+        (scheduler, "if over or samples", "if samples"),
         (scheduler, "sequence.finished or self._accept", "self._accept"),
         (scheduler, "sequence.max_length - span.length - 1", "sequence.max_length - span.length"),
     ],
@@ -215,5 +215,6 @@ def test_no_step_is_predicted_to_be_free_however_wild_the_times():
 
 
 def test_neither_the_scheduler_nor_the_command_line_imports_torch():
-    code = "import sys, microengine.scheduler.scheduler, microengine.cli.main; sys.exit('torch' in sys.modules)"
+    modules = "microengine.scheduler.scheduler, microengine.cli.main"
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -81,8 +81,8 @@ def test_metrics(tiny):
 def test_a_full_queue_is_a_429_until_it_drains(tiny):
     with serving(tiny(), max_queued_requests=3) as server, ThreadPoolExecutor() as pool:
         gate = threading.Event()
-        forward = server.core.runner.forward
-        server.core.runner.forward = lambda batch: gate.wait(60) and forward(batch)
+        forward = server.core.worker.forward
+        server.core.worker.forward = lambda batch: gate.wait(60) and forward(batch)
         held = pool.submit(server.http.post, "/v1/completions", json=ASK | {"n": 3})
         wait_until(lambda: not is_idle(server.core))
         refused = server.http.post("/v1/completions", json=ASK)

@@ -1,4 +1,4 @@
-"""Speculation, the prefix cache and pacing never change a reply: each is compared, with ==, to a plain engine."""
+"""Speculation, the prefix cache and pacing never change a reply from that of a plain engine."""
 
 import json
 import random
@@ -54,7 +54,7 @@ def test_on_the_real_model():
 
 @pytest.fixture(scope="module")
 def drafts(tiny):
-    """One that often agrees with the target, one with a shorter context, and one with a wider output layer."""
+    """Draft models: one that often agrees, one with a shorter context, one with more logits."""
     return SimpleNamespace(
         near=tiny(rms_norm_eps=0.2),
         short=tiny(max_position_embeddings=40),
@@ -123,13 +123,13 @@ def test_drafts_stop_at_the_end_of_the_context(tiny):
 def test_draft_length_follows_acceptance_and_a_simulated_clock(tiny, seconds, choices, speedup):
     now = [0.0]
     core = EngineCore(EngineConfig(model=str(tiny())), clock=lambda: now[0])
-    forward = core.runner.forward
+    forward = core.worker.forward
 
     def timed(batch):
         now[0] += seconds(len(batch.token_ids)) / 1000
         return forward(batch)
 
-    core.runner.forward = timed
+    core.worker.forward = timed
     for length in (3, 6, 12, 24):  # so that the cost model has seen steps of each size
         core.submit(
             core.inputs.requests(list(range(length, 2 * length)), greedy(1))[0], lambda delta: None

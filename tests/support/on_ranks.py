@@ -1,4 +1,7 @@
-"""Runs on every rank under torchrun: `on_ranks.py FOLDER` reads FOLDER/cases.json, and writes FOLDER/RANK.json."""
+"""Runs on every rank under torchrun.
+
+`on_ranks.py FOLDER` reads FOLDER/cases.json, and writes FOLDER/RANK.json.
+"""
 
 import json
 import os
@@ -21,7 +24,7 @@ PROMPTS = [
 
 
 def run_case(model, options, padded=False, overlapped=False):
-    """Also counts the weights that this rank keeps, and its replays of a stand-in for a CUDA graph."""
+    """Runs a case, and counts this rank's weights and its replays of a stand-in for a graph."""
     result, pack, bind = {"weights": 0, "replays": 0}, CpuBackend.pack, Adapter.bind
 
     def counted_pack(self, weights, *args, **kwargs):

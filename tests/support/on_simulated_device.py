@@ -1,4 +1,4 @@
-"""Runs each model given on the "sim" device and on the CPU, and prints a JSON report for test_metadata.py."""
+"""Runs each model on the "sim" device and on the CPU, and prints JSON for test_metadata.py."""
 
 import dataclasses
 import json
@@ -69,7 +69,7 @@ for model in sys.argv[1:]:
 
     sequence = Sequence([1, 2], 4)
     sequence.blocks = [0]
-    metadata = engine._core.runner.build_batch([Span(sequence, 0, 2, 2)]).attention
+    metadata = engine._core.worker.build_batch([Span(sequence, 0, 2, 2)]).attention
     report["derived_on"] = [
         str(metadata.query_lens.device),
         str(metadata.num_computed_tokens.device),
@@ -93,7 +93,9 @@ for model in sys.argv[1:]:
         report[f"traffic {sampler_device}"] = [
             step_traffic(engine, each) for each in ([4], [100], [4] * 6)
         ]
-        report[f"table {sampler_device}"] = str(engine._core.sampler.packer._table.device)
+        report[f"table {sampler_device}"] = str(
+            engine._core.worker.sampler.packer.penalties.tensor.device
+        )
     report["overlapped"], report["drafting"] = (
         traffic_by_state(model),
         traffic_by_state(model, num_speculative_tokens=2),

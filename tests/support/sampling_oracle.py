@@ -1,4 +1,4 @@
-"""The sampler's semantics, one token at a time in float64, and random cases to hold an implementation to them."""
+"""The sampler's semantics, one token at a time in float64, and random cases for it."""
 
 import hashlib
 import math

@@ -1,4 +1,4 @@
-"""The real scheduler against a fake model, whose tokens depend on the cache slots that it is told to read.
+"""The real scheduler against a fake model, whose tokens depend on the cache slots that it reads.
 
 Run it as a script, with a number of steps, for a long test.
 """
@@ -25,7 +25,10 @@ def accept(sequence, sample):
 
 
 def cache_entries(tokens, salt):
-    """Like a key and a value, an entry depends on all the tokens before it. The salt stands for who may read it."""
+    """Like a key and a value, an entry depends on all the tokens before it.
+
+    The salt stands for who may read it.
+    """
     return list(
         itertools.accumulate(
             tokens, lambda entry, token: hash((entry, token)), initial=len(salt or "")
@@ -129,7 +132,7 @@ class Simulation:
             ):
                 right = continuation(span.sequence, span.sequence.token_ids, count)
                 drafts = tuple(token if self.rng.random() < 0.7 else token + 1 for token in right)
-                plan[index] = span._replace(end=span.end + count, drafts=drafts)
+                plan[index] = span.with_drafts(drafts)
 
     def step(self):
         if len(self.sequences) < 30 and self.rng.random() < 0.4:

@@ -11,7 +11,8 @@ host tensors, refuses .numpy(), and counts what crosses the bus:
 
 Importing it changes the process for good, so use it in a process of its own. It has one index and
 copies at once, so it cannot show a tensor on the wrong card or a race on a pinned buffer.
-Pinned memory, torch.accelerator.synchronize() and memory queries raise on it; events and streams exist.
+Pinned memory, torch.accelerator.synchronize() and memory queries raise on it. Events and streams
+exist.
 """
 
 from collections import Counter

@@ -9,7 +9,8 @@ import transformers as tf
 from tokenizers.pre_tokenizers import ByteLevel
 
 CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}"
+    "{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 )
 
@@ -65,7 +66,10 @@ def make_tokenizer():
 
 @torch.no_grad()
 def randomize(model):
-    """Gives every layer unit-scale output. At transformers' own scale a wrong position barely moves the logits."""
+    """Gives every layer unit-scale output.
+
+    At transformers' own scale a wrong position barely moves the logits.
+    """
     for name, parameter in model.named_parameters():
         noise = torch.randn(
             parameter.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))

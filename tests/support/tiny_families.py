@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the families that take the adapter, in the on-disk layout of real ones."""
+"""Tiny random checkpoints of the families that take the adapter, laid out as real ones are."""
 
 import json
 import math
@@ -325,7 +325,7 @@ def save(family, out, dtype=torch.float32):
 
 
 def load(path, **kwargs):
-    """The model that generates text, through the Auto classes; for an Omni checkpoint, its thinker."""
+    """Loads the model that generates text, which in an Omni checkpoint is the thinker."""
     config = tf.AutoConfig.from_pretrained(path)
     if hasattr(config, "thinker_config"):
         return tf.AutoModelForImageTextToText.from_pretrained(

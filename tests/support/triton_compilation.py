@@ -16,7 +16,8 @@ from microengine import SamplingParams
 from microengine.sampling.sampler import Sampler
 from microengine.sampling.state import SamplingState
 from microengine.scheduler.plan import Span
-from microengine.worker.batch_builder import build_batch, dummy_sequence
+from microengine.scheduler.sequence import Sequence
+from microengine.worker.batch_builder import build_batch
 from microengine_kernels import Norm, cuda, select_backend
 from microengine_kernels.delta_rule import delta_rule
 from microengine_kernels.transfer import HOST
@@ -75,13 +76,15 @@ def run_step(spans, heads=16, kv_heads=8, head_dim=128, **options):
         hidden = ops.linear(attended, matrix(HIDDEN_SIZE, inputs=heads * head_dim), add_to=hidden)
         return ops.select_outputs(ops.linear(hidden, matrix(4992, 4992, gated=True), norm=norm))
 
-    plan = [
-        Span(dummy_sequence(end, BLOCK_SIZE, 0), start, end, known) for start, end, known in spans
-    ]
+    plan = []
+    for start, end, known in spans:
+        sequence = Sequence([0] * end, end + 1)
+        sequence.blocks = [0] * (end // BLOCK_SIZE + 1)
+        plan.append(Span(sequence, start, end, known))
     state = SamplingState(SamplingParams(repetition_penalty=2), range(len(plan)))
     work = sampler.prepare([(state, ()) for span in plan for _ in span.drawn])
     batch = build_batch(plan, BLOCK_SIZE, HOST, work.uploads)
-    sampler(backend.compile(forward)(batch), work, batch.extras)
+    sampler.sample(backend.compile(forward)(batch), work, batch.extras)
 
 
 def every_state(rows, length, **shape):

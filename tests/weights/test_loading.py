@@ -131,7 +131,7 @@ def test_a_downloaded_model_loads_with_no_network(real_engine, monkeypatch):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """A hub on loopback. `repos` maps a name to its files, or to the error code that the real hub sends."""
+    """A hub on loopback. `repos` maps a name to its files, or to the real hub's error code."""
     repos, downloads, commit = {}, [], "a" * 40
 
     class Handler(http.server.BaseHTTPRequestHandler):

@@ -11,7 +11,7 @@ from helpers import PLAIN, greedy, is_idle, random_prompts, replies, reply
 from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
 from microengine.cli.main import main
 from microengine.worker import memory
-from microengine.worker.graphs import Graphs
+from microengine.worker.worker import Worker
 from microengine_kernels import cuda
 
 SEEDED = SamplingParams(max_tokens=30, seed=1, allowed_token_ids=range(60, 72))
@@ -88,7 +88,7 @@ def test_a_step_is_launched_before_the_last_is_seen_unless_a_request_reads_its_t
 def test_a_row_that_fails_in_flight_harms_no_other(tiny, monkeypatch):
     with Engine(tiny(), speculation="off") as engine:
         expected, core = reply(engine, [2], greedy(6)), engine._core
-        core.overlaps, forward = True, core.runner.forward
+        core.overlaps, forward = True, core.worker.forward
 
         def spoil_the_first_row(batch):
             logits = forward(batch)
@@ -96,7 +96,7 @@ def test_a_row_that_fails_in_flight_harms_no_other(tiny, monkeypatch):
                 logits[0] = torch.nan
             return logits
 
-        monkeypatch.setattr(core.runner, "forward", spoil_the_first_row)
+        monkeypatch.setattr(core.worker, "forward", spoil_the_first_row)
         failed, other = replies(engine, [[1], [2]], greedy(6))
         assert (failed.finish_reason, len(failed.token_ids), other) == (
             "error",
@@ -107,9 +107,9 @@ def test_a_row_that_fails_in_flight_harms_no_other(tiny, monkeypatch):
 
 def test_padding_touches_only_the_spare_block_and_enforce_eager_turns_it_off(tiny, monkeypatch):
     monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
-    batches, replay = [], Graphs.replay
+    batches, forward = [], Worker.forward
     monkeypatch.setattr(
-        Graphs, "replay", lambda self, batch: batches.append(batch) or replay(self, batch)
+        Worker, "forward", lambda self, batch: batches.append(batch) or forward(self, batch)
     )
     for eager, size in ((True, 5), (False, 8)):
         Engine(tiny(), num_kv_blocks=20, enforce_eager=eager, **PLAIN).generate(
@@ -157,7 +157,8 @@ def test_memory_errors_at_start_up(tiny, monkeypatch):
 
 def test_only_the_cuda_backend_calls_torch_cuda():
     backend = Path(cuda.__file__).parent
-    sources = [*Path(microengine.__file__).parent.rglob("*.py"), *backend.parent.glob("*.py")]
+    sources = [*Path(microengine.__file__).parent.rglob("*.py"), *backend.parent.rglob("*.py")]
+    sources = [path for path in sources if path.parent != backend]
     assert [path.name for path in sources if "torch.cuda" in path.read_text()] == []
 
 

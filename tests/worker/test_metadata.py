@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from microengine.batch import AttentionState
 from microengine.scheduler.plan import Span
 from microengine.scheduler.sequence import Sequence
-from microengine.worker.attention import AttentionState
 from microengine.worker.batch_builder import build_batch
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ..formats import Weight
 from ..interface import Attender, Batch, Ops
 from .eager import EagerAttender, EagerOps
 from .layouts import PackedMatrix, PagedCache, pack_matrix
@@ -21,18 +22,17 @@ class CpuBackend:
 
     device = torch.device("cpu")
 
-    def __init__(self, kernels: CpuKernels, int8: bool = False) -> None:
+    def __init__(self, kernels: CpuKernels) -> None:
         self.name = kernels.instruction_set
-        self.int8 = int8
         self._kernels = kernels
         self._arena = Arena()
         self._eager = EagerOps(kernels)
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+        self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> PackedMatrix:
         """Joins `[outputs, inputs]` tensors into one matrix, in the kernels' layout."""
-        return pack_matrix(self._kernels, self._arena, weights, bias, gated=gated, int8=self.int8)
+        return pack_matrix(self._kernels, self._arena, weights, bias, gated=gated)
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Returns the 16-bit type of the KV cache that goes with such weights."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..int8 import quantize
+from ..formats import Weight, split_scales
 from ..interface import Batch
 from .native import CpuKernels, NativeObject, address
 from .pages import Arena
@@ -33,19 +33,19 @@ class PagedCache(NamedTuple):
 def pack_matrix(
     kernels: CpuKernels,
     arena: Arena,
-    weights: Sequence[Tensor],
+    weights: Sequence[Weight],
     bias: Tensor | None,
     *,
     gated: bool,
-    int8: bool,
 ) -> PackedMatrix:
     """Joins `[channels, inputs]` tensors into one packed matrix, in memory from `arena`."""
     inputs = weights[0].shape[1]
     if any(weight.shape[1] != inputs for weight in weights):
         raise ValueError("the parts of a matrix must have the same number of inputs")
 
-    channels = sum(len(weight) for weight in weights)
-    dtype = torch.int8 if int8 else weights[0].dtype
+    parts, channel_scales = split_scales(weights)
+    channels = sum(len(part) for part in parts)
+    dtype = parts[0].dtype
     layout = kernels.module.Matrix(
         dtype=kernels.dtypes[dtype],
         outputs=channels // 2 if gated else channels,
@@ -55,8 +55,7 @@ def pack_matrix(
     num_columns = layout.num_panels() * kernels.module.PANEL
 
     scales = None
-    if int8:
-        weights, channel_scales = _quantize_parts(weights)
+    if channel_scales is not None:
         scales = _by_column(channel_scales, layout, num_columns)
     elif layout.integer_sums():
         scales = torch.zeros(num_columns, dtype=torch.float32)  # `fill` works them out
@@ -64,24 +63,13 @@ def pack_matrix(
     memory = arena.take(layout.bytes())
     layout.place(data=memory.data_ptr(), scales=address(scales, torch.float32))
     first_channel = 0
-    for weight in weights:
-        layout.fill(first_channel=first_channel, rows=address(weight, dtype), count=len(weight))
-        first_channel += len(weight)
+    for part in parts:
+        layout.fill(first_channel=first_channel, rows=address(part, dtype), count=len(part))
+        first_channel += len(part)
 
     if bias is not None:
         bias = _by_column(bias, layout, num_columns)
     return PackedMatrix(layout=layout, memory=memory, bias=bias, scales=scales)
-
-
-def _quantize_parts(weights: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-    """Returns each part of a matrix as int8, and the scales of all their channels."""
-    parts = []
-    scales = []
-    for weight in weights:
-        part, part_scales = quantize(weight)
-        parts.append(part)
-        scales.append(part_scales)
-    return parts, torch.cat(scales)
 
 
 def _by_column(values: Tensor, layout: NativeObject, num_columns: int) -> Tensor:

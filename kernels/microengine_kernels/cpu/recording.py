@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import Batch, Norm, Ops, Total
+from ..interface import AllReduce, Batch, Norm, Ops
 from .layouts import PackedMatrix, PagedCache, native_step, padded_width
 from .native import CpuKernels, NativeObject, address
 from .pages import reserve
@@ -51,7 +51,7 @@ class _Reduction(NamedTuple):
     """Describes a sum over ranks, which torch computes between two of the program's ops."""
 
     ops_before: int
-    all_reduce: Total
+    all_reduce: AllReduce
     terms: Tensor
     add_to: Tensor | None  # without it, the sum replaces `terms`
     outputs_only: bool
@@ -162,11 +162,11 @@ class _Recorder:
         self.program.select_outputs(out=out.rows, x=x.rows)
         return out
 
-    def reduce(self, x: Buffer, total: Total, add_to: Buffer | None = None) -> Buffer:
+    def reduce(self, x: Buffer, all_reduce: AllReduce, add_to: Buffer | None = None) -> Buffer:
         # The reduction holds tensors and not buffers, so that their memory can still be reused.
         reduction = _Reduction(
             ops_before=self.program.num_ops(),
-            all_reduce=total,
+            all_reduce=all_reduce,
             terms=x.values,
             add_to=None if add_to is None else add_to.values,
             outputs_only=x.outputs_only,

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import Attender, Batch, Norm, Ops, Total
+from ..formats import Weight
+from ..interface import AllReduce, Attender, Batch, Norm, Ops
 from ..reference.backend import DenseMatrix, ReferenceBackend, ReferenceOps, attend_without_rotation
 from . import launching_on
 from .attention import attend
@@ -101,8 +102,10 @@ class _TritonOps:
     def select_outputs(self, x: _Activation) -> Tensor:
         return _as_tensor(x).index_select(0, self._batch.output_rows)
 
-    def reduce(self, x: Tensor, total: Total, add_to: _Activation | None = None) -> _Activation:
-        return _add_later(add_to, total(x))
+    def reduce(
+        self, x: Tensor, all_reduce: AllReduce, add_to: _Activation | None = None
+    ) -> _Activation:
+        return _add_later(add_to, all_reduce(x))
 
 
 class TritonBackend(ReferenceBackend):
@@ -111,7 +114,7 @@ class TritonBackend(ReferenceBackend):
     name = "triton"
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+        self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> DenseMatrix:
         matrix = super().pack(weights, bias, gated=gated)
         if matrix.bias is None:

@@ -1,4 +1,4 @@
-"""The sampler in Triton: one program for each row, and no sort. It follows csrc/sampler.h.
+"""The sampler in Triton: one program for each row, and no sort. It follows csrc/logits_row.h.
 
 A program copies its logits to a float32 scratch row, applies the mask and the penalties there, and
 then passes over that row a tile at a time. In the functions below, `row` points to the scratch row

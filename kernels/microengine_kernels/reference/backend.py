@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..cuda import launching_on
-from ..int8 import dequantize, quantize
-from ..interface import Attender, Batch, Norm, Ops, Total
+from ..formats import Int8Weight, Weight, split_scales
+from ..interface import AllReduce, Attender, Batch, Norm, Ops
 from .attention import SequenceGroup, attend_group, group_sequences, write_cache
 
 # One thread makes torch's first call of MKL's vector maths. When several make it at once, about
@@ -32,7 +32,7 @@ class DenseMatrix(NamedTuple):
         """The weights in `dtype`."""
         if self.scales is None:
             return self.stored
-        return dequantize(self.stored, self.scales, self.dtype)
+        return Int8Weight(self.stored, self.scales, self.dtype).dequantize()
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -129,10 +129,10 @@ class ReferenceOps:
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._batch.output_rows)
 
-    def reduce(self, x: Tensor, total: Total, add_to: Tensor | None = None) -> Tensor:
+    def reduce(self, x: Tensor, all_reduce: AllReduce, add_to: Tensor | None = None) -> Tensor:
         if add_to is None:
-            return total(x)
-        return add_to + total(x)
+            return all_reduce(x)
+        return add_to + all_reduce(x)
 
 
 def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:
@@ -163,23 +163,20 @@ class ReferenceBackend:
 
     name = "reference"
 
-    def __init__(self, device: torch.device, int8: bool = False) -> None:
+    def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.int8 = int8
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False
+        self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> DenseMatrix:
-        stored = torch.cat(list(weights))
-        scales = None
-        if self.int8:
-            stored, scales = quantize(stored)
+        parts, scales = split_scales(weights)
+        if scales is not None:
             scales = scales.to(self.device)
         if bias is not None:
             bias = bias.float().to(self.device)
 
         return DenseMatrix(
-            stored=stored.to(self.device),
+            stored=torch.cat(parts).to(self.device),
             scales=scales,
             dtype=weights[0].dtype,
             bias=bias,

@@ -1,10 +1,9 @@
-"""Gated DeltaNet layers (Qwen3-Next, Qwen3.5) on packed batches, with a seat of state for each running sequence.
+"""Gated DeltaNet layers (Qwen3-Next, Qwen3.5) on packed batches, with state for each sequence.
 
-A state never takes in a draft. Drafts' inputs are set aside, and the next step folds in those that were accepted.
+The state never takes in a draft. Drafts' inputs are set aside, and the next step folds in those
+that were accepted, so nothing is ever rolled back.
 """
 
-import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,171 +13,188 @@ from torch.nn import functional
 from microengine_kernels import CpuKernels
 from microengine_kernels.delta_rule import delta_rule
 
-from ..model import MAX_STATE_DRAFTS
+from ...batch import Batch
+from ..cache import MAX_STATE_DRAFTS, Caches, SequenceState
+from ..collectives import Collectives
 
-SUPPORTED = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
-
-
-class _State(NamedTuple):
-    matrices: Tensor  # [seats, value_heads, key_dim, value_dim]
-    history: Tensor  # [seats * ring + 1, channels], the convolution's inputs by position; the last row is a dump
-    drafts: Tensor  # [seats * MAX_STATE_DRAFTS + 1, width]
+_MODULE_CLASSES = ("Qwen3NextGatedDeltaNet", "Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet")
 
 
-class RecurrentStep(NamedTuple):
-    """Where a batch reads and writes, for every layer alike. All of it is derived on the device."""
+class RecurrentBatch(NamedTuple):
+    """Where a batch reads and writes the state, for every layer alike."""
 
-    taps: Tensor  # [kernel, tokens], into the tokens followed by each sequence's history and a row of zeros
-    history_read: Tensor
-    history_write: Tensor
-    drafts_write: Tensor
-    fresh: Tensor  # [seqs], true where a sequence starts
-    accepted_runs: Tensor
-    runs: Tensor
-    most_rows: int
-    any_fresh: bool
+    caches: Caches
+    state_slots: Tensor  # [seqs]
+    # [kernel size, tokens]: the convolution's inputs, as rows of the batch's tokens, followed by
+    # each sequence's history and then one row of zeros.
+    taps: Tensor
+    history_read: Tensor  # [seqs * (kernel size - 1)], rows of the history
+    history_write: Tensor  # [tokens]
+    drafts_write: Tensor  # [tokens], rows of the drafts that are set aside
+    fresh: Tensor | None  # [seqs], true where a sequence starts; None if none does
+    accepted_runs: Tensor  # the delta rule's runs over the drafts that were accepted
+    most_drafts: int
+    runs: Tensor  # its runs over this batch's tokens
+    most_tokens: int
+
+
+class DeltaNet(nn.Module):
+    """Runs the weights of one of transformers' DeltaNet modules on a packed batch."""
+
+    def __init__(
+        self, module: Any, cpu_kernels: CpuKernels | None, collectives: Collectives
+    ) -> None:
+        super().__init__()
+        self.weights = module
+        self._cpu_kernels = cpu_kernels
+        self._collectives = collectives
+        self.history_length: int = module.conv_kernel_size - 1 + MAX_STATE_DRAFTS
+        matrix_shape = (module.num_v_heads, module.head_k_dim, module.head_v_dim)
+        input_width = module.conv_dim + 2 * module.num_v_heads
+        self.matrices = SequenceState(matrix_shape, torch.float32)
+        # The convolution's latest inputs, in a ring that is indexed by position.
+        self.history = SequenceState((self.history_length, module.conv_dim), torch.float32)
+        self.drafts = SequenceState((MAX_STATE_DRAFTS, input_width), torch.float32)
+
+    def forward(
+        self, hidden_states: Tensor, recurrent: RecurrentBatch | None = None, **_: Any
+    ) -> Tensor:
+        if recurrent is None:  # the adapter is only probing for attention
+            return hidden_states
+        module = self.weights
+        mixed, gate, rate, decay = self._project(hidden_states)
+        mixed = self._convolve(mixed, recurrent)
+        out = self._scan(self._delta_rule_inputs(mixed, rate, decay), recurrent)
+        out = out.to(hidden_states.dtype).view(-1, module.head_v_dim)
+        out = module.norm(out, gate.reshape(-1, module.head_v_dim))
+        out = module.out_proj(out.view(1, hidden_states.shape[1], -1))
+        return self._collectives.all_reduce(out)
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Returns queries, keys and values side by side, the output gate, rates and decays."""
+        module = self.weights
+        if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next interleaves them by head
+            *parts, gate, rate, decay = module.fix_query_key_value_ordering(
+                module.in_proj_qkvz(x), module.in_proj_ba(x)
+            )
+            mixed = torch.cat([part.flatten(2) for part in parts], dim=-1)
+        else:
+            mixed = module.in_proj_qkv(x)
+            gate = module.in_proj_z(x)
+            rate = module.in_proj_b(x)
+            decay = module.in_proj_a(x)
+        return mixed[0].float(), gate, rate[0].float(), decay[0].float()
+
+    def _convolve(self, mixed: Tensor, recurrent: RecurrentBatch) -> Tensor:
+        history = recurrent.caches[self.history].flatten(0, 1)
+        zeros = mixed.new_zeros(1, mixed.shape[1])
+        sources = torch.cat([mixed, history[recurrent.history_read], zeros])
+        history[recurrent.history_write] = mixed
+        kernel = self.weights.conv1d.weight[:, 0].T[:, None].float()
+        return functional.silu((sources[recurrent.taps] * kernel).sum(0))
+
+    def _delta_rule_inputs(self, mixed: Tensor, rate: Tensor, decay: Tensor) -> Tensor:
+        module = self.weights
+        both, values = mixed.split([2 * module.key_dim, module.value_dim], dim=1)
+        both = both.reshape(len(mixed), -1, module.head_k_dim)
+        both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        queries, keys = both.flatten(1).chunk(2, dim=1)
+        queries = queries * module.head_k_dim**-0.5
+        decay = (-module.A_log.float().exp() * functional.softplus(decay + module.dt_bias)).exp()
+        return torch.cat([queries, keys, values, decay, rate.sigmoid()], dim=1)
+
+    def _scan(self, inputs: Tensor, recurrent: RecurrentBatch) -> Tensor:
+        matrices = recurrent.caches[self.matrices]
+        slots = recurrent.state_slots
+        key_heads = self.weights.num_k_heads
+        kernels = self._cpu_kernels
+        if recurrent.fresh is not None:
+            matrices[slots] = torch.where(recurrent.fresh[:, None, None, None], 0, matrices[slots])
+        if recurrent.most_drafts:
+            drafts = recurrent.caches[self.drafts].flatten(0, 1)
+            accepted = recurrent.accepted_runs
+            delta_rule(drafts, accepted, matrices, key_heads, recurrent.most_drafts, kernels)
+            drafts[recurrent.drafts_write] = inputs
+        runs = recurrent.runs
+        return delta_rule(inputs, runs, matrices, key_heads, recurrent.most_tokens, kernels)
+
+
+def replace_deltanets(
+    decoder: nn.Module, cpu_kernels: CpuKernels | None, collectives: Collectives
+) -> list[DeltaNet]:
+    """Puts a `DeltaNet` in the place of each of transformers' modules, and returns them."""
+    layers = []
+    for path, module in list(decoder.named_modules()):
+        if type(module).__name__ in _MODULE_CLASSES:
+            layers.append(DeltaNet(module, cpu_kernels, collectives))
+            decoder.set_submodule(path, layers[-1])
+    return layers
 
 
 class DeltaNets:
-    def __init__(self, modules: list[Any], kernels: CpuKernels | None) -> None:
-        self._modules, self._kernels, first = modules, kernels, modules[0]
-        self._kernel_size, self._ring = (
-            first.conv_kernel_size,
-            first.conv_kernel_size - 1 + MAX_STATE_DRAFTS,
-        )
-        self._matrix = first.num_v_heads, first.head_k_dim, first.head_v_dim
-        self._channels, self._width = first.conv_dim, first.conv_dim + 2 * first.num_v_heads
-        floats = (
-            math.prod(self._matrix) + self._ring * self._channels + MAX_STATE_DRAFTS * self._width
-        )
-        self.seat_bytes = 4 * floats * len(modules)
-        self._states: dict[nn.Module, _State] = {}
-        self._folded = torch.empty(0)  # positions in each seat's matrices
-        self._most_drafts = 0  # bounds how many can have been accepted
-        for module in modules:  # on the instance, since the class may serve others
-            module.forward = functools.partial(self._forward, module)
+    """Works out, once a step and on the device, the indices that all DeltaNet layers share."""
 
-    def allocate(self, seats: int, device: torch.device) -> None:
-        if seats == len(self._folded):
-            return
-        empty = functools.partial(torch.empty, dtype=torch.float32, device=device)
-        self._folded = torch.zeros(seats, dtype=torch.int64, device=device)
-        for module in self._modules:
-            rings = (
-                empty(seats * self._ring + 1, self._channels),
-                empty(seats * MAX_STATE_DRAFTS + 1, self._width),
-            )
-            self._states[module] = _State(empty(seats, *self._matrix), *rings)
+    def __init__(self, layers: list[DeltaNet]) -> None:
+        self._kernel_size: int = layers[0].weights.conv_kernel_size
+        self._history_length = layers[0].history_length
+        self._num_folded = SequenceState((), torch.int64)  # positions that the matrices hold
+        self._most_drafts = 0  # in any step so far, which bounds how many can have been accepted
+        self.cache_specs = [self._num_folded]
+        for layer in layers:
+            self.cache_specs += [layer.matrices, layer.history, layer.drafts]
 
-    def begin(self, batch: Any) -> RecurrentStep:
-        paging, device, taps = batch.attention, batch.positions.device, self._kernel_size - 1
-        bounds, ends, known = (
-            paging.query_start_loc.long(),
-            paging.seq_lens.long(),
-            paging.known_lens.long(),
-        )
-        seats, positions, starts = (
-            paging.seats.long(),
-            batch.positions.long(),
-            paging.num_computed_tokens.long(),
-        )
-        tokens, seqs, num_seats = positions.shape[0], ends.shape[0], len(self._folded)
-        rows, back = (
-            torch.arange(tokens, device=device),
-            torch.arange(taps, -1, -1, device=device)[:, None],
-        )
-        seq = torch.searchsorted(bounds, rows, right=True) - 1
+    def begin(self, caches: Caches, batch: Batch) -> RecurrentBatch:
+        metadata = batch.attention
+        bounds = metadata.query_start_loc.long()
+        starts = metadata.num_computed_tokens.long()
+        ends = metadata.seq_lens.long()
+        known = metadata.known_lens.long()
+        slots = metadata.state_slots.long()
+        positions = batch.positions.long()
+        rows = torch.arange(len(positions), device=positions.device)
+        seq = torch.searchsorted(bounds, rows, right=True) - 1  # of each token
+        num_folded = caches[self._num_folded]
+        spare_slot = len(num_folded) - 1  # takes the writes that are not wanted
 
+        # The convolution reads this many positions back: from the batch, the history, or zeros.
+        reach = self._kernel_size - 1
+        back = torch.arange(reach, -1, -1, device=positions.device)[:, None]
         wanted = positions - back
-        earlier = tokens + seq * taps + wanted - starts[seq] + taps
-        sources = torch.where(
-            wanted < 0,
-            tokens + seqs * taps,
-            torch.where(wanted >= starts[seq], rows - back, earlier),
-        )
-        history_read = seats[:, None] * self._ring + (starts[:, None] - back[:-1, 0]) % self._ring
-        in_ring = seats[seq] * self._ring + positions % self._ring
-        history_write = torch.where(
-            positions >= ends[seq] - self._ring, in_ring, num_seats * self._ring
-        )
-        depth = positions - known[seq]
-        drafts_write = torch.where(
-            depth >= 0, seats[seq] * MAX_STATE_DRAFTS + depth, num_seats * MAX_STATE_DRAFTS
+        in_history = len(rows) + (seq + 1) * reach + wanted - starts[seq]
+        taps = torch.where(wanted >= starts[seq], rows - back, in_history)
+        taps = torch.where(wanted < 0, len(rows) + len(ends) * reach, taps)
+
+        ring = self._history_length
+        history_read = slots[:, None] * ring + (starts[:, None] - back[:-1, 0]) % ring
+        in_ring = slots[seq] * ring + positions % ring
+        history_write = torch.where(positions >= ends[seq] - ring, in_ring, spare_slot * ring)
+
+        depth = positions - known[seq]  # a draft's place among the drafts; negative for the rest
+        set_aside = slots[seq] * MAX_STATE_DRAFTS + depth
+        drafts_write = torch.where(depth >= 0, set_aside, spare_slot * MAX_STATE_DRAFTS)
+        accepted = torch.where(starts > 0, starts - num_folded[slots], 0)
+        accepted = accepted.clamp(0, self._most_drafts)
+        num_folded[slots] = known
+
+        num_drafts = metadata.seq_lens_cpu - metadata.known_lens_cpu
+        self._most_drafts = max(self._most_drafts, int(num_drafts.max()))
+        query_lens = metadata.query_start_loc_cpu.diff()
+        any_fresh = bool((query_lens == metadata.seq_lens_cpu).any())
+        return RecurrentBatch(
+            caches=caches,
+            state_slots=slots,
+            taps=taps,
+            history_read=history_read.flatten(),
+            history_write=history_write,
+            drafts_write=drafts_write,
+            fresh=starts == 0 if any_fresh else None,
+            accepted_runs=_runs(slots * MAX_STATE_DRAFTS, accepted, kept=accepted, slots=slots),
+            most_drafts=self._most_drafts,
+            runs=_runs(bounds[:-1], ends - starts, kept=known - starts, slots=slots),
+            most_tokens=int(query_lens.max()),
         )
 
-        accepted = torch.where(starts > 0, starts - self._folded[seats], 0).clamp(
-            0, self._most_drafts
-        )
-        self._folded[seats] = known
-        lengths = paging.query_start_loc_cpu.diff()
-        self._most_drafts = max(
-            self._most_drafts, int((paging.seq_lens_cpu - paging.known_lens_cpu).max())
-        )
-        return RecurrentStep(
-            sources,
-            history_read.flatten(),
-            history_write,
-            drafts_write,
-            starts == 0,
-            torch.stack([seats * MAX_STATE_DRAFTS, accepted, accepted, seats], dim=1).int(),
-            torch.stack([bounds[:-1], ends - starts, known - starts, seats], dim=1).int(),
-            int(lengths.max()),
-            bool((lengths == paging.seq_lens_cpu).any()),
-        )
 
-    def _forward(
-        self, module: Any, hidden_states: Tensor, recurrent: RecurrentStep | None = None, **_: Any
-    ) -> Tensor:
-        if recurrent is None:  # the probe
-            return hidden_states
-        state, step, tokens = self._states[module], recurrent, hidden_states.shape[1]
-        mixed, gate, rate, decay = _project(module, hidden_states)
-        pool = torch.cat(
-            [mixed, state.history[step.history_read], mixed.new_zeros(1, self._channels)]
-        )
-        state.history[step.history_write] = mixed
-        mixed = functional.silu(
-            (pool[step.taps] * module.conv1d.weight[:, 0].T[:, None].float()).sum(0)
-        )
-        both, values = mixed.split([2 * module.key_dim, module.value_dim], dim=1)
-        both = both.reshape(tokens, -1, module.head_k_dim)
-        queries, keys = (
-            (both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()).flatten(1).chunk(2, dim=1)
-        )
-        decay = (-module.A_log.float().exp() * functional.softplus(decay + module.dt_bias)).exp()
-        inputs = torch.cat(
-            [queries * module.head_k_dim**-0.5, keys, values, decay, rate.sigmoid()], dim=1
-        )
-
-        seats = step.runs[:, 3].long()
-        if step.any_fresh:
-            state.matrices[seats] = torch.where(
-                step.fresh[:, None, None, None], 0, state.matrices[seats]
-            )
-        scan = functools.partial(
-            delta_rule, states=state.matrices, key_heads=module.num_k_heads, kernels=self._kernels
-        )
-        if self._most_drafts:
-            scan(state.drafts, step.accepted_runs, most_rows=self._most_drafts)
-            state.drafts[step.drafts_write] = inputs
-        out = scan(inputs, step.runs, most_rows=step.most_rows).to(hidden_states.dtype)
-        out = module.norm(out.view(-1, module.head_v_dim), gate.reshape(-1, module.head_v_dim))
-        result: Tensor = module.out_proj(out.view(1, tokens, -1))
-        return result
-
-
-def _project(module: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Queries, keys and values side by side; the output gate; and the raw rates and decays."""
-    if hasattr(module, "in_proj_qkvz"):  # Qwen3-Next interleaves them by head
-        *parts, gate, rate, decay = module.fix_query_key_value_ordering(
-            module.in_proj_qkvz(x), module.in_proj_ba(x)
-        )
-        mixed = torch.cat([part.flatten(2) for part in parts], dim=-1)
-    else:
-        mixed, gate, rate, decay = (
-            module.in_proj_qkv(x),
-            module.in_proj_z(x),
-            module.in_proj_b(x),
-            module.in_proj_a(x),
-        )
-    return mixed[0].float(), gate, rate[0].float(), decay[0].float()
+def _runs(first_rows: Tensor, counts: Tensor, kept: Tensor, slots: Tensor) -> Tensor:
+    """Returns the `runs` argument of `delta_rule`."""
+    return torch.stack([first_rows, counts, kept, slots], dim=1).int()

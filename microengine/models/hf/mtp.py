@@ -1,97 +1,110 @@
-"""A checkpoint's own multi-token-prediction head, as a draft model."""
+"""A checkpoint's own multi-token-prediction (MTP) head, as a draft model."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_layers import MtpModel
 
+from ...batch import Batch, InputFormat
 from ...errors import ModelLoadError, one_line
+from ..cache import Caches
 from ..checkpoint import Checkpoint
 from ..model import Forward, Model
+from ..registry import names_where
 from .adapter import Adapter
-from .paged import IMPLEMENTATION, PagedCaches, Probe, Step
+from .attention import IMPLEMENTATION, AttentionModules, PagedAttention, Probe
+from .packing import move_to_backend
 from .pretrained import quietly
-
-_FAMILIES = ("qwen3_next", "qwen3_5", "qwen3_5_moe", "deepseek_v3")
 
 
 def load_mtp(checkpoint: Checkpoint, pretrained: Any) -> Any:
-    """transformers' module. Call it before the adapter takes `pretrained` over."""
-    kind, config = checkpoint.config.model_type, pretrained.config.get_text_config()
-    if kind not in _FAMILIES:
-        raise ModelLoadError(
-            f"speculation='mtp' needs one of {', '.join(_FAMILIES)}, not {kind}", "speculation"
-        )
+    """Returns transformers' MTP module. Call it before the adapter takes `pretrained` over."""
+    if checkpoint.family.mtp is None:
+        names = names_where(lambda family: family.mtp)
+        message = f"speculation='mtp' needs one of {names}, not {checkpoint.config.model_type}"
+        raise ModelLoadError(message, "speculation")
+
+    # transformers reads these to find the head's weights.
+    config = pretrained.config.get_text_config()
     config.num_mtp_layers = 1
-    if kind == "deepseek_v3":  # it stores the head as one more layer
-        pretrained._keys_to_ignore_on_load_unexpected = [
-            rf"model\.layers\.{config.num_hidden_layers}.*"
-        ]
+    if checkpoint.family.mtp == "extra_layer":
+        pattern = rf"model\.layers\.{config.num_hidden_layers}.*"
+        pretrained._keys_to_ignore_on_load_unexpected = [pattern]
     else:
         config.mtp_layer_types = ["full_attention"]
     try:
         with quietly():
             return MtpModel.from_pretrained(pretrained).eval().requires_grad_(False)
     except Exception as error:  # transformers raises many unrelated types
-        raise ModelLoadError(
-            f"{checkpoint.name} has no usable MTP head: {one_line(error)}", "speculation"
-        ) from error
+        message = f"{checkpoint.name} has no usable MTP head: {one_line(error)}"
+        raise ModelLoadError(message, "speculation") from error
 
 
 class MtpHead(Model):
-    """Position p joins the target's hidden state there with token p + 1. For a draft, its own output stands in."""
+    """Predicts token p + 2 from the target's hidden state at position p, and token p + 1.
 
-    path, reads_ahead = "transformers", True
+    The target has no hidden state for a draft yet, so there the head's own output stands in.
+    """
+
+    path = "transformers"
+    input_format = InputFormat(input_shift=1)
 
     def __init__(self, module: Any, target: Adapter) -> None:
-        self._target, self.backend, self.dtype = target, target.backend, target.dtype
-        self.shard = target.shard
-        layer, width = module.layers[0], module.config.hidden_size
-        self.weight_bytes = sum(
-            parameter.nbytes for parameter in (*layer.parameters(), module.shared_head.weight)
-        )
+        self._target = target
+        self.backend = target.backend
+        self.precision = target.precision
+        self.collectives = target.collectives
+        layer = module.layers[0]
+        parameters = [*layer.parameters(), module.shared_head.weight]
+        self.weight_bytes = sum(parameter.nbytes for parameter in parameters)
+
         module.config._attn_implementation = IMPLEMENTATION
-        self._layer = target.place(layer)
-        embeds = target.embedding(torch.zeros(2, dtype=torch.int64, device=self.backend.device))
-        self._run(embeds, embeds, torch.arange(2, device=self.backend.device), probe := Probe())
-        self._caches = PagedCaches(probe.layers, self.backend, target.cache_dtype, self.dtype)
-        self.cache_dtype, self.token_bytes = (
-            self._caches.dtype,
-            self._caches.token_bytes + width * self.dtype.itemsize,
-        )
-        target.keeps_hidden = True
+        self._layer = move_to_backend(layer, self.backend, self.precision)
+        positions = torch.arange(2, device=self.backend.device)
+        embeds = target.embedding(torch.zeros_like(positions))
+        probe = Probe()
+        self._run_layer(embeds, embeds, positions, probe)
+        self._attention = AttentionModules(probe.shapes, self.backend, self.precision)
+        self.cache_specs = [*self._attention.cache_specs.values(), target.hidden_states]
 
-    def bind(self, num_blocks: int, block_size: int, num_seats: int) -> Forward:
-        self.kv_cache, self._block_size = self._caches.allocate(num_blocks, block_size), block_size
-        return self._forward
-
-    def _run(self, embeds: Tensor, hidden: Tensor, positions: Tensor, step: Step | Probe) -> Tensor:
-        rotary = self._target.decoder.rotary_emb
-        axes = positions.expand(3, 1, -1) if hasattr(rotary, "mrope_section") else positions[None]
-        result: Tensor = self._layer(
-            embeds[None], hidden[None], rotary(embeds[None], axes), None, None, None, step=step
-        )
-        return result[0]
+    def bind(self, caches: Caches) -> Forward:
+        return functools.partial(self._forward, caches)
 
     @torch.no_grad()
-    def _forward(self, batch: Any) -> Tensor:
-        paging, known, rows = batch.attention, self._target.hidden_cache, batch.output_rows.long()
-        assert known is not None
-        embeds, positions = (
-            self._target.embedding(batch.token_ids.long()),
-            batch.positions.long() + 1,
-        )
-        before = known.index_select(0, paging.slot_mapping).to(embeds.dtype)
-        hidden = self._run(embeds, before, positions, Step(batch, self._caches))[rows]
-        # The target overwrites these when it verifies the drafts.
-        seqs, at = (
-            torch.searchsorted(paging.query_start_loc.long(), rows, right=True) - 1,
-            positions[rows],
-        )
-        slots = (
-            paging.block_tables[seqs, at // self._block_size] * self._block_size
-            + at % self._block_size
-        )
-        known.index_copy_(0, slots, hidden.to(known.dtype))
+    def _forward(self, caches: Caches, batch: Batch) -> Tensor:
+        metadata = batch.attention
+        kept = caches[self._target.hidden_states]  # [blocks, block size, width]
+        embeds = self._target.embedding(batch.token_ids.long())
+        positions = batch.positions.long() + 1
+        previous = kept.flatten(0, 1).index_select(0, metadata.slot_mapping).to(embeds.dtype)
+        paged = PagedAttention(self._attention, caches, batch)
+        rows = batch.output_rows.long()
+        hidden = self._run_layer(embeds, previous, positions, paged)[rows]
+
+        # The next draft reads these. The target overwrites them when it verifies the drafts.
+        block_size = kept.shape[1]
+        seqs = torch.searchsorted(metadata.query_start_loc.long(), rows, right=True) - 1
+        blocks = metadata.block_tables[seqs, positions[rows] // block_size]
+        slots = blocks * block_size + positions[rows] % block_size
+        kept.flatten(0, 1).index_copy_(0, slots, hidden.to(kept.dtype))
         return self._target.logits(hidden)
+
+    def _run_layer(
+        self, embeds: Tensor, hidden: Tensor, positions: Tensor, paged: PagedAttention | Probe
+    ) -> Tensor:
+        rotary = self._target.decoder.rotary_emb
+        position_ids = positions[None]
+        if hasattr(rotary, "mrope_section"):
+            position_ids = positions.expand(3, 1, -1)
+        result: Tensor = self._layer(
+            embeds[None],
+            hidden[None],
+            position_embeddings=rotary(embeds[None], position_ids),
+            attention_mask=None,
+            position_ids=None,
+            cache=None,
+            paged=paged,
+        )
+        return result[0]

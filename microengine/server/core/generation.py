@@ -2,26 +2,18 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
+from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
+from ...engine.thread import Observer, Update
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
 from ...text.reply_parser import ReplyParser
 from ..errors import RequestFailedError
 from .events import Event, Usage
-
-Observer = Callable[[Request, CompletionOutput], None]
-
-_Deltas = list[tuple[int, CompletionOutput]]  # each with the number of its choice
-
-
-class EncodedPrompt(NamedTuple):
-    text: str | None  # None when it was given as ids or as messages
-    token_ids: list[int]
 
 
 class Generation:
@@ -84,10 +76,10 @@ class Generation:
             completion_tokens=sum(len(request.sampling.output) for request in self._requests),
         )
 
-    def _run(self) -> contextlib.aclosing[AsyncGenerator[_Deltas, None]]:
+    def _run(self) -> contextlib.aclosing[AsyncGenerator[Update, None]]:
         return contextlib.aclosing(self._engine.deltas(self._requests, self._observer))
 
-    def _receive(self, batch: _Deltas) -> _Deltas:
+    def _receive(self, batch: Update) -> Update:
         """Returns the deltas that can be passed on, or raises if a request has failed."""
         for choice, delta in batch:
             if delta.error is None:
@@ -135,10 +127,10 @@ class _PromptScores:
 
     def __init__(self) -> None:
         self._scores: dict[int, list[TokenLogprob | None]] = {}  # by the prompt's first choice
-        self._held: _Deltas = []
+        self._held: Update = []
         self._started: set[int] = set()
 
-    def share(self, batch: _Deltas) -> _Deltas:
+    def share(self, batch: Update) -> Update:
         """Returns the deltas that need wait no longer, with the scores on each choice's first."""
         for choice, delta in batch:
             if delta.prompt_logprobs is not None:

@@ -4,8 +4,10 @@ import functools
 import reprlib
 from collections.abc import Callable, Sequence
 
+from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
+from ...engine.thread import Observer
 from ...errors import ContextLengthError, InvalidInputError
 from ...sampling.grammar import JSON_LAYOUT
 from ...sampling.params import SamplingParams
@@ -13,7 +15,7 @@ from ...text.reply_parser import ReplyParser, Thinking
 from ...text.tools import call_grammar
 from ..errors import UnknownModelError
 from ..limits import MAX_CHOICES, check_limits
-from .generation import EncodedPrompt, Generation, Observer
+from .generation import Generation
 from .specs import ChatSpec, CompletionSpec, Sampling, Tool, ToolChoice, constrained
 
 
@@ -51,8 +53,7 @@ class Service:
     def complete(self, spec: CompletionSpec) -> Generation:
         check_limits(spec.sampling)
         _check_prompt_count(spec.prompts)
-        encoded = self.inputs.encode_all(spec.prompts, add_special_tokens=spec.add_special_tokens)
-        prompts = [EncodedPrompt(text, token_ids) for text, token_ids in encoded]
+        prompts = self.inputs.encode_all(spec.prompts, add_special_tokens=spec.add_special_tokens)
 
         default_max_tokens = spec.default_max_tokens
         min_tokens = spec.sampling.get("min_tokens")

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import field
 
-from ...config import token_ids
 from ...errors import InvalidInputError
+from ...sampling.token_ids import token_ids
 from ..core.service import Service
 from ..core.specs import ChatPrompt
 from ..wire import Json

@@ -1,0 +1,1 @@
+"""The native families. Each file maps a transformers config to a list of layers."""

@@ -1,0 +1,10 @@
+"""Mistral, which is Llama with a sliding window."""
+
+from typing import Any
+
+from ..decoder import DecoderSpec
+from .llama_like import llama_like, sliding_windows
+
+
+def describe(config: Any) -> DecoderSpec:
+    return llama_like(config, windows=sliding_windows(config))

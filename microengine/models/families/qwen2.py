@@ -1,0 +1,10 @@
+"""Qwen2 and Qwen2.5, whose queries, keys and values have biases."""
+
+from typing import Any
+
+from ..decoder import DecoderSpec
+from .llama_like import llama_like, sliding_windows
+
+
+def describe(config: Any) -> DecoderSpec:
+    return llama_like(config, windows=sliding_windows(config), qkv_bias=True)

@@ -1,0 +1,119 @@
+"""Moves transformers' modules to a backend. On a CPU, their matmuls go to the C++ kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from microengine_kernels import Backend
+from microengine_kernels.cpu.backend import CpuBackend
+from microengine_kernels.formats import Int8Weight
+
+from ...weights.precision import Precision
+
+
+def move_to_backend(module: nn.Module, backend: Backend, precision: Precision) -> Any:
+    """Returns the module that takes the place of `module`, which may be changed in place."""
+    if isinstance(backend, CpuBackend):
+        return _packed(module, backend, precision)
+    if precision.quantization == "int8":
+        _round_to_int8(module)
+    return module.to(backend.device)
+
+
+class _PackedLinear(nn.Module):
+    def __init__(self, linear: Any, backend: CpuBackend, precision: Precision) -> None:
+        super().__init__()
+        weight = linear.weight.T if type(linear) is Conv1D else linear.weight
+        self._backend = backend
+        self._num_outputs = len(weight)
+        self._matrix = backend.pack([_converted(weight, precision)], linear.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = self._backend.multiply(x.reshape(-1, x.shape[-1]), self._matrix)
+        return product.view(*x.shape[:-1], self._num_outputs)
+
+
+class _PackedExperts(nn.Module):
+    def __init__(self, experts: Any, backend: CpuBackend, precision: Precision) -> None:
+        super().__init__()
+        self._backend = backend
+        self._gate_up = [
+            backend.pack([_converted(half, precision) for half in weight.chunk(2)], gated=True)
+            for weight in experts.gate_up_proj
+        ]
+        self._down = [backend.pack([_converted(weight, precision)]) for weight in experts.down_proj]
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`chosen` and `weights` are the router's experts for each token, and their weights."""
+        out = torch.zeros_like(x)
+        for expert in chosen.unique().tolist():
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            gated = self._backend.multiply(x[tokens], self._gate_up[expert])
+            result = self._backend.multiply(gated, self._down[expert])
+            out.index_add_(0, tokens, result * weights[tokens, places, None])
+        return out
+
+
+def _converted(weight: Tensor, precision: Precision) -> Any:
+    """Quantises if that is wanted, but keeps the type, since some modules stay in float32."""
+    return precision._replace(dtype=weight.dtype).convert(weight)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    """A subclass does not count, since it may compute something else."""
+    return type(module) is nn.Linear or type(module) is Conv1D
+
+
+def _are_plain_experts(module: nn.Module) -> bool:
+    """Returns whether `module` holds stacked SwiGLU experts, with no bias and no clamp."""
+    return (
+        type(module).__name__.startswith(("Qwen", "DeepseekV3", "Mixtral"))
+        and {name for name, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and "silu" in type(getattr(module, "act_fn", None)).__name__.lower()
+    )
+
+
+def _packed(module: nn.Module, backend: CpuBackend, precision: Precision) -> nn.Module:
+    """Returns `module` with its matrices packed, and everything else in float32."""
+    if _is_linear(module):
+        return _PackedLinear(module, backend, precision)
+    if _are_plain_experts(module):
+        return _PackedExperts(module, backend, precision)
+    if type(module) is nn.Embedding:
+        module.register_forward_hook(_widen_rows)  # the table may be large, so it stays as stored
+        return module
+
+    for name, child in module.named_children():
+        if "rout" in name or name == "gate":  # a router's weight may be read directly
+            child.float()
+        else:
+            setattr(module, name, _packed(child, backend, precision))
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        if parameter.is_floating_point():
+            setattr(module, name, nn.Parameter(parameter.float(), requires_grad=False))
+    for name, buffer in list(module.named_buffers(recurse=False)):
+        if buffer.is_floating_point():
+            setattr(module, name, buffer.float())
+    return module
+
+
+def _widen_rows(module: nn.Module, inputs: object, rows: Tensor) -> Tensor:
+    return rows.float()
+
+
+def _round_to_int8(root: nn.Module) -> None:
+    """Gives the matrices the values that int8 would, since transformers' layers cannot hold it."""
+    for module in root.modules():
+        if not (_is_linear(module) or _are_plain_experts(module)):
+            continue
+        for name, weight in list(module.named_parameters(recurse=False)):
+            if weight.dim() == 1:
+                continue
+            rounded = _rounded(weight.T).T if type(module) is Conv1D else _rounded(weight)
+            setattr(module, name, nn.Parameter(rounded, requires_grad=False))
+
+
+def _rounded(weight: Tensor) -> Tensor:
+    return Int8Weight.quantize(weight.flatten(0, -2)).dequantize().reshape(weight.shape)

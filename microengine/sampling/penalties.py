@@ -1,0 +1,136 @@
+"""Keeps each sequence's penalties and biases, as one entry for each distinct token."""
+
+import struct
+from array import array
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from microengine_kernels.rows import UNSEEN
+
+from .params import SamplingParams
+
+_ENTRY_SIZE = 3  # a token, its count in the output, and the bits of its float32 bias
+_COUNT = 1
+_SMALLEST_RUN = 64  # entries
+
+
+class PenaltyEntries:
+    """One sequence's entries on the host, in the layout of `SamplingRows.entries`."""
+
+    @classmethod
+    def of(cls, params: SamplingParams, prompt_token_ids: Sequence[int]) -> "PenaltyEntries | None":
+        """Returns None for parameters with neither a penalty nor a bias."""
+        if _has_penalty(params) or params.logit_bias:
+            return cls(params, prompt_token_ids)
+        return None
+
+    def __init__(self, params: SamplingParams, prompt_token_ids: Sequence[int]) -> None:
+        self.counts_output = _has_penalty(params)  # biases alone need no counts
+        self.values = array("i")
+        self.index_of: dict[int, int] = {}  # each token's entry
+        self.changed: set[int] = set()  # the entries that the table has not seen as they are now
+
+        # The repetition penalty also covers the prompt, whose tokens have a count of 0.
+        counts: dict[int, int] = {}
+        if params.repetition_penalty != 1:
+            counts = dict.fromkeys(prompt_token_ids, 0)
+        for token, bias in (params.logit_bias or {}).items():
+            (bias_bits,) = struct.unpack("=i", struct.pack("=f", bias))
+            self._add(token, counts.pop(token, UNSEEN), bias_bits)
+        for token in counts:
+            self._add(token, 0)
+
+    def record(self, token: int) -> None:
+        """Counts one more of `token` in the output."""
+        if not self.counts_output:
+            return
+        index = self.index_of.get(token)
+        if index is None:
+            index = self._add(token, 1)
+        else:
+            cell = _ENTRY_SIZE * index + _COUNT
+            self.values[cell] = max(self.values[cell], 0) + 1
+        self.changed.add(index)
+
+    def _add(self, token: int, count: int, bias_bits: int = 0) -> int:
+        index = self.index_of[token] = len(self.index_of)
+        self.values.fromlist([token, count, bias_bits])
+        return index
+
+
+class _Run(NamedTuple):
+    """The rows of the table that one sequence owns."""
+
+    start: int
+    capacity: int
+
+
+class PenaltyTable:
+    """All sequences' entries, on the sampler's device. A step sends only those that changed.
+
+    Each sequence has a run of the table, which moves to one of twice the size when it fills.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.tensor = torch.zeros(_SMALLEST_RUN, _ENTRY_SIZE, dtype=torch.int32, device=device)
+        self.runs: dict[PenaltyEntries, _Run] = {}
+        self._free_starts: defaultdict[int, list[int]] = defaultdict(list)  # by capacity
+        self._num_used = 0
+        self._changed_rows = array("i")
+        self._changed_values = array("i")
+
+    def place(self, entries: PenaltyEntries) -> int:
+        """Returns where a sequence's entries start, and notes those that must be sent."""
+        count = len(entries.index_of)
+        run = self.runs.get(entries)
+        if run is None or count > run.capacity:
+            run = self._allocate(entries, count)
+            self._changed_rows.extend(range(run.start, run.start + count))
+            self._changed_values += entries.values
+        else:
+            for index in entries.changed:
+                cell = _ENTRY_SIZE * index
+                self._changed_rows.append(run.start + index)
+                self._changed_values += entries.values[cell : cell + _ENTRY_SIZE]
+        entries.changed.clear()
+        return run.start
+
+    def take_changes(self) -> tuple[numpy.ndarray, numpy.ndarray]:
+        """Returns the rows and values that `place` has noted, for `write` once uploaded."""
+        changes = numpy.asarray(self._changed_rows), numpy.asarray(self._changed_values)
+        self._changed_rows = array("i")
+        self._changed_values = array("i")
+        return changes
+
+    def write(self, rows: Tensor, values: Tensor) -> None:
+        if rows.shape[0]:
+            self.tensor.index_put_((rows,), values.view(-1, _ENTRY_SIZE))
+
+    def release(self, entries: PenaltyEntries) -> None:
+        run = self.runs.pop(entries, None)
+        if run is not None:
+            self._free_starts[run.capacity].append(run.start)
+
+    def _allocate(self, entries: PenaltyEntries, count: int) -> _Run:
+        self.release(entries)
+        capacity = max(_SMALLEST_RUN, 1 << count.bit_length())
+        if self._free_starts[capacity]:
+            start = self._free_starts[capacity].pop()
+        else:
+            start = self._num_used
+            self._num_used += capacity
+        if self._num_used > self.tensor.shape[0]:
+            more = self.tensor.new_zeros(self._num_used, _ENTRY_SIZE)
+            self.tensor = torch.cat([self.tensor, more])
+        run = self.runs[entries] = _Run(start, capacity)
+        return run
+
+
+def _has_penalty(params: SamplingParams) -> bool:
+    additive = params.frequency_penalty or params.presence_penalty
+    return bool(additive) or params.repetition_penalty != 1

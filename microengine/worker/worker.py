@@ -1,0 +1,134 @@
+"""The worker: a model on its device, with its cache, that runs the steps of a plan."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy
+import torch
+from torch import Tensor
+
+from microengine_kernels import cuda
+
+from ..batch import AttentionState, Batch, resolve_pending
+from ..models.model import Model
+from ..sampling.sampler import PendingSamples, Sampler
+from ..scheduler.plan import Plan
+from ..scheduler.sequence import Sequence
+from .batch_builder import BatchBuilder
+from .devices import Placement
+from .graphs import GraphLimits, Graphs
+from .kv_cache import KVCache
+from .sequence import SampledSequence, logit_rows
+
+S = TypeVar("S", bound=SampledSequence)
+
+
+class LaunchedStep(NamedTuple, Generic[S]):
+    """A step that the device may still be working on."""
+
+    plan: Plan[S]
+    state: AttentionState
+    samples: PendingSamples
+
+
+def _do_nothing(_: object) -> None:
+    pass
+
+
+class Worker:
+    """Builds a plan's batch, runs the model on it, and samples."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: KVCache,
+        sampler: Sampler,
+        placement: Placement,
+        graph_limits: GraphLimits | None = None,
+        announce: Callable[[Batch], None] = _do_nothing,
+    ) -> None:
+        """`announce` tells the other ranks of a split model to run a batch too."""
+        self.model = model
+        self.cache = cache
+        self.sampler = sampler
+        self.placement = placement
+        self._announce = announce
+        self._forward = model.bind(cache.memory)
+        self._builder = BatchBuilder(cache, model.input_format, placement.device)
+        self._torch_threads = _torch_threads(model, placement)
+
+        self._graphs = None
+        if graph_limits and model.path == "native":
+            record = cuda.graph_recorder(placement.device)
+            if record:
+                self._graphs = Graphs(self._forward, self._builder, cache, graph_limits, record)
+
+    def launch(
+        self,
+        plan: Plan[S],
+        previous: LaunchedStep[S] | None = None,
+        begin_phase: Callable[[str], None] = _do_nothing,
+        with_logprobs: bool = True,
+    ) -> LaunchedStep[S]:
+        """Starts a step. `previous` is the step before it, if that has not been committed yet."""
+        previous_tokens = previous.samples.tokens if previous else None
+
+        begin_phase("batch")
+        draws, scores = logit_rows(plan)
+        work = self.sampler.prepare(draws, scores, with_logprobs)
+        batch = self.build_batch(plan, work.uploads)
+        if previous_tokens is not None:
+            token_ids = resolve_pending(batch.token_ids, previous_tokens)
+            batch = dataclasses.replace(batch, token_ids=token_ids)
+
+        begin_phase("model")
+        self._announce(batch)
+        logits = self.forward(batch)
+
+        begin_phase("sample")
+        samples = self.sampler.sample(logits, work, batch.extras, previous_tokens)
+        for row, span in enumerate([span for span in plan if span.end >= span.length]):
+            span.sequence.pending_row = row
+        return LaunchedStep(plan, batch.attention.state, samples)
+
+    def build_batch(
+        self, plan: Plan[Sequence], extras: Mapping[str, numpy.ndarray] | None = None
+    ) -> Batch:
+        state = AttentionState.of(plan)
+        padded_size = self._graphs.padded_size(plan, state) if self._graphs else 0
+        return self._builder.build(plan, state, padded_size, extras)
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Returns the logits, `[output rows, vocabulary]`. They are valid until the next call."""
+        if self._graphs:
+            logits = self._graphs.replay(batch)
+            if logits is not None:
+                return logits
+        if self._torch_threads is None:
+            return self._forward(batch)
+        with _using_threads(self._torch_threads):
+            return self._forward(batch)
+
+
+def _torch_threads(model: Model, placement: Placement) -> int | None:
+    """Returns how many CPU threads torch may use for the model, or None if it needs none."""
+    if placement.device.type != "cpu":
+        return None
+    if placement.cpu_kernels is None:
+        return placement.num_threads
+    if model.path == "native" and model.collectives.shard.size == 1:
+        return None
+    return 1  # C++ does the heavy work, so more of torch's threads would only spin against ours
+
+
+@contextlib.contextmanager
+def _using_threads(count: int) -> Iterator[None]:
+    """Sets torch's thread count for a while only, since it belongs to the whole process."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
