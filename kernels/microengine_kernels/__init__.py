@@ -19,12 +19,17 @@ __all__ = [
 ]
 
 
-def select_backend(device: torch.device, cpu_kernels: CpuKernels | None) -> Backend:
-    """Returns the fastest backend for weights on `device`."""
+def select_backend(
+    device: torch.device, cpu_kernels: CpuKernels | None, exact: bool = True
+) -> Backend:
+    """Returns the fastest backend for weights on `device`.
+
+    On a CUDA card, `exact=False` takes the vendor's matmul in place of ours.
+    """
     if cuda.runs_triton(device):
         from .cuda.backend import TritonBackend
 
-        return TritonBackend(device)
+        return TritonBackend(device, exact)
     if device.type == "cpu" and cpu_kernels is not None:
         return CpuBackend(cpu_kernels)
     return ReferenceBackend(device)

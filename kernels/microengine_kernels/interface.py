@@ -143,6 +143,7 @@ class Backend(Protocol):
 
     name: str
     device: torch.device
+    exact: bool  # whether a row's result is the same, to the bit, in any batch
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False

@@ -5,7 +5,10 @@ that is defined for the interpreter cannot be compiled.
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
 from collections import defaultdict
 
 import torch
@@ -27,6 +30,7 @@ HIDDEN_SIZE = 64
 
 # For each kernel's name, the bytes of shared memory that each compiled variant takes.
 variants = defaultdict(dict)
+spills = {}  # for each variant, its kernel's name and the bytes that it spills
 launch = triton.JITFunction.run
 
 
@@ -43,10 +47,22 @@ class NoCard:
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
+def stack_bytes(cubin):
+    """Returns the bytes of each thread's stack, which is where registers spill to."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
 def compile_only(self, *args, grid, warmup, **options):
     kernel = launch(self, *args, grid=grid, warmup=True, **options)
     assert kernel.asm["cubin"]
     variants[kernel.name][kernel.hash] = kernel.metadata.shared
+    if kernel.hash not in spills:
+        spills[kernel.hash] = kernel.name, stack_bytes(kernel.asm["cubin"])
 
 
 triton.runtime.driver.set_active(NoCard())
@@ -114,4 +130,5 @@ report["at other sizes"] = count_variants()
 every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4)
 every_state(2, 5, heads=8, kv_heads=1, head_dim=256, softcap=50.0)
 report["shared memory"] = max(size for compiled in variants.values() for size in compiled.values())
+report["spills"] = [spill for spill in spills.values() if spill[1]]
 print(json.dumps(report))

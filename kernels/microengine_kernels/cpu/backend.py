@@ -21,6 +21,7 @@ class CpuBackend:
     """Implements `Backend` with the C++ kernels of one instruction set."""
 
     device = torch.device("cpu")
+    exact = True
 
     def __init__(self, kernels: CpuKernels) -> None:
         self.name = kernels.instruction_set

@@ -113,6 +113,10 @@ class TritonBackend(ReferenceBackend):
 
     name = "triton"
 
+    def __init__(self, device: torch.device, exact: bool = True) -> None:
+        super().__init__(device)
+        self.exact = exact
+
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> DenseMatrix:

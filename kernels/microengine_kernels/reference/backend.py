@@ -162,6 +162,7 @@ class ReferenceBackend:
     """
 
     name = "reference"
+    exact = False  # torch's matmuls round differently for different shapes
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
