@@ -8,7 +8,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -61,6 +61,11 @@ class AttentionState(enum.Enum):
     PREFILL_CACHE_HIT = enum.auto()
     CHUNKED_PREFILL = enum.auto()
 
+    @property
+    def short_queries(self) -> bool:
+        """Whether every sequence has one token in the step, or one and its drafts."""
+        return self in (AttentionState.DECODE_ONLY, AttentionState.SPEC_DECODE)
+
     @classmethod
     def of(cls, plan: Plan[Sequence]) -> "AttentionState":
         longer = [span for span in plan if span.end - span.start > 1]
@@ -97,7 +102,11 @@ class HostBatch(TokenFields[ndarray], AttentionFields[ndarray]):
 
 @dataclass(frozen=True)
 class AttentionMetadata(AttentionFields[Tensor]):
-    """The attention fields on the model's device. A name that ends in `_cpu` is a host copy."""
+    """The attention fields on the model's device.
+
+    A name that ends in `_cpu` is the host's copy. Its lengths can be too high by the drafts that
+    the step before rejected, since the host has not seen that step's tokens.
+    """
 
     device: torch.device
     state: AttentionState
@@ -114,7 +123,7 @@ class AttentionMetadata(AttentionFields[Tensor]):
 
     @property
     def short_queries(self) -> bool:
-        return self.state in (AttentionState.DECODE_ONLY, AttentionState.SPEC_DECODE)
+        return self.state.short_queries
 
     @property
     def query_lens(self) -> Tensor:
@@ -132,6 +141,7 @@ class Batch(TokenFields[Tensor]):
     attention: AttentionMetadata
     host: HostBatch
     extras: Mapping[str, Tensor]  # what the sampler sent along, so that a step has one upload
+    from_device: tuple[str, ...]  # the fields that the device has changed since the upload
 
     def __post_init__(self) -> None:
         _check_devices(self, self.attention.device)
@@ -139,6 +149,17 @@ class Batch(TokenFields[Tensor]):
     def tensors(self) -> dict[str, Tensor]:
         tokens = {name: getattr(self, name) for name in TOKEN_FIELDS}
         return tokens | {name: getattr(self.attention, name) for name in ATTENTION_FIELDS}
+
+    def with_fields(self, tensors: Mapping[str, Tensor]) -> "Batch":
+        """Returns the batch with some fields replaced by what the device has worked out."""
+        attention: dict[str, Any] = {}
+        tokens: dict[str, Any] = {}
+        for name, tensor in tensors.items():
+            holder = attention if name in ATTENTION_FIELDS else tokens
+            holder[name] = tensor
+        if attention:
+            tokens["attention"] = dataclasses.replace(self.attention, **attention)
+        return dataclasses.replace(self, **tokens, from_device=tuple(tensors))
 
 
 def make_host_batch(
@@ -209,17 +230,17 @@ def upload_batch(
         attention=attention,
         host=host,
         extras={name: tensors[name] for name in extras},
+        from_device=(),
     )
 
 
-def resolve_pending(token_ids: Tensor, previous_tokens: Tensor) -> Tensor:
-    """Returns the ids with each placeholder `-1 - row` replaced by what that row drew last step.
+def resolve_pending(token_ids: Tensor, previous: Tensor) -> Tensor:
+    """Returns the ids with each placeholder `-1 - row` replaced by `previous[row]`.
 
-    It runs on the device, so the host need not wait to see those tokens.
+    It runs on the device, so the host need not wait to see what the previous step drew.
     """
     rows = (-1 - token_ids).clamp_(min=0)
-    drawn = previous_tokens.index_select(0, rows).clamp_(min=0)  # a failed row drew -1
-    return torch.where(token_ids < 0, drawn, token_ids)
+    return torch.where(token_ids < 0, previous.index_select(0, rows), token_ids)
 
 
 def _int32(values: list[int]) -> ndarray:
@@ -230,8 +251,8 @@ def _token_ids(plan: Plan[Sequence]) -> ndarray:
     ids: list[int] = []
     for span in plan:
         known = span.sequence.token_ids
-        if span.start >= len(known):  # a pending token, or a draft model's latest draft
-            ids.append(span.tokens_ahead[span.start - len(known)])
+        if span.start >= len(known):  # it starts at a pending token or a draft
+            ids += span.tokens_ahead[span.start - len(known) :]
         elif span.end == span.start + 1:
             ids.append(known[span.start])
         else:

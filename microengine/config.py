@@ -192,6 +192,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = 1
     cpu_kernels: CpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
+    exact: Annotated[
+        bool, Meta(description="keep replies the same under any schedule; off, a GPU takes cuBLAS")
+    ] = True
     enforce_eager: Annotated[bool, Meta(description="use no CUDA graphs")] = False
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "audio", "video"], Annotated[int, Meta(ge=0, le=64)]] | None,

@@ -14,7 +14,7 @@ from microengine_kernels import cuda
 
 @pytest.fixture
 def steps(tiny, monkeypatch):
-    """For each decode step of five requests: the batch, and the graph's buffers as it replayed."""
+    """For each step of five requests: the batch, and the graph's buffers as it replayed."""
     monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
     worker = (engine := Engine(tiny(), max_num_seqs=9, **PLAIN))._core.worker
     forward = worker.forward
@@ -22,14 +22,14 @@ def steps(tiny, monkeypatch):
 
     def watched(batch):
         logits = forward(batch)
-        graph = worker._graphs._graphs.get((batch.attention.state, len(batch.token_ids)))
+        graph = worker._graphs.graph_for(batch)
         if graph:
             seen.append((batch, {name: each.clone() for name, each in graph.inputs.items()}))
         return logits
 
     monkeypatch.setattr(worker, "forward", watched)
     engine.generate(random_prompts([3, 15, 40, 9, 1]), greedy(4))
-    assert len(seen) == 3
+    assert len(seen) == 4
     return seen
 
 
@@ -42,12 +42,13 @@ def test_a_graph_sees_every_field(steps):
 
 def test_padding_has_a_state_slot_that_no_request_holds(steps):
     for batch, _ in steps:
-        assert batch.attention.state_slots.tolist() == [0, 1, 2, 3, 4, 9, 9, 9]
+        slots = batch.attention.state_slots.tolist()
+        assert slots[:5] == [0, 1, 2, 3, 4] and set(slots[5:]) == {9}
 
 
 def test_another_rank_gets_every_field(steps):
     for batch, _ in steps:
-        content = msgspec.msgpack.encode(StepMessage.of(0, batch.host))
+        content = msgspec.msgpack.encode(StepMessage.of(0, batch))
         host = msgspec.msgpack.decode(content, type=StepMessage).host_batch()
         assert (host.state, host.num_outputs) == (batch.attention.state, 5)
         torch.testing.assert_close(
@@ -61,4 +62,4 @@ def test_another_rank_gets_every_field(steps):
 
 def test_placeholders_take_the_previous_steps_tokens():
     ids = torch.tensor([7, -3, -1, -2, 0])
-    assert resolve_pending(ids, torch.tensor([40, -1, 42])).tolist() == [7, 42, 40, 0, 0]
+    assert resolve_pending(ids, torch.tensor([40, -1, 42])).tolist() == [7, 42, 40, -1, 0]

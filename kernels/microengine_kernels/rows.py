@@ -43,7 +43,7 @@ class SamplingRows(NamedTuple):
     settings: Tensor  # [rows * NUM_SETTINGS]
     # [entries, 3]: a distinct token, its count in the output, and the bits of its float32 bias
     entries: Tensor
-    recent: Tensor  # output tokens that `entries` does not count yet
+    recent: Tensor  # output tokens that `entries` does not count yet; negative ones are ignored
     masks: Tensor  # [masks * ceil(vocabulary / 32)]: a bit for each token, set where it is allowed
     most_entries: int  # of any one row
     most_recent: int

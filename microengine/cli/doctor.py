@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta
 
 from ..config import CpuKernelsOption, DeviceOption, EngineConfig, Options, SamplerDeviceOption
-from ..errors import one_line
+from ..errors import describe
 
 if TYPE_CHECKING:
     from ..worker.devices import Placement
@@ -27,7 +27,7 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
 
 
 def doctor(values: dict[str, Any]) -> int:
-    """Show what was found and chosen, and check each op against its reference."""
+    """Show what was found and chosen, and check that the kernels are right and exact."""
     from ..worker.devices import place
 
     options = DoctorOptions(**values)
@@ -94,19 +94,17 @@ def _check_ops(placement: "Placement", dtype: str) -> bool:
     """Prints how far each op is from its reference, and returns whether all are near enough."""
     import torch
 
-    from ..worker.self_check import check_model_ops, check_sampler
+    from ..worker.doctor import CHECKS
 
     healthy = True
-    for check in (check_model_ops, check_sampler):
+    for check in CHECKS:
         try:
-            for name, error, tolerance in check(placement, getattr(torch, dtype)):
-                if error <= tolerance:
-                    verdict = "ok"
-                else:
-                    verdict = "WRONG"
-                    healthy = False
-                print(f"{verdict:7}{name:29}error {error:.1e}, at most {tolerance:g}")
+            for finding in check(placement, getattr(torch, dtype)):
+                healthy &= finding.ok
+                verdict = "ok" if finding.ok else "WRONG"
+                limit = f"at most {finding.tolerance:.2g}"
+                print(f"{verdict:7}{finding.op:32}error {finding.error:.1e}, {limit}")
         except Exception as failure:  # a broken kernel or driver may raise anything
             healthy = False
-            print(f"FAILED {type(failure).__name__}: {one_line(failure)}")
+            print(f"FAILED {describe(failure)}")
     return healthy

@@ -36,7 +36,10 @@ class Member(NamedTuple):
 class Group(Collectives):
     """Connects this rank to the others: with gloo on the host, and with NCCL on cards."""
 
-    def __init__(self, member: Member, device: torch.device) -> None:
+    def __init__(self, member: Member, device: torch.device, exact: bool) -> None:
+        # A library's all-reduce orders a sum by its place in the batch, so scheduling would show.
+        # A sum of two terms has only one result.
+        self._sums_in_rank_order = exact and member.size > 2
         self.shard = Shard(member.rank, member.size)
         self.local_size = member.local_size
         self._local_rank = member.local_rank
@@ -54,8 +57,7 @@ class Group(Collectives):
         return parts
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        if x.is_cpu:
-            # gloo's all-reduce orders a sum by its place in the batch, so scheduling would show.
+        if self._sums_in_rank_order or x.is_cpu:
             return functools.reduce(torch.add, self.all_gather(x))
         x = x.contiguous()
         if x.numel():

@@ -35,7 +35,7 @@ def start_ranks(config: EngineConfig) -> Started:
     leader = None
     try:
         config = _for_rank(config, member)
-        leader = Leader(Group(member, torch.device(config.device)), processes)
+        leader = Leader(Group(member, torch.device(config.device), config.exact), processes)
         return start(config, leader)
     except BaseException as error:
         if leader:
@@ -64,7 +64,7 @@ def follow_as_child(assignment: Assignment) -> None:
 
 def _follow(config: EngineConfig, member: Member) -> None:
     config = _for_rank(config, member)
-    follow(config, Group(member, torch.device(config.device)))
+    follow(config, Group(member, torch.device(config.device), config.exact))
 
 
 def _check(config: EngineConfig) -> None:

@@ -3,7 +3,7 @@
 import msgspec
 import numpy
 
-from ..batch import FIELDS, AttentionState, HostBatch
+from ..batch import FIELDS, AttentionState, Batch, HostBatch
 
 
 class _Array(msgspec.Struct, array_like=True):
@@ -19,16 +19,17 @@ class StepMessage(msgspec.Struct, array_like=True):
     state: AttentionState
     num_outputs: int
     arrays: list[_Array]  # in the order of `FIELDS`
-    has_pending: bool  # whether some token ids are known only to the first rank's device
+    from_device: tuple[str, ...]  # the fields that only the first rank's device knows, which follow
 
     @classmethod
-    def of(cls, worker_index: int, batch: HostBatch) -> "StepMessage":
+    def of(cls, worker_index: int, batch: Batch) -> "StepMessage":
         arrays = [
             _Array(array.dtype.char, array.shape, bytearray(array))
-            for array in batch.arrays().values()
+            for array in batch.host.arrays().values()
         ]
-        has_pending = bool((batch.token_ids < 0).any())
-        return cls(worker_index, batch.state, batch.num_outputs, arrays, has_pending)
+        return cls(
+            worker_index, batch.host.state, batch.host.num_outputs, arrays, batch.from_device
+        )
 
     def host_batch(self) -> HostBatch:
         arrays = {

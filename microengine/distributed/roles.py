@@ -43,10 +43,9 @@ class Leader(Ranks):
         return self._failure
 
     def announce(self, worker_index: int, batch: Batch) -> None:
-        message = StepMessage.of(worker_index, batch.host)
+        message = StepMessage.of(worker_index, batch)
         self._group.broadcast_bytes(msgspec.msgpack.encode(message))
-        if message.has_pending:
-            self._group.broadcast(batch.token_ids)
+        _broadcast_fields(self._group, batch, message.from_device)
 
     def step_failed(self, error: BaseException) -> str:
         """Ends the ranks, since they may have stopped at different collectives."""
@@ -61,6 +60,12 @@ class Leader(Ranks):
 
     def close(self) -> None:
         self._end_ranks()
+
+
+def _broadcast_fields(group: Group, batch: Batch, names: tuple[str, ...]) -> None:
+    tensors = batch.tensors()
+    for name in names:
+        group.broadcast(tensors[name])
 
 
 def _end_ranks(group: Group, processes: RankProcesses | None, dismiss: bool = True) -> None:
@@ -90,6 +95,5 @@ def follow(config: EngineConfig, group: Group) -> None:
             message = decoder.decode(content)
             worker = workers[message.worker_index]
             batch = upload_batch(message.host_batch(), worker.placement.device)
-            if message.has_pending:
-                group.broadcast(batch.token_ids)
+            _broadcast_fields(group, batch, message.from_device)
             worker.forward(batch)

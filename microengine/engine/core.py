@@ -1,6 +1,7 @@
 """The step loop that `Engine` and `AsyncEngine` drive."""
 
 import logging
+import math
 import threading
 import time
 from collections import deque
@@ -59,13 +60,16 @@ class EngineCore:
             max_step_ms=config.max_step_ms,
         )
         self._speculator = make_speculator(config, started, self.scheduler, clock)
-        # Whether a step may start before the host has seen the last one's tokens. Drafters and a
-        # sampler on the host both need those first.
-        self.overlaps = self.worker.sampler.device.type != "cpu" and not self._speculator
+        # Whether a step may start before the host has seen the last one's tokens. A sampler on
+        # the host needs those first, and so does a draft model.
+        self.overlaps = self.worker.sampler.device.type != "cpu"
+        if self._speculator and not self._speculator.drafter.sees_past_pending:
+            self.overlaps = False
 
         self.closed = False
         self._in_flight: LaunchedStep[Request] | None = None
         self._busy_since = 0.0  # when the device began the step that is committed next
+        self._idle_seconds = 0.0  # how long the latest commit waited for the device
         self._steps = dict.fromkeys(AttentionState, 0)
         self._lock = threading.Lock()
         # Arrivals and aborts wait here, so that neither has to wait for a step.
@@ -161,7 +165,7 @@ class EngineCore:
         try:
             if self._speculator:
                 self._trace.begin_phase("draft")
-                self._speculator.extend(plan)
+                self._speculator.extend(plan, self._idle_seconds if previous else math.inf)
             if previous is None:
                 self._busy_since = self._clock()
             step = self.worker.launch(plan, previous, self._trace.begin_phase)
@@ -175,16 +179,23 @@ class EngineCore:
         return step
 
     def _can_overlap(self, step: LaunchedStep[Request]) -> bool:
-        return self.overlaps and not step.samples.reads_tokens
+        """Returns whether the next step can be planned without this one's tokens."""
+        if not self.overlaps or step.samples.reads_tokens:
+            return False
+        # Until `min_tokens`, a mask depends on how many drafts stood.
+        drafting = [span.sequence.sampling for span in step.plan if span.drafts]
+        return all(len(state.output) >= state.params.min_tokens for state in drafting)
 
     def _commit(self, step: LaunchedStep[Request]) -> None:
         """Waits for a step's tokens, gives them to its requests, and learns from its time."""
         self._trace.begin_phase("wait")
+        waiting_since = self._clock()
         try:
             samples = step.samples.wait()
         except Exception as error:
             self._fail_step(step.plan, error)
             return
+        self._idle_seconds = self._clock() - waiting_since
         self._trace.begin_phase("commit")
         self.scheduler.commit(step.plan, samples)
         now = self._clock()

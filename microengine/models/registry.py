@@ -1,4 +1,4 @@
-"""The model families, by their config's `model_type`. No other module knows these names."""
+"""The model families, by their config's `model_type`. No other module looks at that."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple

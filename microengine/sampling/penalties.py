@@ -4,8 +4,8 @@ import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import msgspec
 import numpy
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ class PenaltyEntries:
         self.counts_output = _has_penalty(params)  # biases alone need no counts
         self.values = array("i")
         self.index_of: dict[int, int] = {}  # each token's entry
-        self.changed: set[int] = set()  # the entries that the table has not seen as they are now
+        self.changed: list[int] = []  # the entries that the table has not seen as they are now
 
         # The repetition penalty also covers the prompt, whose tokens have a count of 0.
         counts: dict[int, int] = {}
@@ -54,8 +54,9 @@ class PenaltyEntries:
             index = self._add(token, 1)
         else:
             cell = _ENTRY_SIZE * index + _COUNT
-            self.values[cell] = max(self.values[cell], 0) + 1
-        self.changed.add(index)
+            count = self.values[cell]
+            self.values[cell] = 1 if count == UNSEEN else count + 1
+        self.changed.append(index)
 
     def _add(self, token: int, count: int, bias_bits: int = 0) -> int:
         index = self.index_of[token] = len(self.index_of)
@@ -63,7 +64,7 @@ class PenaltyEntries:
         return index
 
 
-class _Run(NamedTuple):
+class _Run(msgspec.Struct, frozen=True, gc=False):
     """The rows of the table that one sequence owns."""
 
     start: int
@@ -108,7 +109,11 @@ class PenaltyTable:
         return changes
 
     def write(self, rows: Tensor, values: Tensor) -> None:
-        if rows.shape[0]:
+        if rows.shape[0] == 0:
+            return
+        if self.tensor.is_cpu:  # NumPy takes a fraction of torch's time for so few
+            self.tensor.numpy()[rows.numpy()] = values.numpy().reshape(-1, _ENTRY_SIZE)
+        else:
             self.tensor.index_put_((rows,), values.view(-1, _ENTRY_SIZE))
 
     def release(self, entries: PenaltyEntries) -> None:

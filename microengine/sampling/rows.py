@@ -13,7 +13,7 @@ from .penalties import PenaltyTable
 from .state import SamplingState
 
 # A row of logits to draw from. It has its sequence's state, and the "recent" tokens: those between
-# the recorded output and this row, which are drafts or a pending token.
+# the recorded output and this row, which are pending tokens and drafts.
 Draw = tuple[SamplingState, Sequence[int]]
 
 _POSITION = SETTING_COLUMNS["position"]

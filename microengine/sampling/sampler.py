@@ -10,7 +10,7 @@ from torch import Tensor
 
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
-from microengine_kernels.rows import NO_TOKEN
+from microengine_kernels.rows import NO_TOKEN, NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
 from microengine_kernels.transfer import HOST, Download, can_pin, upload
 
 from ..batch import resolve_pending
@@ -28,6 +28,14 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
 
     token: int  # NO_TOKEN when none could be drawn
     logprob: TokenLogprob | None = None
+
+
+class Previous(NamedTuple):
+    """What the device knows of the step before, and the host does not yet."""
+
+    tokens: Tensor  # of each of that step's draws; negative where none counts
+    # For each row of this step, the drafts that its sequence lost in that one. None if no drafts.
+    position_shifts: Tensor | None = None
 
 
 class SamplingWork(NamedTuple):
@@ -83,7 +91,7 @@ class Sampler:
         logits: Tensor,
         work: SamplingWork,
         uploaded: Mapping[str, Tensor],
-        previous_tokens: Tensor | None = None,
+        previous: Previous | None = None,
     ) -> "PendingSamples":
         """Starts the work. `uploaded` holds `work.uploads` on the logits' device."""
         results: dict[str, Tensor] = {}
@@ -98,7 +106,7 @@ class Sampler:
             if self.offloaded:
                 logits = self._fetch(logits)
                 uploaded = upload(work.rows.arrays, HOST)
-            results |= self._draw(logits, work, uploaded, previous_tokens)
+            results |= self._draw(logits, work, uploaded, previous)
         return PendingSamples(work, results)
 
     def _draw(
@@ -106,7 +114,7 @@ class Sampler:
         logits: Tensor,
         work: SamplingWork,
         uploaded: Mapping[str, Tensor],
-        previous_tokens: Tensor | None,
+        previous: Previous | None,
     ) -> dict[str, Tensor]:
         allowed = logits
         if logits.shape[1] > self._num_tokens:
@@ -114,8 +122,8 @@ class Sampler:
         if work.has_processors:
             allowed = run_hooks(allowed, work.draws)
         rows = self.packer.unpack(work.rows, uploaded)
-        if previous_tokens is not None and rows.most_recent:
-            rows = rows._replace(recent=resolve_pending(rows.recent, previous_tokens))
+        if previous is not None:
+            rows = _caught_up(rows, previous)
         tokens = ops.sample(allowed, rows, self._kernels)
         results = {"tokens": tokens}
 
@@ -169,6 +177,16 @@ class PendingSamples:
                 best = results["draw_best"][index][:count]
                 samples[row] = Sample(token, _entry(token, results["draw_logprobs"][index], best))
         return samples
+
+
+def _caught_up(rows: SamplingRows, previous: Previous) -> SamplingRows:
+    """Returns the rows with their pending tokens filled in, and their true positions."""
+    if previous.position_shifts is not None:
+        positions = rows.settings.view(-1, NUM_SETTINGS)[:, SETTING_COLUMNS["position"]]
+        positions -= previous.position_shifts[: len(positions)]
+    if rows.most_recent:
+        return rows._replace(recent=resolve_pending(rows.recent, previous.tokens))
+    return rows
 
 
 def _entry(token: int, logprobs: list[float], best: list[int]) -> TokenLogprob:

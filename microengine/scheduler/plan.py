@@ -37,15 +37,21 @@ class Span(msgspec.Struct, Generic[S_co], frozen=True):
         return range(max(self.start, self.length - 1), self.end)
 
     @property
-    def tokens_ahead(self) -> tuple[int, ...]:
-        """The tokens after the committed ones: drafts, or `-1 - row` for a pending token."""
-        if self.length > len(self.sequence.token_ids):
-            return (-1 - self.sequence.pending_row,)
-        return self.drafts
+    def num_pending(self) -> int:
+        """How many tokens the step in flight adds before this span, if all its drafts stand."""
+        return self.length - len(self.sequence.token_ids)
 
-    def with_drafts(self, drafts: abc.Sequence[int]) -> "Span[S_co]":
-        """Returns this decoding span, lengthened to verify `drafts`."""
-        return msgspec.structs.replace(self, end=self.end + len(drafts), drafts=tuple(drafts))
+    @property
+    def tokens_ahead(self) -> tuple[int, ...]:
+        """The tokens after the committed ones: `-1 - row` for each pending one, then drafts."""
+        sequence = self.sequence
+        num_pending = self.length - len(sequence.token_ids)
+        if num_pending <= 0:
+            return self.drafts
+        if num_pending == 1:  # the usual case, made quick
+            return (-1 - sequence.pending_row, *self.drafts)
+        rows = range(sequence.pending_row + 1 - num_pending, sequence.pending_row + 1)
+        return (*(-1 - row for row in rows), *self.drafts)
 
 
 Plan = abc.Sequence[Span[S_co]]

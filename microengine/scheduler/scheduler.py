@@ -8,6 +8,8 @@ import operator
 from collections import abc
 from typing import Generic, Protocol, TypeVar
 
+from msgspec.structs import replace
+
 from .blocks import BlockPool
 from .cost import CostModel, Shape
 from .plan import Plan, Span
@@ -34,7 +36,8 @@ class Scheduler(Generic[S, T]):
     """Plans each step, and commits its samples to the sequences.
 
     `accept(sequence, sample)` appends a sampled token and returns whether that ends the sequence.
-    A step with no drafts need not be committed before the next is planned.
+    A step need not be committed before the next is planned. The next is then planned as if all of
+    its drafts stand, and whoever runs that plan must move a span back by those that did not.
     """
 
     def __init__(
@@ -108,6 +111,12 @@ class Scheduler(Generic[S, T]):
         self.pool.reserve(sequence, span.length + count, spare=len(self.running))
         return min(count, len(sequence.blocks) * self.pool.block_size - span.length)
 
+    def add_drafts(self, span: Span[S], drafts: abc.Sequence[int]) -> Span[S]:
+        """Returns a decoding span lengthened to verify `drafts`, which have been reserved."""
+        span.sequence.num_computed += len(drafts)
+        span.sequence.num_pending += len(drafts)
+        return replace(span, end=span.end + len(drafts), drafts=tuple(drafts))
+
     def commit(self, plan: Plan[S], samples: abc.Sequence[T]) -> None:
         """Gives a step's samples to its sequences. There is one for each position drawn from."""
         row = 0
@@ -116,11 +125,14 @@ class Scheduler(Generic[S, T]):
             end = span.end
             over = False
             if end >= span.length:
+                end = len(sequence.token_ids)  # the span's true end, drafts aside
                 sequence.num_pending -= 1
                 over = sequence.finished or self._accept(sequence, samples[row])
                 if span.drafts:
                     taken, over = self._verify_drafts(span, samples, row, over)
-                    sequence.num_computed = end = span.length + taken
+                    end += taken
+                    sequence.num_computed -= len(span.drafts) - taken
+                    sequence.num_pending -= len(span.drafts)
                     row += len(span.drafts)
                 row += 1
             # A sequence that was preempted after this plan no longer has the plan's blocks.
@@ -135,7 +147,7 @@ class Scheduler(Generic[S, T]):
             span.sequence.num_computed = span.start
             span.sequence.num_unscored += len(span.scored)
             if span.samples:
-                span.sequence.num_pending -= 1
+                span.sequence.num_pending -= 1 + len(span.drafts)
 
     def finish(self, sequence: S) -> None:
         """Ends a sequence in any state. It is safe to repeat."""
@@ -184,7 +196,7 @@ class Scheduler(Generic[S, T]):
     def _admit(self, prompts: list[S], spare_tokens: int) -> None:
         """Starts waiting sequences while the step has room for them, and adds them to `prompts`."""
         backlog = sum(prompt.num_left for prompt in prompts)
-        # These wait for another sequence to compute their prefix, and keep their places meanwhile.
+        # These wait for their prefix or for a step in flight, and keep their places meanwhile.
         deferred: list[tuple[SortKey, S]] = []
         while self._queue and len(self.running) + len(deferred) < self._max_num_seqs:
             # A full step still lets one short prompt in beside a single long one.
@@ -196,7 +208,9 @@ class Scheduler(Generic[S, T]):
                 heapq.heappop(self._queue)
                 continue
             hits = self.pool.find(sequence)
-            if hits is None or sequence.length >= sequence.max_length:
+            # While it has drafts in flight, the length of its text is not known.
+            unsettled = sequence.num_pending > 1 or sequence.length >= sequence.max_length
+            if hits is None or unsettled:
                 deferred.append(heapq.heappop(self._queue))
                 continue
             num_cached = len(hits) * self.pool.block_size

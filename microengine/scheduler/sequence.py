@@ -47,7 +47,7 @@ class Sequence:
         self.finished = False
 
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
-        self.num_pending = 0  # tokens that a planned step samples, and that are not committed yet
+        self.num_pending = 0  # tokens that planned steps add if all drafts stand, not yet committed
         self.pending_row = 0  # the row of that step that draws the latest pending token
         self.num_unscored = 0  # the prompt's last tokens, whose logprobs are wanted but not planned
         self.num_cached = 0  # prompt tokens that the prefix cache supplied

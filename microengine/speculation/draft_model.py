@@ -35,6 +35,8 @@ class _Progress:
 class DraftModel:
     """A `Drafter` with a KV cache of its own, which the target's block tables also page."""
 
+    sees_past_pending = False
+
     def __init__(
         self,
         worker: Worker,
@@ -53,7 +55,8 @@ class DraftModel:
         self._overall = Acceptance(0.7, memory=200)
         self._progress: dict[SampledSequence, _Progress] = {}
 
-    def chances(self, sequence: SampledSequence, limit: int) -> list[float]:
+    def chances(self, span: Span[SampledSequence], limit: int) -> list[float]:
+        sequence = span.sequence
         progress = self._catch_up(sequence)
         length = len(sequence.token_ids)
         if not progress.readable or length <= self._input_shift:

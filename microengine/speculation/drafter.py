@@ -19,7 +19,9 @@ class Wanted(NamedTuple):
 class Drafter(Protocol):
     """Guesses the tokens that follow a sequence."""
 
-    def chances(self, sequence: SampledSequence, limit: int) -> Iterable[float]:
+    sees_past_pending: bool  # whether it can draft before the host has seen the latest tokens
+
+    def chances(self, span: Span[SampledSequence], limit: int) -> Iterable[float]:
         """Returns, for up to `limit` drafts, the chance that each and those before it stand."""
 
     def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:

@@ -1,7 +1,9 @@
 """Drafts by copying what followed an earlier occurrence of the text's ending."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 
+from ..scheduler.plan import Span
 from ..worker.sequence import SampledSequence
 from .drafter import Acceptance, Wanted
 
@@ -16,6 +18,7 @@ class _Matcher:
     def __init__(self, tokens: list[int], priors: list[Acceptance]) -> None:
         self.source = 0  # the position that the next guess is copied from
         self.length = 0  # how many tokens before it match the ending; 0 means no guess
+        self.drafts: list[int] = []  # the latest that it gave
         self._records = [Acceptance(prior, memory=24) for prior in priors]
         self._tokens = tokens  # the sequence's own list, which grows
         self._num_seen = len(tokens) - 1
@@ -27,6 +30,21 @@ class _Matcher:
 
     def record_for(self, match_length: int) -> Acceptance:
         return self._records[min(match_length, _LONG_MATCH).bit_length() - 1]
+
+    def guess(self, count: int) -> list[int]:
+        """Returns the `count` tokens that it expects after the committed ones."""
+        copied = self._tokens[self.source : self.source + count]
+        return list(itertools.islice(itertools.cycle(copied), count))  # the end may loop
+
+    def expected_pending(self, most: int) -> int:
+        """Returns how many of `most` pending tokens there will be, if its guess is right.
+
+        The step in flight adds one, and one more for each of its drafts that agrees with the guess.
+        """
+        if most <= 1:
+            return most
+        pairs = zip(self.drafts, self.guess(most - 1), strict=False)
+        return 1 + len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
     def catch_up(self) -> None:
         """Takes in the tokens that the sequence has gained."""
@@ -59,13 +77,19 @@ class _Matcher:
 
 
 class NgramDrafter:
-    """A `Drafter` that needs no model, and so no time."""
+    """A `Drafter` that needs no model, and so no time.
+
+    It guesses the pending tokens too, and drafts what follows them, so no step has to wait.
+    """
+
+    sees_past_pending = True
 
     def __init__(self) -> None:
         self._priors = [Acceptance(prior, memory=200) for prior in _PRIORS]
         self._matchers: dict[SampledSequence, _Matcher] = {}
 
-    def chances(self, sequence: SampledSequence, limit: int) -> Iterator[float]:
+    def chances(self, span: Span[SampledSequence], limit: int) -> Iterator[float]:
+        sequence = span.sequence
         if sequence not in self._matchers:
             self._matchers[sequence] = _Matcher(sequence.token_ids, self._priors)
         matcher = self._matchers[sequence]
@@ -73,9 +97,11 @@ class NgramDrafter:
         if matcher.length == 0:
             return
         chance = 1.0
-        for depth in range(limit):
+        num_pending = matcher.expected_pending(span.num_pending)
+        for depth in range(num_pending + limit):
             chance *= matcher.record_for(matcher.length + depth).rate
-            yield chance
+            if depth >= num_pending:
+                yield chance
 
     def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
         return 0.0
@@ -83,9 +109,10 @@ class NgramDrafter:
     def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
         drafts = []
         for span, count in wanted:
-            source = self._matchers[span.sequence].source
-            copied = span.sequence.token_ids[source : source + count]
-            drafts.append((copied * count)[:count])  # a match that runs into the end is a loop
+            matcher = self._matchers[span.sequence]
+            num_pending = matcher.expected_pending(span.num_pending)
+            matcher.drafts = matcher.guess(num_pending + count)[num_pending:]
+            drafts.append(matcher.drafts)
         return drafts
 
     def release(self, sequence: SampledSequence) -> None:

@@ -19,6 +19,7 @@ MAX_DRAFTS = 16
 _LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _REST_STEPS = 8
+_IDLE_SHARE = 0.8  # of the host's idle time, which the search may take
 
 
 class _Offer(NamedTuple):
@@ -33,16 +34,26 @@ class Speculator:
     """Takes the likeliest drafts, as many as raise the expected tokens a second."""
 
     def __init__(
-        self, drafter: Drafter, scheduler: Scheduler[Any, Any], fixed_count: int | None
+        self,
+        drafter: Drafter,
+        scheduler: Scheduler[Any, Any],
+        fixed_count: int | None,
+        clock: Callable[[], float],
     ) -> None:
         """With `fixed_count`, every sequence gets that many drafts whether they pay or not."""
         self.drafter = drafter
         self._scheduler = scheduler
         self._fixed_count = fixed_count
+        self._clock = clock
         self._steps_to_rest = 0
+        self._search_seconds = 0.0  # that the latest search for drafts took
 
-    def extend(self, plan: list[Span[Any]]) -> None:
-        """Adds drafts to the plan's decoding spans, from the token budget that is left."""
+    def extend(self, plan: list[Span[Any]], idle_seconds: float = math.inf) -> None:
+        """Adds drafts to the plan's decoding spans, from the token budget that is left.
+
+        When steps overlap, `idle_seconds` is how long the host last waited for the device. Only
+        such time is spent on the search, so that it never makes the device wait for the host.
+        """
         if self._fixed_count is None and not all(span.decoding for span in plan):
             return  # a step with a prompt in it has no idle arithmetic for drafts to use
         if self._steps_to_rest:
@@ -50,7 +61,12 @@ class Speculator:
             return
 
         shape = Shape.of(plan)
-        offers = self._offers(plan, shape)
+        started = self._clock()
+        deadline = math.inf
+        if self._fixed_count is None:
+            deadline = started + _IDLE_SHARE * (idle_seconds + self._search_seconds)
+        offers = self._offers(plan, shape, deadline)
+        self._search_seconds = self._clock() - started
         spare_tokens = self._scheduler.budget - shape.tokens
         spare_rows = MAX_EXTRA_ROWS - sum(len(span.scored) for span in plan)
         del offers[min(spare_tokens, spare_rows) :]
@@ -64,9 +80,9 @@ class Speculator:
                 wanted[index] = Wanted(plan[index], count)
         if wanted:
             for index, drafts in zip(wanted, self.drafter.draft([*wanted.values()]), strict=True):
-                plan[index] = plan[index].with_drafts(drafts)
+                plan[index] = self._scheduler.add_drafts(plan[index], drafts)
 
-    def _offers(self, plan: Plan[SampledSequence], shape: Shape) -> list[_Offer]:
+    def _offers(self, plan: Plan[SampledSequence], shape: Shape, deadline: float) -> list[_Offer]:
         """Returns the drafts that could pay, likeliest first."""
         least_chance = self._least_chance(shape)
         offers = []
@@ -75,10 +91,14 @@ class Speculator:
             if not span.decoding or sequence.sampling.params.logits_processors:
                 continue
             limit = min(self._fixed_count or MAX_DRAFTS, sequence.max_length - span.length - 1)
-            for depth, chance in enumerate(self.drafter.chances(sequence, limit)):
+            for depth, chance in enumerate(self.drafter.chances(span, limit)):
                 if chance < least_chance:
                     break
                 offers.append(_Offer(chance, depth, index))
+            if self._clock() > deadline:
+                if not offers and len(plan) > 1:
+                    self._steps_to_rest = _REST_STEPS
+                break
         # The sort is stable, so a sequence's drafts stay in order.
         return sorted(offers, key=lambda offer: -offer.chance)
 
@@ -140,4 +160,4 @@ def make_speculator(
         drafter = NgramDrafter()
     else:
         return None
-    return Speculator(drafter, scheduler, config.num_speculative_tokens)
+    return Speculator(drafter, scheduler, config.num_speculative_tokens, clock)

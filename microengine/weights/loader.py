@@ -1,7 +1,7 @@
 """Takes a checkpoint's named matrices, slices them for the rank, and packs them for a backend."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -10,10 +10,18 @@ from microengine_kernels.formats import Weight
 from microengine_kernels.interface import Backend, Matrix, Norm
 
 from .precision import Precision
-from .safetensors import SafetensorsSource
 from .shard import Channels, Shard
 
 _ALL = slice(None)
+
+
+class Source(Protocol):
+    """A checkpoint's tensors, by name."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: Sequence[int]) -> Tensor:
+        """Returns a tensor as it is stored. It must have this shape."""
 
 
 class Destination(NamedTuple):
@@ -39,7 +47,7 @@ class Loader:
     """Gives layers their weights, by the names that the checkpoint has for them."""
 
     def __init__(
-        self, source: SafetensorsSource, precision: Precision, backend: Backend, shard: Shard
+        self, source: Source, precision: Precision, backend: Backend, shard: Shard
     ) -> None:
         self.precision = precision
         self.backend = backend

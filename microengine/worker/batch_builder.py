@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy
 import torch
@@ -12,44 +13,73 @@ from ..scheduler.sequence import Sequence
 from .block_tables import BlockTables
 from .kv_cache import KVCache
 
+MAX_PADDING_TOKENS = 128
+
+
+class Padding(NamedTuple):
+    """The sizes that a batch is padded to."""
+
+    tokens: int
+    seqs: int
+    outputs: int
+
 
 class BatchBuilder:
     """Builds batches for one model and its cache."""
 
     def __init__(self, cache: KVCache, input_format: InputFormat, device: torch.device) -> None:
-        self._block_size = cache.block_size
+        self._cache = cache
         self._input_format = input_format
         self._device = device
         self._block_tables = BlockTables()
-        self._filler = dummy_sequence(2, cache)
+        self._filler = dummy_sequence(MAX_PADDING_TOKENS, cache)
 
     def build(
         self,
         plan: Plan[Sequence],
         state: AttentionState,
-        padded_size: int = 0,
+        padding: Padding | None = None,
         extras: Mapping[str, numpy.ndarray] | None = None,
     ) -> Batch:
-        """With `padded_size`, the batch has that many tokens, sequences and output rows."""
-        if padded_size:
-            plan = self._padded(plan, padded_size)
+        if padding is None:
+            return self._build(plan, state, 0, extras)
+        padded = _padded(plan, state, padding, self._filler)
+        return self._build(padded, state, padding.outputs, extras)
+
+    def build_dummy(self, state: AttentionState, padding: Padding, context: int) -> Batch:
+        """Returns a batch of nothing but padding, whose block table is as wide as any can be."""
+        filler = dummy_sequence(max(context, padding.tokens, MAX_PADDING_TOKENS), self._cache)
+        return self._build(_padded([], state, padding, filler), state, padding.outputs, None)
+
+    def _build(
+        self,
+        plan: Plan[Sequence],
+        state: AttentionState,
+        min_output_rows: int,
+        extras: Mapping[str, numpy.ndarray] | None,
+    ) -> Batch:
+        block_tables = self._block_tables.of(plan)
         host = make_host_batch(
-            plan,
-            state,
-            self._block_tables.of(plan),
-            self._block_size,
-            self._input_format,
-            min_output_rows=padded_size,
+            plan, state, block_tables, self._cache.block_size, self._input_format, min_output_rows
         )
         return upload_batch(host, self._device, extras)
 
-    def _padded(self, plan: Plan[Sequence], size: int) -> Plan[Sequence]:
-        """Adds sequences of one token, and then empty ones if drafts left too few sequences."""
-        missing_tokens = size - sum(span.end - span.start for span in plan)
-        num_empty = size - len(plan) - missing_tokens
-        one_token = Span(self._filler, start=0, end=1, length=2)
-        empty = Span(self._filler, start=0, end=0, length=2)
-        return [*plan, *[one_token] * missing_tokens, *[empty] * num_empty]
+
+def _padded(
+    plan: Plan[Sequence], state: AttentionState, padding: Padding, filler: Sequence
+) -> Plan[Sequence]:
+    """Adds spans of `filler` for the tokens that are missing, and empty ones for the sequences."""
+    missing = padding.tokens - sum([span.end - span.start for span in plan])
+    if state.short_queries:
+        fillers = [_unsampled(filler, 1)] * missing
+    else:
+        fillers = [_unsampled(filler, missing)]
+    num_empty = padding.seqs - len(plan) - len(fillers)
+    return [*plan, *fillers, *[_unsampled(filler, 0)] * num_empty]
+
+
+def _unsampled(sequence: Sequence, num_tokens: int) -> Span[Sequence]:
+    return Span(sequence, start=0, end=num_tokens, length=num_tokens + 1)
 
 
 def dummy_sequence(length: int, cache: KVCache) -> Sequence:

@@ -19,6 +19,7 @@ class Limits(NamedTuple):
     num_kv_blocks: int
     prefix_caching: bool
     speculation: str
+    exact: bool  # whether scheduling cannot change a reply
 
 
 def summary(config: EngineConfig, limits: Limits, worker: Worker, block_bytes: int) -> str:
@@ -31,6 +32,7 @@ def summary(config: EngineConfig, limits: Limits, worker: Worker, block_bytes: i
         kernels += " under transformers' modules"
     threads = "1 thread" if placement.num_threads == 1 else f"{placement.num_threads} threads"
     setting = [f"{weights} on {placement.device}", kernels, threads]
+    setting.append("exact" if limits.exact else "not exact")
     if placement.offload:
         setting.append("sampling on the CPU")
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from microengine_kernels import Backend, Norm, select_backend
+from microengine_kernels import Backend, Norm
 from microengine_kernels.interface import Activation, Ops
 from microengine_kernels.reference.backend import ReferenceBackend
 from microengine_kernels.transfer import HOST, upload
@@ -26,6 +26,7 @@ _HEAD_DIM = 64
 _BLOCK_SIZE = 16
 _NUM_BLOCKS = 20
 _LENGTH = 160
+_LONE_POSITION = 77
 # Four steps in a row, each with the (start, end, length) of two sequences.
 _STEPS = {
     "prefill": [(0, 140, 140), (0, 9, 20)],
@@ -33,11 +34,16 @@ _STEPS = {
     "decode": [(141, 142, 142), (20, 21, 21)],
     "drafts": [(142, 146, 143), (21, 22, 22)],
 }
-_TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# An op's error may be this many roundings of its largest result, to its type and in its sums.
+_ROUNDINGS = 8
+_SUM_ROUNDINGS = 1024
 
 _SAMPLER_ROWS = 16
 _SAMPLER_VOCABULARY = 5003
 _LOGPROB_TOLERANCE = 1e-4
+
+
+_Results = Iterator[tuple[str, Tensor]]  # each op's name and output
 
 
 class Finding(NamedTuple):
@@ -47,15 +53,33 @@ class Finding(NamedTuple):
     error: float
     tolerance: float
 
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance  # which NaN is not
 
-def check_model_ops(placement: Placement, dtype: torch.dtype) -> Iterator[Finding]:
+
+def check_model_ops(backend: Backend, dtype: torch.dtype) -> Iterator[Finding]:
     """Checks the model's ops. Errors are relative to the largest value of the float32 reference."""
-    backend = select_backend(placement.device, placement.cpu_kernels)
     actual = _OpTrials(backend, dtype, run_in=dtype).results()
     reference = _OpTrials(ReferenceBackend(HOST), dtype, run_in=torch.float32).results()
+    return _compare(actual, reference, dtype)
+
+
+def check_matmul(backend: Backend, dtype: torch.dtype) -> Iterator[Finding]:
+    """Checks only the matmul, against its reference and with rows alone and in a batch."""
+    trials = _OpTrials(backend, dtype, run_in=dtype)
+    reference = _OpTrials(ReferenceBackend(HOST), dtype, run_in=torch.float32)
+    yield from _compare(trials.matmul_results(), reference.matmul_results(), dtype)
+    yield Finding("matmul, alone and batched", trials.share_of_products_that_differ(), 0)
+
+
+def _compare(actual: _Results, reference: _Results, dtype: torch.dtype) -> Iterator[Finding]:
+    epsilon = torch.finfo(dtype).eps
+    sum_epsilon = torch.finfo(torch.float32).eps
+    tolerance = (_ROUNDINGS * epsilon + _SUM_ROUNDINGS * sum_epsilon) / 2
     for (op, result), (_, expected) in zip(actual, reference, strict=True):
         error = (result - expected).abs().max() / expected.abs().max()
-        yield Finding(op, error.item(), _TOLERANCE[dtype])
+        yield Finding(op, error.item(), tolerance)
 
 
 def check_sampler(placement: Placement, dtype: torch.dtype) -> Iterator[Finding]:
@@ -91,13 +115,27 @@ class _OpTrials:
         self._sequences[0].blocks = list(range(_NUM_BLOCKS - 1, 0, -2))
         self._sequences[1].blocks = list(range(0, _NUM_BLOCKS, 2))
 
-    def results(self) -> Iterator[tuple[str, Tensor]]:
+    def results(self) -> _Results:
         yield "embed and select", self._run("chunk", self._embed_and_select)
+        yield from self.matmul_results()
+        for step in _STEPS:
+            yield f"RoPE and attention, {step}", self._run(step, self._attention)
+
+    def matmul_results(self) -> _Results:
         yield "matmul", self._run("prefill", self._matmul)
         yield "add and norm", self._run("prefill", self._add_and_norm)
         yield "SiLU gate", self._run("prefill", self._gate)
-        for step in _STEPS:
-            yield f"RoPE and attention, {step}", self._run(step, self._attention)
+
+    def share_of_products_that_differ(self) -> float:
+        """Compares a token's products, when it is alone, with those of its row in a prefill."""
+        sequence = self._sequences[0]
+        shares: list[float] = []
+        for forward in (self._add_and_norm, self._gate):
+            together = self._run("prefill", forward)[_LONE_POSITION]
+            lone = Span(sequence, _LONE_POSITION, _LONE_POSITION + 1, _LONE_POSITION + 1)
+            (alone,) = self._run_plan([lone], forward)
+            shares.append((alone != together).float().mean().item())
+        return max(shares)
 
     def _random(self, rows: int, scale: float = _WIDTH**-0.5) -> Tensor:
         values = torch.randn(rows, _WIDTH, generator=self._generator) * scale
@@ -106,6 +144,9 @@ class _OpTrials:
     def _run(self, step: str, forward: Callable[[Ops], Activation]) -> Tensor:
         spans = zip(self._sequences, _STEPS[step], strict=True)
         plan = [Span(sequence, *positions) for sequence, positions in spans]
+        return self._run_plan(plan, forward)
+
+    def _run_plan(self, plan: list[Span[Sequence]], forward: Callable[[Ops], Activation]) -> Tensor:
         batch = build_batch(plan, _BLOCK_SIZE, self._backend.device)
         return self._backend.compile(forward)(batch).to(HOST, torch.float32, copy=True)
 

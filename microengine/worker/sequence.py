@@ -24,9 +24,10 @@ def logit_rows(plan: Plan[SampledSequence]) -> tuple[list[Draw], list[Score]]:
     for span in plan:
         sequence = span.sequence
         if span.drafts:
-            # Each draw follows the drafts up to its own position.
+            # Each draw follows the tokens up to its own position.
+            ahead = span.tokens_ahead
             for position in span.drawn:
-                draws.append((sequence.sampling, span.drafts[: position + 1 - span.length]))
+                draws.append((sequence.sampling, ahead[: position + 1 - len(sequence.token_ids)]))
         elif span.end >= span.length:
             draws.append((sequence.sampling, span.tokens_ahead))
         if span.scored:

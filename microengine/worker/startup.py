@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from microengine_kernels import select_backend
+from microengine_kernels import cuda
 
-from ..batch import AttentionState
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.build import BuiltModel, build_model
@@ -17,12 +16,11 @@ from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.collectives import Collectives
 from ..models.model import Model
 from ..sampling.sampler import Sampler
-from ..scheduler.scheduler import MAX_EXTRA_ROWS
 from ..text.chat import ChatEncoder, read_template
 from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
 from ..weights.safetensors import SafetensorsSource
-from . import memory, trials
+from . import exactness, memory, trials
 from .devices import place
 from .graphs import GraphLimits
 from .kv_cache import KVCache, bytes_per_sequence, bytes_per_token
@@ -56,6 +54,14 @@ class Started(NamedTuple):
     draft_checkpoint: Checkpoint  # the model's own, unless there is a draft model
 
 
+class _WorkerSetup(NamedTuple):
+    """What a set of workers is made from, apart from the size of their cache."""
+
+    models: list[Model]  # the model, followed by any MTP head or draft model
+    max_num_seqs: int
+    verifies_drafts: bool
+
+
 def start(config: EngineConfig, ranks: Ranks) -> Started:
     """Starts this rank. Every rank of a split model calls it at the same time."""
     startup = _Startup(config, ranks)
@@ -84,7 +90,6 @@ class _Startup:
         self.num_tokens = min(self.tokenizer.num_tokens, self.checkpoint.vocab_size)
         self.draft_checkpoint = self._open_draft()
         self.memory_at_start = memory.memory_at_start(config, self.device)
-        self.speculation = self._speculation()
         default_budget = _CUDA_TOKEN_BUDGET if self.device.type == "cuda" else _TOKEN_BUDGET
         self.budget = config.max_num_batched_tokens or default_budget
         # The ranks that draw on this device's memory.
@@ -100,8 +105,11 @@ class _Startup:
         max_num_seqs = self._count_state_slots(models)
         block_bytes = self.num_sharing * self.config.block_size * bytes_per_token(models)
         encoder_bytes = self._measure_media(media, chat)
-        num_blocks = self._count_blocks(models, max_num_seqs, block_bytes, encoder_bytes)
-        worker, *draft_workers = self._make_workers(models, num_blocks, max_num_seqs)
+        exact = self._is_exact(models[0])
+        speculation = self._speculation(exact)
+        setup = _WorkerSetup(models, max_num_seqs, verifies_drafts=speculation != "off")
+        num_blocks = self._count_blocks(setup, block_bytes, encoder_bytes)
+        worker, *draft_workers = self._make_workers(setup, num_blocks)
 
         limits = Limits(
             max_model_len=self._max_model_len(num_blocks),
@@ -109,7 +117,8 @@ class _Startup:
             max_num_batched_tokens=self.budget,
             num_kv_blocks=num_blocks,
             prefix_caching=self._prefix_caching(worker.model),
-            speculation=self.speculation,
+            speculation=speculation,
+            exact=exact,
         )
         _log.info("%s", summary(self.config, limits, worker, block_bytes))
         return Started(
@@ -146,15 +155,32 @@ class _Startup:
             return draft
         raise ModelLoadError(f"draft_model={name!r} {problem}", "draft_model")
 
-    def _speculation(self) -> str:
+    def _is_exact(self, model: Model) -> bool:
+        """Returns whether scheduling cannot change the model's logits. On a card that is tested."""
+        if model.path != "native" or not model.backend.exact:
+            return False
+        if not cuda.runs_triton(self.device):
+            return True
+        crowd = min(self.config.max_num_seqs, exactness.FULL_CROWD)
+        share = exactness.share_that_differs(
+            model, self.sampler, self.placement, self.config.block_size, crowd
+        )
+        if share:
+            _log.warning(
+                "The engine is not exact on %s: %.2g%% of a trial's logits changed with its "
+                "schedule, so a reply can depend on the other requests.",
+                self.device,
+                100 * share,
+            )
+        return share == 0
+
+    def _speculation(self, exact: bool) -> str:
         if self.config.speculation != "auto":
             return self.config.speculation
         if self.config.draft_model:
             return "draft"
         # Drafts follow the clock. Where rounding depends on the batch, they would let the clock
         # change a lone request's output.
-        on_cpp_kernels = self.device.type == "cpu" and self.placement.cpu_kernels is not None
-        exact = on_cpp_kernels and self.checkpoint.spec is not None
         return "ngram" if exact or self.config.num_speculative_tokens else "off"
 
     def _build_models(self) -> tuple[list[Model], "MediaEncoder | None"]:
@@ -177,7 +203,9 @@ class _Startup:
         memory.check_weights_fit(weight_bytes, self.device)
 
         cpu_kernels = self.placement.cpu_kernels
-        backend = select_backend(self.device, cpu_kernels)
+        backend = exactness.choose_backend(
+            self.placement, precision.dtype, self.config.exact, collectives
+        )
         with_mtp = self.config.speculation == "mtp"
         built = build_model(
             checkpoint, source, precision, backend, cpu_kernels, collectives, with_mtp
@@ -240,27 +268,23 @@ class _Startup:
         trial = functools.partial(trials.run_dummy_media, media, chat, at_full_size)
         return memory.peak_of(trial, self.device)
 
-    def _count_blocks(
-        self, models: list[Model], max_num_seqs: int, block_bytes: int, kept_back: int
-    ) -> int:
+    def _count_blocks(self, setup: _WorkerSetup, block_bytes: int, kept_back: int) -> int:
         """Returns how many blocks fit beside everything else at its largest, on every rank."""
         trial_workers = []  # kept until the free memory has been read, with their graphs
         if self.device.type != "cpu":
-            trial_workers = self._make_workers(models, 0, max_num_seqs)
+            trial_workers = self._make_workers(setup, num_blocks=0)
         for worker in trial_workers:
-            trials.run_largest_step(worker, max_num_seqs, self.budget, self.context)
+            trials.run_largest_step(worker, setup.max_num_seqs, self.budget, self.context)
         count = memory.count_kv_blocks(
             self.config, self.device, block_bytes, self.context, self.memory_at_start, kept_back
         )
         return self.ranks.collectives.minimum(count)
 
-    def _make_workers(
-        self, models: list[Model], num_blocks: int, max_num_seqs: int
-    ) -> list[Worker]:
-        cache = KVCache(models, num_blocks, self.config.block_size, max_num_seqs)
+    def _make_workers(self, setup: _WorkerSetup, num_blocks: int) -> list[Worker]:
+        cache = KVCache(setup.models, num_blocks, self.config.block_size, setup.max_num_seqs)
         workers = []
-        for index, model in enumerate(models):
-            graph_limits = self._graph_limits(verifies_drafts=index == 0)
+        for index, model in enumerate(setup.models):
+            graph_limits = self._graph_limits(model, setup.verifies_drafts and index == 0)
             # A draft model is never split, so the other ranks need not hear of its steps.
             ranks = self.ranks if model.collectives.shard.size > 1 else Ranks()
             announce = functools.partial(ranks.announce, index)
@@ -269,15 +293,16 @@ class _Startup:
             )
         return workers
 
-    def _graph_limits(self, verifies_drafts: bool) -> GraphLimits | None:
+    def _graph_limits(self, model: Model, verifies_drafts: bool) -> GraphLimits | None:
         if self.config.enforce_eager:
             return None
-        max_num_seqs = self.config.max_num_seqs
-        most_tokens = {AttentionState.DECODE_ONLY: min(max_num_seqs, self.budget)}
-        if verifies_drafts and self.speculation != "off":
-            most_rows = max_num_seqs + MAX_EXTRA_ROWS
-            most_tokens[AttentionState.SPEC_DECODE] = min(most_rows, self.budget)
-        return GraphLimits(self.context, most_tokens)
+        return GraphLimits(
+            context=self.context,
+            max_num_seqs=self.config.max_num_seqs,
+            budget=self.budget,
+            weight_bytes=model.weight_bytes,
+            verifies_drafts=verifies_drafts,
+        )
 
     def _max_model_len(self, num_blocks: int) -> int:
         pool_tokens = num_blocks * self.config.block_size

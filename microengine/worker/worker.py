@@ -1,7 +1,6 @@
 """The worker: a model on its device, with its cache, that runs the steps of a plan."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,11 +10,12 @@ from torch import Tensor
 
 from microengine_kernels import cuda
 
-from ..batch import AttentionState, Batch, resolve_pending
+from ..batch import AttentionState, Batch
 from ..models.model import Model
 from ..sampling.sampler import PendingSamples, Sampler
 from ..scheduler.plan import Plan
 from ..scheduler.sequence import Sequence
+from . import pending
 from .batch_builder import BatchBuilder
 from .devices import Placement
 from .graphs import GraphLimits, Graphs
@@ -63,7 +63,7 @@ class Worker:
         if graph_limits and model.path == "native":
             record = cuda.graph_recorder(placement.device)
             if record:
-                self._graphs = Graphs(self._forward, self._builder, cache, graph_limits, record)
+                self._graphs = Graphs(self._forward, self._builder, graph_limits, record)
 
     def launch(
         self,
@@ -73,32 +73,37 @@ class Worker:
         with_logprobs: bool = True,
     ) -> LaunchedStep[S]:
         """Starts a step. `previous` is the step before it, if that has not been committed yet."""
-        previous_tokens = previous.samples.tokens if previous else None
-
         begin_phase("batch")
         draws, scores = logit_rows(plan)
         work = self.sampler.prepare(draws, scores, with_logprobs)
-        batch = self.build_batch(plan, work.uploads)
-        if previous_tokens is not None:
-            token_ids = resolve_pending(batch.token_ids, previous_tokens)
-            batch = dataclasses.replace(batch, token_ids=token_ids)
+        from_previous = None
+        if previous is None or previous.samples.tokens is None:
+            batch = self.build_batch(plan, work.uploads)
+        else:
+            batch = self.build_batch(plan, work.uploads | pending.draft_arrays(previous.plan))
+            batch, from_previous = pending.resolve(
+                batch, previous.samples.tokens, self.cache.block_size
+            )
 
         begin_phase("model")
         self._announce(batch)
         logits = self.forward(batch)
 
         begin_phase("sample")
-        samples = self.sampler.sample(logits, work, batch.extras, previous_tokens)
-        for row, span in enumerate([span for span in plan if span.end >= span.length]):
-            span.sequence.pending_row = row
+        samples = self.sampler.sample(logits, work, batch.extras, from_previous)
+        row = -1
+        for span in plan:
+            if span.end >= span.length:
+                row += 1 + len(span.drafts)
+                span.sequence.pending_row = row
         return LaunchedStep(plan, batch.attention.state, samples)
 
     def build_batch(
         self, plan: Plan[Sequence], extras: Mapping[str, numpy.ndarray] | None = None
     ) -> Batch:
         state = AttentionState.of(plan)
-        padded_size = self._graphs.padded_size(plan, state) if self._graphs else 0
-        return self._builder.build(plan, state, padded_size, extras)
+        padding = self._graphs.padding(plan, state) if self._graphs else None
+        return self._builder.build(plan, state, padding, extras)
 
     def forward(self, batch: Batch) -> Tensor:
         """Returns the logits, `[output rows, vocabulary]`. They are valid until the next call."""

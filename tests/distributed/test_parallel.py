@@ -32,6 +32,7 @@ def cases(tiny, family):
             {"speculation": "off"},
             {"padded": True, "overlapped": True},
         ),
+        "llama, overlapped with drafts": (tiny(), DRAFTS, {"padded": True, "overlapped": True}),
         "llama, on the references": (tiny(), DRAFTS | {"cpu_kernels": "reference"}, {}),
         "llama, with a draft model": (tiny(), DRAFTS | {"draft_model": str(tiny("mistral"))}, {}),
         "biased and tied, at odd sizes": (odd, DRAFTS, {}),
@@ -104,11 +105,7 @@ def test_ranks_give_one_ranks_tokens_and_logprobs(ranks, alone):
 @pytest.mark.parametrize("name", ["llama, padded", "llama, padded and overlapped"])
 def test_every_rank_takes_the_padded_path(ranks, name):
     steps = ranks[0][name]["stats"]["steps"]
-    assert (
-        {rank[name]["replays"] for rank in ranks}
-        == {steps["DECODE_ONLY"] + steps["SPEC_DECODE"]}
-        != {0}
-    )
+    assert {rank[name]["replays"] for rank in ranks} == {sum(steps.values())} != {0}
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_next", "qwen3_next, with its MTP head", *ADAPTED])

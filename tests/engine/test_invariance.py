@@ -17,8 +17,15 @@ from helpers import (
 from microengine import Engine, SamplingParams
 from schedules import alone, assert_equal_under_every_schedule, mixed_params
 
+# The engine options that choose each set of exact kernels.
+ON_A_CARD = {"graphs": {"device": "cuda"}, "eager": {"device": "cuda", "enforce_eager": True}}
+EXACT_KERNELS = [
+    *(pytest.param({"cpu_kernels": name}, id=name) for name in INSTRUCTION_SETS),
+    *(pytest.param(options, id=name, marks=pytest.mark.gpu) for name, options in ON_A_CARD.items()),
+]
 
-@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+
+@pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize(
     ("family", "stored", "dtype"),
     [
@@ -30,7 +37,7 @@ from schedules import alone, assert_equal_under_every_schedule, mixed_params
 )
 def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
     prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
-    model, fixed = tiny(family, stored), {"dtype": dtype, "cpu_kernels": kernels}
+    model, fixed = tiny(family, stored), {"dtype": dtype, **kernels}
     assert_equal_under_every_schedule(
         model, prompts, mixed_params(8, 50), 23, lambda _: (1, 2), **fixed
     )
@@ -43,7 +50,7 @@ def test_budgets_preemption_and_threads_on_the_real_model():
     )
 
 
-@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", EXACT_KERNELS)
 def test_a_batch_of_300_rows(tiny, kernels):
     rng = random.Random(1)
     prompts, params = (
@@ -52,9 +59,9 @@ def test_a_batch_of_300_rows(tiny, kernels):
     )
     with Engine(
         tiny("odd_sizes", torch.bfloat16),
-        cpu_kernels=kernels,
         max_num_seqs=300,
         max_num_batched_tokens=9000,
+        **kernels,
         **PLAIN,
     ) as engine:
         together = replies(engine, prompts, params)
@@ -73,7 +80,7 @@ def test_a_batch_of_300_rows_on_the_real_model():
         assert together[::7] == alone(engine, prompts[::7], params[::7])
 
 
-@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
+@pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize("window", [None, 301])
 def test_block_size_and_many_threads_on_a_long_context(tiny, window, kernels):
     model, prompts = (
@@ -93,7 +100,7 @@ def test_block_size_and_many_threads_on_a_long_context(tiny, window, kernels):
             "num_threads": threads,
             "max_num_batched_tokens": budget,
         }
-        with Engine(model, cpu_kernels=kernels, **options) as engine:
+        with Engine(model, **kernels, **options) as engine:
             results.append(replies(engine, prompts, mixed_params(2, 12)))
     assert all(result == results[0] for result in results)
 
@@ -113,3 +120,19 @@ def test_a_seed_fixes_the_draws_and_no_seed_does_not(engine):
     first, *others = replies(engine, ["Hello"] * 6, [unseeded.replace(seed=0)] + [unseeded] * 5)
     assert first == reply(engine, "Hello", unseeded.replace(seed=0))
     assert len({tuple(output.token_ids) for output in others}) == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [None, 4])
+@pytest.mark.parametrize("options", ON_A_CARD.values(), ids=ON_A_CARD)
+def test_a_card_at_a_real_models_widths_with_and_without_drafts(tiny, options, count):
+    widths = {"hidden_size": 1024, "intermediate_size": 3072, "head_dim": 128}
+    model = tiny("qwen3", torch.bfloat16, num_attention_heads=16, num_key_value_heads=8, **widths)
+    prompts = [prompt * 2 for prompt in random_prompts([700, 3, 64, 129] + [9] * 60)]
+    params = [each.replace(allowed_token_ids=range(4)) for each in mixed_params(64, 40)]
+    with Engine(model, gpu_memory_utilization=0.2, **PLAIN, **options) as engine:
+        expected = alone(engine, prompts, params)
+    with Engine(
+        model, gpu_memory_utilization=0.2, num_speculative_tokens=count, **options
+    ) as engine:
+        assert replies(engine, prompts, params) == expected

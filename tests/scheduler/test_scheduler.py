@@ -45,7 +45,9 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
             "self.pool.publish(sequence, end)",
             "self.pool.publish(sequence, len(sequence.token_ids))",
         ),
-        (scheduler, "end = span.length + taken", "end = span.length + len(span.drafts)"),
+        (scheduler, "end += taken", "end += len(span.drafts)"),
+        (scheduler, "end = len(sequence.token_ids)  #", "#"),
+        (scheduler, "num_computed -= len(span.drafts) - taken", "num_computed -= 0"),
         (scheduler, "if over or samples", "if samples"),
         (scheduler, "sequence.finished or self._accept", "self._accept"),
         (scheduler, "sequence.max_length - span.length - 1", "sequence.max_length - span.length"),
@@ -112,6 +114,21 @@ def test_priority_orders_admission_and_preemption():
     while scheduler.unfinished:
         step(scheduler)
     assert (older.num_admissions, urgent.num_admissions) == (2, 1)
+
+
+def test_a_sequence_preempted_with_drafts_in_flight_waits_to_learn_its_length():
+    scheduler = new_scheduler(99)
+    sequence = add(scheduler, [2] * 5)
+    step(scheduler)
+    (span,) = scheduler.plan()
+    assert scheduler.reserve_drafts(span, 3) == 3
+    in_flight = [scheduler.add_drafts(span, [7, 8, 9])]
+    scheduler._stop_running(sequence)
+    scheduler._enqueue(sequence)
+
+    assert scheduler.plan() == []
+    scheduler.commit(in_flight, [Sample(7), Sample(3), Sample(9), Sample(9)])
+    assert sequence.token_ids[5:] == [1, 7, 3] and ranges(scheduler.plan()) == [(4, 8)]
 
 
 def test_a_tight_pool_does_not_thrash():

@@ -151,8 +151,9 @@ def test_ngram_drafts_what_followed_the_longest_match():
 
     def draft(*more):
         sequence.token_ids += more
-        count = len(list(drafter.chances(sequence, 3)))
-        return drafter.draft([(Span(sequence, 0, 0, 0), count)])[0]
+        span = Span(sequence, sequence.length - 1, sequence.length, sequence.length)
+        count = len(list(drafter.chances(span, 3)))
+        return drafter.draft([(span, count)])[0]
 
     assert [draft(), draft(4), draft(5, 6), draft(20), draft(8), draft(21, 21)] == [
         [4, 5, 6],

@@ -5,7 +5,7 @@ import json
 import sys
 
 import simulated_device
-from helpers import greedy, random_prompts, replies
+from helpers import count_steps, greedy, random_prompts, replies
 from microengine import Engine, SamplingParams
 from microengine.scheduler.plan import Span
 from microengine.scheduler.sequence import Sequence
@@ -59,6 +59,22 @@ def traffic_by_state(model, **options):
     return {state: sorted(counts) for state, counts in seen.items()}
 
 
+def steps_that_wait(model):
+    """Counts the steps with drafts, and those that ended with no step left in flight."""
+    engine = Engine(
+        model, device="sim", sampler_device="model", num_speculative_tokens=3, **OPTIONS
+    )
+    core = engine._core
+    params = greedy(20, allowed_token_ids=[1, 2], frequency_penalty=0.1)
+    deltas = []
+    core.submit(core.inputs.requests([1, 2, 2, 1], params)[0], deltas.append)
+    waits = 0
+    while count_steps(engine) < 6:
+        core.step()
+        waits += core._in_flight is None
+    return {"drafting steps": engine.stats()["steps"]["SPEC_DECODE"], "waits": waits}
+
+
 for model in sys.argv[1:]:
     report = {}
     for name, (device, sampler_device) in PLACES.items():
@@ -100,5 +116,6 @@ for model in sys.argv[1:]:
         traffic_by_state(model),
         traffic_by_state(model, num_speculative_tokens=2),
     )
+    report["waits"] = steps_that_wait(model)
     report["vocab_size"] = engine.vocab_size
     print(json.dumps(report))

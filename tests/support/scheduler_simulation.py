@@ -44,32 +44,41 @@ def continuation(sequence, tokens, count):
 
 
 class FakeModel:
+    """Like a device, it knows the tokens of its latest step before the scheduler does."""
+
     def __init__(self, block_size):
-        self.block_size, self.cache, self.last_sampled, self.scored = block_size, {}, {}, {}
+        self.block_size = block_size
+        self.cache = {}
+        self.standing = {}  # the tokens that each sequence's latest span added
+        self.scored = {}
+
+    def true_tokens(self, span):
+        return span.sequence.token_ids + (self.standing[span.sequence] if span.num_pending else [])
 
     def run(self, plan):
-        samples = []
-        for span in plan:
-            sequence = span.sequence
-            tokens = sequence.token_ids + [self.last_sampled.get(sequence)] * (
-                span.length - len(sequence.token_ids)
-            )
-            tokens += span.drafts
-            slots = [
-                (sequence.blocks[at // self.block_size], at % self.block_size)
-                for at in range(span.end)
-            ]
-            for at in range(span.start, span.end):
-                before = self.cache.get(slots[at - 1]) if at else len(sequence.cache_salt or "")
-                self.cache[slots[at]] = hash((before, tokens[at]))
-            for at in span.drawn:
-                self.last_sampled[sequence] = (
-                    hash(tuple(map(self.cache.get, slots[: at + 1]))) % VOCABULARY
-                )
-                samples.append(Sample(self.last_sampled[sequence]))
-            assert all(span.start <= at < span.end for at in span.scored)
-            self.scored.setdefault(sequence, []).extend(span.scored)
-        return samples
+        return [Sample(token) for span in plan for token in self.run_span(span)]
+
+    def run_span(self, span):
+        sequence = span.sequence
+        tokens = self.true_tokens(span)
+        lost = span.length - len(tokens)  # drafts that the step in flight rejected
+        assert not lost or span.decoding
+        tokens += span.drafts
+        size = self.block_size
+        slots = [(sequence.blocks[at // size], at % size) for at in range(span.end - lost)]
+        for at in range(span.start - lost, span.end - lost):
+            before = self.cache.get(slots[at - 1]) if at else len(sequence.cache_salt or "")
+            self.cache[slots[at]] = hash((before, tokens[at]))
+        drawn = [
+            hash(tuple(map(self.cache.get, slots[: at + 1 - lost]))) % VOCABULARY
+            for at in span.drawn
+        ]
+        if drawn:
+            right = [token == draft for token, draft in zip(drawn, span.drafts, strict=False)]
+            self.standing[sequence] = drawn[: [*right, False].index(False) + 1]
+        assert all(span.start <= at < span.end for at in span.scored)
+        self.scored.setdefault(sequence, []).extend(span.scored)
+        return drawn
 
 
 class Simulation:
@@ -83,13 +92,11 @@ class Simulation:
             self.pool, self.max_seqs, self.budget, accept, lambda done: self.ended.append(done)
         )
         self.model, self.plans_ahead = FakeModel(self.pool.block_size), rng.random() < 0.5
-        self.sequences, self.ended, self.aborted, self.scoring, self.uncommitted = (
-            [],
-            [],
-            set(),
-            set(),
-            [],
-        )
+        self.sequences = []
+        self.ended = []
+        self.aborted = set()
+        self.scoring = set()
+        self.uncommitted = []
         self.hits_after_preemption = 0
 
     def arrive(self):
@@ -130,9 +137,9 @@ class Simulation:
             if span.decoding and (
                 count := self.scheduler.reserve_drafts(span, min(room, self.rng.randint(0, 5)))
             ):
-                right = continuation(span.sequence, span.sequence.token_ids, count)
+                right = continuation(span.sequence, self.model.true_tokens(span), count)
                 drafts = tuple(token if self.rng.random() < 0.7 else token + 1 for token in right)
-                plan[index] = span.with_drafts(drafts)
+                plan[index] = self.scheduler.add_drafts(span, drafts)
 
     def step(self):
         if len(self.sequences) < 30 and self.rng.random() < 0.4:
@@ -145,16 +152,14 @@ class Simulation:
         )
         if not self.uncommitted:
             assert plan or not self.scheduler.unfinished
-            if drafted := self.rng.random() < 0.4:
-                self.add_drafts(plan)
-        else:
-            drafted = False
+        if self.rng.random() < 0.4:
+            self.add_drafts(plan)
         self.check(plan)
         if self.rng.random() < 0.05:
             return self.scheduler.rewind(plan)
         self.uncommitted.append((plan, self.model.run(plan)))
         self.maybe_abort([span.sequence for span in plan])
-        while len(self.uncommitted) > (self.plans_ahead and not drafted and bool(plan)):
+        while len(self.uncommitted) > (self.plans_ahead and bool(plan)):
             self.scheduler.commit(*self.uncommitted.pop(0))
 
     def check(self, plan):

@@ -2,14 +2,20 @@
 
 import random
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import microengine
-from helpers import PLAIN, greedy, is_idle, random_prompts, replies, reply
+from helpers import PLAIN, count_steps, greedy, is_idle, random_prompts, replies, reply
 from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
+from microengine.batch import AttentionState
 from microengine.cli.main import main
+from microengine.engine.core import EngineCore
+from microengine.sampling.sampler import PendingSamples
+from microengine.scheduler.plan import Span
+from microengine.scheduler.sequence import Sequence
 from microengine.worker import memory
 from microengine.worker.worker import Worker
 from microengine_kernels import cuda
@@ -53,23 +59,24 @@ def with_aborts(engine):
 
 
 @pytest.mark.parametrize("limits", [{}, TIGHT, {"max_num_seqs": 3}])
-@pytest.mark.parametrize("mode", ["overlap", "graphs", "both", "graphs with drafts"])
+@pytest.mark.parametrize(
+    "mode", ["overlap", "graphs", "both", "graphs with drafts", "both with drafts"]
+)
 def test_the_cpu_gives_the_plain_loops_replies(tiny, monkeypatch, mode, limits):
     expected, replays = replies(Engine(tiny(), **PLAIN), PROMPTS, PARAMS), []
-    if (
-        mode != "overlap"
-    ):  # a "graph" that, like a real one, sees only the tensors that it was recorded on
+    if mode != "overlap":
+        # a "graph" that, like a real one, sees only the tensors that it was recorded on
         monkeypatch.setattr(
             cuda, "graph_recorder", lambda device: lambda work: lambda: replays.append(work())
         )
     speculation = {"num_speculative_tokens": 3} if "drafts" in mode else {"speculation": "off"}
     with Engine(tiny(), **speculation, **limits) as engine:
-        engine._core.overlaps = mode in ("overlap", "both")
+        engine._core.overlaps = mode.startswith(("overlap", "both"))
         assert with_aborts(engine) == expected and is_idle(engine)
         stats = engine.stats()
-    assert len(replays) == (mode != "overlap") * (
-        stats["steps"]["DECODE_ONLY"] + stats["steps"]["SPEC_DECODE"]
-    )
+    # For three sequences a graph has 16 rows of logits. A scored prompt beside drafts has more.
+    too_many_logits = "drafts" in mode and "max_num_seqs" in limits
+    assert len(replays) == (mode != "overlap") * (sum(stats["steps"].values()) - too_many_logits)
     assert bool(stats["preemptions"]) == (limits is TIGHT) and bool(stats["accepted_tokens"]) == (
         "drafts" in mode
     )
@@ -83,6 +90,86 @@ def test_a_step_is_launched_before_the_last_is_seen_unless_a_request_reads_its_t
         for _ in range(4):
             core.step()
         assert len(deltas) == 4 - in_flight
+
+
+@pytest.mark.parametrize("count", [None, 1, 5])
+@pytest.mark.parametrize("limits", [{}, TIGHT])
+def test_drafts_need_no_wait_and_change_no_bit(tiny, limits, count):
+    """No request here reads its tokens, so a step with drafts is followed before it is seen."""
+    loops = SEEDED.replace(max_tokens=60, temperature=0.3, allowed_token_ids=[60, 61], logprobs=1)
+    params = [
+        loops,
+        loops.replace(frequency_penalty=0.02, repetition_penalty=1.05, logit_bias={61: 0.1}),
+        loops.replace(temperature=0, presence_penalty=0.5),
+        loops.replace(allowed_token_ids=[60, 61, 62], stop_token_ids=[62], min_tokens=9),
+        loops.replace(temperature=2),
+        loops.replace(stop="]]^]^"),
+    ]
+    prompts = [[60, 61] * length for length in (9, 1, 4, 2, 7, 3)]
+    expected = replies(Engine(tiny(), **PLAIN), prompts, params)
+    with Engine(tiny(), num_speculative_tokens=count, **limits) as engine:
+        core = engine._core
+        core.overlaps = True
+        forward = core.worker.forward
+        moved = []
+
+        def watched(batch):
+            moved.append(batch.positions.tolist() != batch.host.positions.tolist())
+            return forward(batch)
+
+        core.worker.forward = watched
+        assert replies(engine, prompts, params) == expected and is_idle(engine)
+        stats = engine.stats()
+    if count:
+        assert sum(moved) > 5 and 0 < stats["accepted_tokens"] < stats["draft_tokens"]
+        assert bool(stats["preemptions"]) == (limits is TIGHT)
+
+
+def test_drafts_run_on_from_tokens_that_the_host_has_not_seen(tiny):
+    engine = Engine(tiny(), num_speculative_tokens=4)
+    engine._core.overlaps = True
+    assert reply(engine, [5] * 9, greedy(50, allowed_token_ids=[5])).token_ids == [5] * 50
+    assert engine.stats()["accepted_tokens"] == engine.stats()["draft_tokens"]
+    assert count_steps(engine) == 1 + 10
+
+
+def test_the_search_for_drafts_takes_only_time_that_the_host_would_spend_waiting(tiny):
+    for wait_seconds, searches_all in ((1.0, True), (0.0, False)):
+        now = [0.0]
+        core = EngineCore(EngineConfig(model=str(tiny())), clock=lambda now=now: now[0])
+        core.overlaps = True
+        searched = []
+
+        def chances(span, limit, now=now, searched=searched):
+            now[0] += 1e-3
+            searched.append(span.sequence)
+            return []
+
+        def slow_wait(samples, now=now, seconds=wait_seconds, wait=PendingSamples.wait):
+            now[0] += seconds
+            return wait(samples)
+
+        core._speculator.drafter.chances = chances
+        for prompt in random_prompts([3] * 20):
+            core.submit(core.inputs.requests(prompt, greedy(30))[0], lambda delta: None)
+        with mock.patch.object(PendingSamples, "wait", slow_wait):
+            while core.step():
+                pass
+        assert len(searched) > 20 * 20 if searches_all else len(searched) < 20
+
+
+def test_a_short_prompt_replays_a_graph_with_few_rows_of_logits(tiny, monkeypatch):
+    monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
+    worker = Engine(tiny(), max_num_batched_tokens=4096)._core.worker
+
+    def padding(*lengths):
+        plan = [Span(Sequence(range(length), 9999), 0, length, length) for length in lengths]
+        return worker._graphs.padding(plan, AttentionState.of(plan))
+
+    assert padding(128) == (128, 17, 16)
+    assert padding(100, 29) == (192, 17, 16)
+    assert padding(600, *[1] * 255) == (896, 257, 256)
+    assert padding(2049) is None
 
 
 def test_a_row_that_fails_in_flight_harms_no_other(tiny, monkeypatch):
@@ -169,7 +256,9 @@ def test_only_the_cuda_backend_calls_torch_cuda():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_doctor(capsys, flags, dtype):
     assert main(["doctor", "--dtype", dtype, *flags]) == 0
-    assert sum(line.startswith("ok ") for line in capsys.readouterr().out.splitlines()) == 10
+    num_checks = 10 if "reference" in flags else 11  # the references do not promise exactness
+    lines = capsys.readouterr().out.splitlines()
+    assert sum(line.startswith("ok ") for line in lines) == num_checks
 
 
 def test_doctor_finds_a_wrong_op(capsys, monkeypatch):

@@ -94,6 +94,7 @@ def test_the_whole_engine_on_a_second_device(tiny):
             report["traffic model"][2]["to_host_bytes"] == 6 * (1 + 3 + 2) * 4
         )  # the token, its logprobs and ids
 
+        assert report["waits"]["drafting steps"] > 1 and report["waits"]["waits"] == 0
         assert report["overlapped"].keys() | report["drafting"].keys() == {
             state.name for state in AttentionState
         }
