@@ -4,7 +4,10 @@ Its argument is a compute capability, such as 90. It needs a process of its own,
 that is defined for the interpreter cannot be compiled.
 """
 
+import functools
 import json
+import logging.handlers
+import os
 import re
 import subprocess
 import sys
@@ -22,15 +25,19 @@ from microengine.scheduler.plan import Span
 from microengine.scheduler.sequence import Sequence
 from microengine.worker.batch_builder import build_batch
 from microengine_kernels import Norm, cuda, select_backend
+from microengine_kernels.cuda import tile_table
 from microengine_kernels.delta_rule import delta_rule
 from microengine_kernels.transfer import HOST
 
 BLOCK_SIZE = 16
-HIDDEN_SIZE = 64
+HIDDEN_SIZE = 256
+# A read or a write of global memory. A prefetch is neither.
+GLOBAL_ACCESS = re.compile(r"\b(ld|st|atom|red)\.[\w.]*global|cp\.async\.(ca|cg|bulk\.tensor)")
 
 # For each kernel's name, the bytes of shared memory that each compiled variant takes.
 variants = defaultdict(dict)
 spills = {}  # for each variant, its kernel's name and the bytes that it spills
+early = set()  # the chained kernels that may touch memory before they have waited
 launch = triton.JITFunction.run
 
 
@@ -57,35 +64,64 @@ def stack_bytes(cubin):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
+def spilled_bytes(kernel):
+    """Returns the bytes that each thread spills. A sine has a stack even without any spills."""
+    if not stack_bytes(kernel.asm["cubin"]):
+        return 0
+    ptx = kernel.asm["ptx"]
+    command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--output-file", os.devnull]
+    command += ["--gpu-name", re.search(r"\.target (\w+)", ptx)[1]]
+    if not kernel.metadata.enable_fp_fusion:
+        command.append("--fmad=false")
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(ptx)
+        file.flush()
+        log = subprocess.check_output([*command, file.name], text=True, stderr=subprocess.STDOUT)
+    return sum(map(int, re.findall(r"(\d+) bytes spill stores", log)))
+
+
+def waits_first(ptx):
+    before, wait, _ = ptx.partition("griddepcontrol.wait")
+    return wait and not GLOBAL_ACCESS.search(before)
+
+
 def compile_only(self, *args, grid, warmup, **options):
     kernel = launch(self, *args, grid=grid, warmup=True, **options)
     assert kernel.asm["cubin"]
     variants[kernel.name][kernel.hash] = kernel.metadata.shared
     if kernel.hash not in spills:
-        spills[kernel.hash] = kernel.name, stack_bytes(kernel.asm["cubin"])
+        spills[kernel.hash] = kernel.name, spilled_bytes(kernel)
+        if kernel.metadata.launch_pdl and not waits_first(kernel.asm["ptx"]):
+            early.add(kernel.name)
 
 
 triton.runtime.driver.set_active(NoCard())
 triton.JITFunction.run = compile_only
 cuda.runs_triton = lambda device: True
-backend = select_backend(HOST, None)
+tile_table.same_bits = lambda first, second: True  # nothing is computed
+rejections = logging.handlers.BufferingHandler(capacity=1000)  # of tiles that do not compile
+logging.getLogger(tile_table.__name__).addHandler(rejections)
+exact_backend = select_backend(HOST, None)
+vendor_backend = select_backend(HOST, None, exact=False)
 sampler = Sampler(10**6, None, HOST, False)
 
 
-def matrix(*outputs, inputs=HIDDEN_SIZE, gated=False):
+@functools.cache
+def packed(backend, *outputs, inputs=HIDDEN_SIZE, gated=False):
     weights = [torch.zeros(size, inputs, dtype=torch.bfloat16) for size in outputs]
     return backend.pack(weights, gated=gated)
 
 
-def run_step(spans, heads=16, kv_heads=8, head_dim=128, **options):
+def run_step(spans, backend=exact_backend, heads=16, kv_heads=8, head_dim=128, **options):
     """Launches one layer and the sampler, on (start, end, known tokens) spans."""
+    matrix = functools.partial(packed, backend)
     norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
     head_norm = Norm(torch.ones(head_dim), 1e-6)
     qk_norm = None if options else (head_norm, head_norm)
     cache = backend.new_cache(1, BLOCK_SIZE, kv_heads, head_dim, torch.bfloat16)
 
     def forward(ops):
-        hidden = ops.embed(matrix(1))
+        hidden = ops.embed(matrix(HIDDEN_SIZE))
         qkv = ops.linear(hidden, matrix((heads + 2 * kv_heads) * head_dim), norm=norm)
         rotary = ops.rotary(torch.ones(head_dim // 2), 1.0)
         attended = ops.attention(qkv, rotary, cache, qk_norm=qk_norm, **options)
@@ -129,6 +165,13 @@ report["at other sizes"] = count_variants()
 
 every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4)
 every_state(2, 5, heads=8, kv_heads=1, head_dim=256, softcap=50.0)
+run_step([(0, 5, 5)], vendor_backend)
+for dtype in (torch.float16, torch.float32):  # packing launches each default tile
+    odd = torch.zeros(1001, 75, dtype=dtype)
+    exact_backend.pack([odd, odd], torch.zeros(2002), gated=True)
+
 report["shared memory"] = max(size for compiled in variants.values() for size in compiled.values())
 report["spills"] = [spill for spill in spills.values() if spill[1]]
+report["early"] = sorted(early)
+report["rejected tiles"] = [record.getMessage() for record in rejections.buffer]
 print(json.dumps(report))

@@ -13,6 +13,10 @@ import torch
 # A function that is called for what it launches on the device.
 Work = Callable[[], object]
 
+# What the host stands in with, where Triton's interpreter takes the place of a card.
+_HOST_MULTIPROCESSORS = 2
+_HOST_L2_CACHE_BYTES = 1
+
 
 def has_cuda() -> bool:
     return torch.cuda.is_available()
@@ -24,6 +28,19 @@ def card_count() -> int:
 
 def card_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device)
+
+
+@functools.cache
+def multiprocessor_count(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOST_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def l2_cache_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _HOST_L2_CACHE_BYTES
+    return int(torch.cuda.get_device_properties(device).L2_cache_size)
 
 
 @functools.cache

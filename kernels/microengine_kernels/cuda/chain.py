@@ -7,11 +7,17 @@ A chained kernel may begin before its inputs are written. So each of its program
 import functools
 from typing import TypedDict
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-_HOPPER = 90  # the first compute capability that can chain
+# Compute capabilities.
+INTERPRETER = 0
+HOPPER = 90  # the first that can chain
+
+ALIGNMENT = 16  # bytes; a prefetch needs it, and Triton compiles another kernel without it
 
 
 class LaunchOptions(TypedDict):
@@ -30,10 +36,41 @@ def wait_for_inputs(CHAINED: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch(
+    rows: tl.tensor, part_bytes: tl.tensor, PARTS: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    """Asks for the first `PARTS * part_bytes` bytes of each row to be brought into the L2 cache.
+
+    `rows` is a column of pointers. They and `part_bytes` are multiples of 16 bytes. A kernel that
+    is not chained has no wait to fill, so there this does nothing.
+    """
+    if CHAINED:
+        starts = rows.to(tl.pointer_type(tl.int8)) + tl.arange(0, PARTS)[None, :] * part_bytes
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
+            constraints="=r,l,r",
+            args=[starts, part_bytes],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Returns the tensor, or a copy if it is not contiguous or starts at an odd address.
+
+    A pointer's alignment decides how Triton deals a row to the threads, and so the order of a sum.
+    """
+    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def compute_capability() -> int:
     """Returns that of the current card, such as 90. Triton's interpreter has 0."""
     if triton.knobs.runtime.interpret:
-        return 0
+        return INTERPRETER
     return _capability_of(triton.runtime.driver.active.get_current_device())
 
 
@@ -50,5 +87,5 @@ def launch_options() -> LaunchOptions:
     Fusion is off, or the compiler could round differently for different tiles. A kernel writes
     `tl.fma` where it wants one.
     """
-    chained = compute_capability() >= _HOPPER
+    chained = compute_capability() >= HOPPER
     return LaunchOptions(CHAINED=chained, launch_pdl=chained, enable_fp_fusion=False)

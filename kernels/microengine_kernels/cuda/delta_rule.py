@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import launching_on
+from .chain import launch_options, wait_for_inputs
 
 _TILE_COLUMNS = 32
 
@@ -28,6 +29,7 @@ def _delta_rule_kernel(
     VALUE_DIM: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     # A row of `inputs` holds queries, keys, values, decays and rates, side by side.
     KEYS_START: tl.constexpr = KEY_HEADS * KEY_DIM
@@ -37,6 +39,7 @@ def _delta_rule_kernel(
     RATES_START: tl.constexpr = DECAYS_START + VALUE_HEADS
     INPUT_WIDTH: tl.constexpr = RATES_START + VALUE_HEADS
 
+    wait_for_inputs(CHAINED)
     run = runs + tl.program_id(0) * _RUN_SIZE
     first_row = tl.load(run + _FIRST_ROW).to(tl.int64)
     num_rows = tl.load(run + _NUM_ROWS)
@@ -68,7 +71,7 @@ def _delta_rule_kernel(
         state *= tl.load(row + DECAYS_START + head)
         error = value - tl.sum(state * key[:, None], axis=0)
         change = error * tl.load(row + RATES_START + head)
-        state += key[:, None] * change[None, :]
+        state = tl.fma(key[:, None], change[None, :], state)
 
         result = tl.sum(state * query[:, None], axis=0)
         out_row = out + (first_row + step) * OUT_WIDTH
@@ -96,4 +99,5 @@ def scan(inputs: Tensor, runs: Tensor, states: Tensor, out: Tensor, key_heads: i
             VALUE_DIM=value_dim,
             TILE_ROWS=triton.next_power_of_2(key_dim),
             TILE_COLUMNS=_TILE_COLUMNS,
+            **launch_options(),
         )

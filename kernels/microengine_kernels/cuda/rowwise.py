@@ -1,4 +1,8 @@
-"""The Triton kernels that treat each token by itself. All compute in float32."""
+"""The Triton kernels that treat each token by itself. All compute in float32.
+
+A program never holds more than one token, and no tile depends on the batch. So a row's sum has one
+order, provided that the pointers are aligned alike in every launch.
+"""
 
 import torch
 import triton
@@ -6,10 +10,88 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Norm
+from .chain import aligned, launch_options, wait_for_inputs
 
 _MAX_NORM_TILE_FOR_FOUR_WARPS = 2048
-_GATE_TILE = 1024  # columns for each program
+_COLUMN_TILE = 1024  # columns for each program, where a row has no sum
 _ROPE_TILE_HEADS = 8  # heads for each program
+
+
+@triton.jit(do_not_specialize_on_alignment=["token_ids"])
+def _embed_kernel(
+    token_ids: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    mask = columns < WIDTH
+    wait_for_inputs(CHAINED)
+
+    token_id = tl.load(token_ids + row).to(tl.int64)
+    embedding = tl.load(table + token_id * WIDTH + columns, mask=mask).to(tl.float32)
+    if scales is not None:
+        embedding *= tl.load(scales + token_id)
+    tl.store(out + row * WIDTH + columns, embedding, mask=mask)
+
+
+def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None) -> Tensor:
+    """Returns each token's row of the table in float32, times its scale if there are any."""
+    num_tokens = token_ids.shape[0]
+    width = table.shape[1]
+    out = table.new_empty((num_tokens, width), dtype=torch.float32)
+    _embed_kernel[(num_tokens, triton.cdiv(width, _COLUMN_TILE))](
+        token_ids=token_ids,
+        table=table,
+        scales=scales,
+        out=out,
+        WIDTH=width,
+        TILE=_COLUMN_TILE,
+        **launch_options(),
+    )
+    return out
+
+
+@triton.jit(do_not_specialize_on_alignment=["positions"])
+def _rotary_kernel(
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    HALF_DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    pairs = tl.arange(0, TILE)
+    mask = pairs < HALF_DIM
+    wait_for_inputs(CHAINED)
+
+    position = tl.load(positions + token).to(tl.float32)
+    angles = position * tl.load(frequencies + pairs, mask=mask, other=0.0)
+    tl.store(out + 2 * token * HALF_DIM + pairs, tl.cos(angles) * scale, mask=mask)
+    tl.store(out + (2 * token + 1) * HALF_DIM + pairs, tl.sin(angles) * scale, mask=mask)
+
+
+def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    """Returns the scaled cosines, and then sines, of each position's angles."""
+    num_tokens = positions.shape[0]
+    half_dim = frequencies.shape[0]
+    out = frequencies.new_empty((num_tokens, 2 * half_dim), dtype=torch.float32)
+    _rotary_kernel[(num_tokens,)](
+        positions=positions,
+        frequencies=aligned(frequencies),
+        out=out,
+        scale=float(scale),
+        HALF_DIM=half_dim,
+        TILE=triton.next_power_of_2(half_dim),
+        **launch_options(),
+    )
+    return out
 
 
 @triton.jit
@@ -21,11 +103,14 @@ def _add_norm_kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, TILE)
     offsets = row * WIDTH + columns
     mask = columns < WIDTH
+    wait_for_inputs(CHAINED)
+    weights = tl.load(weight + columns, mask=mask, other=0.0)
 
     x = tl.load(residual + offsets, mask=mask, other=0.0)
     if delta is not None:
@@ -34,35 +119,46 @@ def _add_norm_kernel(
         tl.store(residual + offsets, x, mask=mask)
 
     inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-    x *= inverse_rms * tl.load(weight + columns, mask=mask, other=0.0)
+    x *= inverse_rms * weights
     tl.store(out + offsets, x.to(out.dtype.element_ty), mask=mask)
 
 
 def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Adds `delta` to the float32 `residual` stream in place, and returns the sum's RMS norm."""
+    """Adds `delta` to the float32 `residual` stream in place, and returns the sum's RMS norm.
+
+    The stream must be `aligned`.
+    """
+    if delta is not None:
+        delta = aligned(delta)
     num_rows, width = residual.shape
     tile = triton.next_power_of_2(width)
     out = torch.empty_like(residual, dtype=dtype)
     _add_norm_kernel[(num_rows,)](
         residual=residual,
         delta=delta,
-        weight=norm.weight,
+        weight=aligned(norm.weight),
         out=out,
         eps=norm.eps,
         WIDTH=width,
         TILE=tile,
         num_warps=4 if tile <= _MAX_NORM_TILE_FOR_FOUR_WARPS else 8,
+        **launch_options(),
     )
     return out
 
 
 @triton.jit
 def _silu_gate_kernel(
-    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     mask = columns < WIDTH
+    wait_for_inputs(CHAINED)
 
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
@@ -75,8 +171,10 @@ def silu_gate(gate_up: Tensor) -> Tensor:
     num_rows = gate_up.shape[0]
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_rows, width)
-    grid = (num_rows, triton.cdiv(width, _GATE_TILE))
-    _silu_gate_kernel[grid](gate_up=gate_up, out=out, WIDTH=width, TILE=_GATE_TILE)
+    grid = (num_rows, triton.cdiv(width, _COLUMN_TILE))
+    _silu_gate_kernel[grid](
+        gate_up=gate_up, out=out, WIDTH=width, TILE=_COLUMN_TILE, **launch_options()
+    )
     return out
 
 
@@ -95,6 +193,7 @@ def _rope_kernel(
     CACHE_MAX: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
     """Handles a few of one token's heads, which are numbered queries first, then keys, then values.
 
@@ -109,6 +208,7 @@ def _rope_kernel(
     is_query_or_key = heads < HEADS + KV_HEADS
     pair_mask = pairs < HALF_DIM
     mask = (heads < ALL_HEADS) & pair_mask
+    wait_for_inputs(CHAINED)
 
     source = qkv + (token * ALL_HEADS + heads) * HEAD_DIM + pairs
     low = tl.load(source, mask=mask, other=0.0).to(tl.float32)
@@ -148,7 +248,10 @@ def _rope_kernel(
 def rope_and_cache(
     qkv: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, qk_norm: tuple[Norm, Norm] | None
 ) -> None:
-    """Rotates the queries in place, and writes the rotated keys and the values to their slots."""
+    """Rotates the queries in place, and writes the rotated keys and the values to their slots.
+
+    `qkv` must be `aligned`.
+    """
     kv_heads, head_dim = cache.shape[-2:]
     all_heads = qkv.shape[1] // head_dim
 
@@ -157,14 +260,14 @@ def rope_and_cache(
     eps = 0.0
     if qk_norm is not None:
         query_norm, key_norm = qk_norm
-        query_weight = query_norm.weight
-        key_weight = key_norm.weight
+        query_weight = aligned(query_norm.weight)
+        key_weight = aligned(key_norm.weight)
         eps = query_norm.eps
 
     grid = (qkv.shape[0], triton.cdiv(all_heads, _ROPE_TILE_HEADS))
     _rope_kernel[grid](
         qkv=qkv,
-        rotary=rotary,
+        rotary=aligned(rotary),
         cache=cache,
         slots=slots,
         query_norm=query_weight,
@@ -176,4 +279,5 @@ def rope_and_cache(
         CACHE_MAX=torch.finfo(cache.dtype).max,
         TILE_HEADS=_ROPE_TILE_HEADS,
         TILE_PAIRS=triton.next_power_of_2(head_dim // 2),
+        **launch_options(),
     )
