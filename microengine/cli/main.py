@@ -26,6 +26,7 @@ from .doctor import DoctorOptions, doctor
 from .flags import add_flags, check_values, flag_of, option_names, read_config
 from .generate import GenerateOptions, generate
 from .serve import serve
+from .tune import TuneOptions, tune
 
 # A command takes the options that were given, by name, and returns the exit status.
 Command = Callable[[dict[str, Any]], int]
@@ -56,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_command(commands, "generate", generate, input=GenerateOptions, **generation)
     _add_command(commands, "chat", chat, chat=ChatCommandOptions, **generation)
     _add_command(commands, "doctor", doctor, doctor=DoctorOptions)
+    _add_command(commands, "tune", tune, tuning=TuneOptions, engine=EngineConfig)
 
     bench = commands.add_parser("bench", help="Measure the engine's speed.")
     kinds = bench.add_subparsers(required=True, metavar="KIND")
