@@ -34,7 +34,7 @@ class Card:
         self.launches = []
         self.now = 0
 
-    def linear(self, x, weight, tile, *, bias=None, gated=False, residual=None):
+    def linear(self, x, weight, tile, *, bias=None, gated=False, residual=None, **launch):
         self.launches.append(tile)
         if tile in self.errors:
             raise self.errors[tile]

@@ -134,17 +134,17 @@ def _persistent_linear_kernel(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PROGRAMS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """Each program takes many tiles, and loads the next one's operands while it stores the last."""
     HALF: tl.constexpr = CHANNELS // 2
     token_tiles = tl.cdiv(num_tokens, TOKENS)
     channel_tiles = tl.cdiv(num_outputs * (1 + GATED), CHANNELS)
+    num_tiles = token_tiles * channel_tiles
     num_steps = tl.cdiv(num_inputs, DEPTH)
     wait_for_inputs(CHAINED)
 
-    for index in tl.range(tl.program_id(0), token_tiles * channel_tiles, PROGRAMS, flatten=True):
+    for index in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         token_tile, channel_tile = _locate(index, token_tiles, channel_tiles)
         token = token_tile * TOKENS
         channel = channel_tile * CHANNELS
@@ -152,7 +152,7 @@ def _persistent_linear_kernel(
         for step in range(num_steps):
             values = x.load([token, step * DEPTH])  # TMA reads zeros past the ends
             weights = weight.load([channel, step * DEPTH])
-            sums = tl.dot(values, tl.trans(weights), sums)
+            sums = tl.dot(values, tl.trans(weights), sums, input_precision="ieee")
 
         # Finishing in halves takes fewer registers and less shared memory.
         left, right = tl.split(tl.permute(tl.reshape(sums, (TOKENS, 2, HALF)), (0, 2, 1)))
@@ -168,11 +168,13 @@ def linear(
     bias: Tensor | None = None,
     gated: bool = False,
     residual: Tensor | None = None,
+    persistent_programs: int | None = None,
 ) -> Tensor:
     """Returns `x @ weight.T + bias` in the type of `x`, or its float32 sum with `residual`.
 
     The channels of a gated matrix alternate between gate and up, and each pair gives one output.
-    The bias and the residual are float32.
+    The bias and the residual are float32. A persistent tile has a program for each multiprocessor,
+    unless `persistent_programs` is given.
     """
     num_tokens = x.shape[0]
     num_channels, num_inputs = weight.shape
@@ -207,12 +209,11 @@ def linear(
         **launch_options(),
     }
     if tile.persistent:
-        num_programs = multiprocessor_count(x.device)
+        num_programs = persistent_programs or multiprocessor_count(x.device)
         # Descriptors that are made on the host are plain arguments, so a graph can record them.
         _persistent_linear_kernel[(min(num_tiles, num_programs),)](
             x=TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]),
             weight=TensorDescriptor.from_tensor(weight, [tile.channels, tile.depth]),
-            PROGRAMS=num_programs,
             **shared,
         )
     else:

@@ -45,7 +45,7 @@ def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None) -> Tensor:
     width = table.shape[1]
     out = table.new_empty((num_tokens, width), dtype=torch.float32)
     _embed_kernel[(num_tokens, triton.cdiv(width, _COLUMN_TILE))](
-        token_ids=token_ids,
+        token_ids=token_ids.contiguous(),
         table=table,
         scales=scales,
         out=out,
@@ -83,7 +83,7 @@ def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor
     half_dim = frequencies.shape[0]
     out = frequencies.new_empty((num_tokens, 2 * half_dim), dtype=torch.float32)
     _rotary_kernel[(num_tokens,)](
-        positions=positions,
+        positions=positions.contiguous(),
         frequencies=aligned(frequencies),
         out=out,
         scale=float(scale),

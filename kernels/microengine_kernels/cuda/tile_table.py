@@ -70,7 +70,13 @@ class Probe:
 
     def _results(self, tile: Tile) -> list[Tensor]:
         multiply = functools.partial(
-            linear.linear, self._x, self._weight, tile, bias=self._bias, gated=self._shape.gated
+            linear.linear,
+            self._x,
+            self._weight,
+            tile,
+            bias=self._bias,
+            gated=self._shape.gated,
+            persistent_programs=1,  # so that it goes from tile to tile, as in a large product
         )
         with launching_on(self._device):
             return [multiply(residual=residual) for residual in self._residuals]
