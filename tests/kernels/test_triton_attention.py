@@ -1,4 +1,7 @@
-"""Triton's attention against its reference: in the interpreter, and with `--gpu` on a card."""
+"""Triton's attention against its reference and itself: interpreted, or with `--gpu` on a card."""
+
+import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,9 +9,13 @@ import torch
 from microengine_kernels import Norm
 from microengine_kernels.cpu.pages import reserve
 from microengine_kernels.transfer import HOST
+from ordered_dot import use_ordered_dot
 from triton_cases import REFERENCE, assert_close, batch_of
 
 pytest.importorskip("triton")
+attention = pytest.importorskip("microengine_kernels.cuda.attention")
+
+LENGTH = 200  # of the sequences that are compared to the bit: three pieces of 64 and some keys
 
 
 def attend(backend, cache, qkv, spans, norm=None, **options):
@@ -38,7 +45,7 @@ def test_attention_in_every_state_over_a_dirty_cache(
     subject, monkeypatch, heads, kv_heads, head_dim, block_size, options
 ):
     backend, dtype = subject
-    monkeypatch.setattr("microengine_kernels.cuda.attention.MAX_SPLITS", 2)  # fewer than the pieces
+    monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # fewer than the pieces
     per_sequence = 300 // block_size + 1
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
@@ -94,3 +101,239 @@ def test_offsets_past_2_to_the_31_elements(subject):
     expected = attend(REFERENCE, small, qkv, [([1, 0], 0, 20, 20)])
     assert_close(actual, expected, dtype)
     assert_close(cache[-1].cpu(), small[1], dtype)
+
+
+class Sequence:
+    """Random queries, keys and values, for calls to the kernel with no rotation before it."""
+
+    def __init__(self, dtype, length=LENGTH, group_size=3, kv_heads=1, head_dim=16):
+        self.queries = torch.randn(length, kv_heads * group_size, head_dim).to(dtype)
+        self.entries = torch.randn(length, 2, kv_heads, head_dim).to(dtype)
+
+    def expected(self, start, end, window=None, softcap=None):
+        _, heads, head_dim = self.queries.shape
+        entries = self.entries[:end].double()
+        keys, values = entries.repeat_interleave(heads // entries.shape[2], dim=2).unbind(1)
+        queries = self.queries[start:end].to(self.entries.dtype).double()
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) / math.sqrt(head_dim)
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
+        distance = torch.arange(start, end)[:, None] - torch.arange(end)
+        scores.masked_fill_((distance < 0) | (distance >= (window or end)), -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).flatten(1).float()
+
+
+class Steps:
+    """Runs steps of (sequence, start, end) spans, each on a new cache that is otherwise NaN."""
+
+    def __init__(self, device, **options):
+        self.device = device
+        self.options = {"window": None, "softcap": None} | options
+
+    def run(self, spans, *, short=False, block_size=16, table_width=0, spare_tokens=0):
+        """Returns the output of each span."""
+        counts = [end - start for _, start, end in spans]
+        width = math.ceil(max(end for _, _, end in spans) / block_size)
+        tables = torch.zeros(len(spans), max(width, table_width), dtype=torch.int32)
+        tables[:, :width] = 1 + torch.randperm(len(spans) * width).view(-1, width)
+
+        entries = spans[0][0].entries
+        shape = (1 + len(spans) * width, block_size, *entries.shape[1:])
+        cache = entries.new_full(shape, torch.nan)
+        for table, (sequence, _, end) in zip(tables, spans, strict=True):
+            positions = torch.arange(end)
+            cache[table[positions // block_size], positions % block_size] = sequence.entries[:end]
+
+        queries = torch.cat([sequence.queries[start:end] for sequence, start, end in spans])
+        padding = (0, entries[0].numel(), 0, spare_tokens)
+        qkv = torch.nn.functional.pad(queries.flatten(1), padding, value=torch.nan)
+        paging = SimpleNamespace(
+            query_start_loc=torch.tensor([0, *counts]).cumsum(0).int().to(self.device),
+            seq_lens=torch.tensor([end for _, _, end in spans]).int().to(self.device),
+            block_tables=tables.to(self.device),
+            one_token_each=short and max(counts) == 1,
+            short_queries=short,
+        )
+        out = attention.attend(qkv.to(self.device), cache.to(self.device), paging, **self.options)
+        return out.cpu()[: sum(counts)].split(counts)
+
+    def alone(self, sequence, start, end, **layout):
+        return self.run([(sequence, start, end)], **layout)[0]
+
+
+@pytest.fixture
+def exact_subject(subject, monkeypatch):
+    """The device and the type, with a `tl.dot` that treats all rows alike."""
+    backend, dtype = subject
+    if backend.device == HOST:
+        use_ordered_dot(monkeypatch)
+        monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # fewer than the pieces, and quick
+    return backend.device, dtype
+
+
+@pytest.fixture
+def allocated(monkeypatch):
+    """The buffers of parts of each step that was split."""
+    new_parts = attention._new_parts
+    buffers = []
+
+    def recording(*arguments):
+        buffers.append(new_parts(*arguments))
+        return buffers[-1]
+
+    monkeypatch.setattr(attention, "_new_parts", recording)
+    return buffers
+
+
+def assert_same_bits(actual, expected):
+    assert actual.isfinite().all()
+    assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 5}, {"window": 150, "softcap": 2.0}], ids=str
+)
+def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, options):
+    device, dtype = exact_subject
+    steps = Steps(device, **options)
+    sequence = Sequence(dtype, group_size=1)
+    other = Sequence(dtype, group_size=1)
+    whole = steps.alone(sequence, 0, LENGTH)
+    assert_close(whole.float(), sequence.expected(0, LENGTH, **options), dtype)
+
+    def check(start, end, **layout):
+        assert_same_bits(steps.alone(sequence, start, end, **layout), whole[start:end])
+
+    check(123, 196, block_size=7)  # a chunk
+    check(63, 64, block_size=256)
+    check(190, 195, short=True)  # drafts, on both sides of a piece's edge
+    check(191, 192, short=True, block_size=1)
+    check(192, 193, short=True, table_width=4096)
+    assert len(allocated) == 3
+
+    mixed = steps.run([(other, 3, 8), (other, 0, 0), (sequence, 197, 200), (other, 9, 10)])
+    assert_same_bits(mixed[2], whole[197:])
+    decodes = steps.run([(other, 2, 3), (sequence, 199, 200), (other, 0, 0)], short=True)
+    assert_same_bits(decodes[1], whole[199:])
+    assert len(allocated) == 4
+
+    monkeypatch.setattr(attention, "MAX_SPLITS", 1)
+    check(190, 195, short=True)
+    check(199, 200, short=True)
+    assert len(allocated) == 4
+
+
+@pytest.mark.parametrize(
+    ("group_size", "kv_heads", "head_dim"),
+    [(3, 2, 2), (5, 1, 18), (71, 1, 64), (4, 2, 128), (2, 1, 200), (17, 1, 512)],
+)
+def test_any_group_size_and_head_size(exact_subject, monkeypatch, group_size, kv_heads, head_dim):
+    device, dtype = exact_subject
+    steps = Steps(device)
+    sequence = Sequence(dtype, 66, group_size, kv_heads, head_dim)
+    chunk = steps.alone(sequence, 63, 66)
+    assert_close(chunk.float(), sequence.expected(63, 66), dtype)
+    if device == HOST and group_size > 16:  # the interpreter takes long to merge many heads
+        monkeypatch.setattr(attention, "MAX_SPLITS", 1)
+    assert_same_bits(steps.alone(sequence, 65, 66, short=True), chunk[2:])
+
+
+def test_pieces_that_a_row_cannot_see_leave_no_trace_in_a_zeros_sign(exact_subject):
+    device, dtype = exact_subject
+    steps = Steps(device)
+    sequence = Sequence(dtype, group_size=1)
+    # The second piece scores so far above the first that it scales the first one's -1 to -0.
+    sequence.queries[:] = 8
+    sequence.entries[:64, 0] = -8
+    sequence.entries[:64, 1] = -1
+    sequence.entries[64:, 0] = 8
+    sequence.entries[64:, 1] = -0.0
+    zeros = torch.zeros(1, 16, dtype=dtype)
+    assert_same_bits(steps.alone(sequence, 127, 130)[:1], zeros)
+    assert_same_bits(steps.alone(sequence, 127, 128), zeros)
+    assert_same_bits(steps.alone(sequence, 127, 128, short=True), zeros)
+
+
+def test_a_sequence_with_more_pieces_than_parts(exact_subject, monkeypatch, allocated):
+    device, dtype = exact_subject
+    steps = Steps(device)
+    long = Sequence(dtype, length=64 * 6, group_size=1)
+    spans = [(long, 64 * 6 - 1, 64 * 6), (long, 70, 71)]
+    whole = torch.cat(steps.run(spans))
+
+    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 2 * 4 * (16 + 2) * 4)
+    assert_same_bits(torch.cat(steps.run(spans, short=True)), whole)
+    assert allocated[0].results.shape == (2, 1, 4, 16)
+
+
+def test_a_wide_table_takes_bounded_memory_and_many_sequences_take_none(
+    exact_subject, monkeypatch, allocated
+):
+    device, dtype = exact_subject
+    steps = Steps(device)
+    sequence = Sequence(dtype, length=3)
+    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 1 << 16)
+    drafts = steps.alone(sequence, 1, 3, short=True, table_width=262144 // 16, spare_tokens=2)
+    assert_close(drafts.float(), sequence.expected(1, 3), dtype)
+    [parts] = allocated
+    assert parts.bests.nbytes + parts.totals.nbytes + parts.results.nbytes <= 1 << 16
+
+    monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_A_CARD", 3)
+    decodes = steps.run([(sequence, 1, 2), (sequence, 2, 3)], short=True)
+    assert_same_bits(torch.cat(decodes), drafts)
+    assert len(allocated) == 1
+
+
+@pytest.mark.parametrize("short", [False, True])
+def test_a_nan_reaches_no_other_sequence(exact_subject, short):
+    device, dtype = exact_subject
+    steps = Steps(device)
+    sequence = Sequence(dtype, length=9)
+    broken = Sequence(dtype, length=9)
+    broken.entries[2, 1] = torch.nan
+    before, between, after = steps.run(
+        [(broken, 7, 9), (sequence, 4, 6), (broken, 2, 3)], short=short
+    )
+    assert before.isnan().all()
+    assert after.isnan().all()
+    assert_same_bits(between, steps.alone(sequence, 4, 6))
+
+
+def test_huge_scores_do_not_overflow(exact_subject):
+    device, dtype = exact_subject
+    sequence = Sequence(dtype, length=70)
+    sequence.queries *= 10000
+    sequence.entries[:, 0] *= 10000
+    actual = Steps(device).alone(sequence, 66, 70)
+    assert_close(actual.float(), sequence.expected(66, 70), dtype)
+
+
+def test_the_queries_type_may_differ_from_the_caches(exact_subject):
+    device, dtype = exact_subject
+    sequence = Sequence(dtype, length=70)
+    sequence.entries = sequence.entries.half()
+    sequence.queries = sequence.queries.float()
+    chunk = Steps(device).alone(sequence, 66, 70)
+    assert chunk.dtype == torch.float32
+    assert_close(chunk, sequence.expected(66, 70), torch.float16)
+    assert_same_bits(Steps(device).alone(sequence, 69, 70, short=True), chunk[3:])
+
+
+def test_uniform_tiles_are_exact_where_tall_tiles_round_differently(interpreted_triton, monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    use_ordered_dot(monkeypatch)
+    ordered_dot = InterpreterBuilder.create_dot
+
+    def uneven_dot(*arguments):
+        result = ordered_dot(*arguments)
+        if len(result.data) > 16:
+            result.data *= 1.01
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", uneven_dot)
+    torch.manual_seed(0)
+    sequence = Sequence(torch.float16, length=9)
+    decode = Steps(HOST).alone(sequence, 8, 9, short=True)
+    assert not torch.equal(Steps(HOST).alone(sequence, 0, 9)[8:], decode)
+    assert_same_bits(Steps(HOST, uniform_tiles=True).alone(sequence, 0, 9)[8:], decode)
