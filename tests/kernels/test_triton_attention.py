@@ -190,9 +190,7 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"window": 5}, {"window": 150, "softcap": 2.0}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"window": 5}, {"window": 150, "softcap": 2.0}], ids=str)
 def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, options):
     device, dtype = exact_subject
     steps = Steps(device, **options)
@@ -233,7 +231,7 @@ def test_any_group_size_and_head_size(exact_subject, monkeypatch, group_size, kv
     sequence = Sequence(dtype, 66, group_size, kv_heads, head_dim)
     chunk = steps.alone(sequence, 63, 66)
     assert_close(chunk.float(), sequence.expected(63, 66), dtype)
-    if device == HOST and group_size > 16:  # the interpreter takes long to merge many heads
+    if device == HOST and group_size > 16:  # the interpreter takes long to merge so many heads
         monkeypatch.setattr(attention, "MAX_SPLITS", 1)
     assert_same_bits(steps.alone(sequence, 65, 66, short=True), chunk[2:])
 
@@ -242,12 +240,11 @@ def test_pieces_that_a_row_cannot_see_leave_no_trace_in_a_zeros_sign(exact_subje
     device, dtype = exact_subject
     steps = Steps(device)
     sequence = Sequence(dtype, group_size=1)
-    # The second piece scores so far above the first that it scales the first one's -1 to -0.
-    sequence.queries[:] = 8
-    sequence.entries[:64, 0] = -8
-    sequence.entries[:64, 1] = -1
-    sequence.entries[64:, 0] = 8
-    sequence.entries[64:, 1] = -0.0
+    # The first piece sums to 0. The second is negative, but so slight that folding it in gives -0.
+    sequence.queries[:] = 1
+    sequence.entries[:64] = 0
+    sequence.entries[64:, 0] = -24
+    sequence.entries[64:, 1] = -1e-7
     zeros = torch.zeros(1, 16, dtype=dtype)
     assert_same_bits(steps.alone(sequence, 127, 130)[:1], zeros)
     assert_same_bits(steps.alone(sequence, 127, 128), zeros)
@@ -310,16 +307,17 @@ def test_huge_scores_do_not_overflow(exact_subject):
 
 def test_the_queries_type_may_differ_from_the_caches(exact_subject):
     device, dtype = exact_subject
-    sequence = Sequence(dtype, length=70)
-    sequence.entries = sequence.entries.half()
-    sequence.queries = sequence.queries.float()
+    sequence = Sequence(torch.float32, length=70)
+    sequence.entries = sequence.entries.to(dtype)
     chunk = Steps(device).alone(sequence, 66, 70)
     assert chunk.dtype == torch.float32
-    assert_close(chunk, sequence.expected(66, 70), torch.float16)
+    assert_close(chunk, sequence.expected(66, 70), dtype)
     assert_same_bits(Steps(device).alone(sequence, 69, 70, short=True), chunk[3:])
 
 
-def test_uniform_tiles_are_exact_where_tall_tiles_round_differently(interpreted_triton, monkeypatch):
+def test_uniform_tiles_are_exact_where_tall_tiles_round_differently(
+    interpreted_triton, monkeypatch
+):
     from triton.runtime.interpreter import InterpreterBuilder
 
     use_ordered_dot(monkeypatch)

@@ -53,7 +53,7 @@ def _piece_size(padded_dim: int, dtype: torch.dtype) -> int:
     return min(_MAX_PIECE_SIZE, max(_MIN_SIDE, fitting))
 
 
-def _choose_tile(padded_dim: int, dtype: torch.dtype, prefer_short: bool) -> _Tile:
+def _choose_tile(head_dim: int, dtype: torch.dtype, prefer_short: bool) -> _Tile:
     """Makes every choice of tile. A row keeps two sums of the head's size in registers.
 
     A load through a block table takes two stages, so five keep two pieces on their way. Fewer are
@@ -61,11 +61,11 @@ def _choose_tile(padded_dim: int, dtype: torch.dtype, prefer_short: bool) -> _Ti
     """
     if dtype == torch.float32:
         return _Tile(rows=16, warps=8, stages=1)
-    if padded_dim > 256:
+    if head_dim > 256:
         return _Tile(rows=16, warps=4, stages=3)
     if prefer_short:
         return _Tile(rows=16, warps=4, stages=5)
-    if padded_dim <= 64 or (padded_dim == 128 and compute_capability() == _HOPPER):
+    if head_dim <= 64 or (head_dim == 128 and compute_capability() == _HOPPER):
         return _Tile(rows=64, warps=4, stages=5)
     return _Tile(rows=32, warps=4, stages=5)
 
@@ -105,7 +105,7 @@ def attend(
     padded_dim = max(_MIN_SIDE, triton.next_power_of_2(head_dim))
     piece_size = _piece_size(padded_dim, cache.dtype)
 
-    tile = _choose_tile(padded_dim, cache.dtype, paging.short_queries or uniform_tiles)
+    tile = _choose_tile(head_dim, cache.dtype, paging.short_queries or uniform_tiles)
     if paging.one_token_each:
         num_tiles = num_seqs * triton.cdiv(group_size, tile.rows)
     else:

@@ -8,6 +8,7 @@ import triton.language as tl
 from .chain import wait_for_inputs
 from .softmax import Softmax, empty_softmax, fold, output_of, scores_of, softmax_of
 
+_EDGE_STAGES = tl.constexpr(2)  # an edge has few pieces, and a deeper pipeline takes registers
 _MERGE_STAGES = tl.constexpr(8)  # the folds must be in order, but the loads can run ahead
 
 
@@ -105,10 +106,42 @@ def _fold_pieces(
     end_piece: tl.tensor,
     LAYER: tl.constexpr,
     MASKED: tl.constexpr,
+    STAGES: tl.constexpr = None,
 ) -> Softmax:
-    for piece in range(first_piece, end_piece):
+    """Folds a run of pieces into `softmax`. `STAGES` is the launch's unless it is given."""
+    for piece in tl.range(first_piece, end_piece, num_stages=STAGES):
         softmax = fold(softmax, _attend_to_piece(tile, piece, LAYER, MASKED))
     return softmax
+
+
+@triton.jit
+def _fold_masking_only_edges(
+    softmax: Softmax, tile: _Tile, first_position: tl.tensor, LAYER: tl.constexpr
+) -> Softmax:
+    """Folds all of a tile's pieces, with no masks for those that every row sees whole."""
+    first = tile.first_key // LAYER.piece_size
+    if LAYER.window:
+        end = tl.cdiv(tl.maximum(tile.end_key - LAYER.window, 0), LAYER.piece_size)
+        softmax = _fold_pieces(softmax, tile, first, end, LAYER, MASKED=True, STAGES=_EDGE_STAGES)
+        first = end
+
+    end = tl.maximum((first_position + 1) // LAYER.piece_size, first)
+    softmax = _fold_pieces(softmax, tile, first, end, LAYER, MASKED=False)
+
+    first = end
+    end = tl.cdiv(tile.end_key, LAYER.piece_size)
+    return _fold_pieces(softmax, tile, first, end, LAYER, MASKED=True, STAGES=_EDGE_STAGES)
+
+
+@triton.jit
+def _store_part(
+    buffers: Softmax, indices: tl.tensor, part: Softmax, row_mask: tl.tensor, HEAD_DIM: tl.constexpr
+) -> None:
+    dims = tl.arange(0, part.result.shape[1])[None, :]
+    mask = row_mask[:, None] & (dims < HEAD_DIM)
+    tl.store(buffers.best + indices, part.best, mask=row_mask)
+    tl.store(buffers.total + indices, part.total, mask=row_mask)
+    tl.store(buffers.result + indices[:, None] * HEAD_DIM + dims, part.result, mask=mask)
 
 
 @triton.jit(
@@ -219,18 +252,17 @@ def attention_kernel(
     softmax = empty_softmax(TILE_ROWS, TILE_DIM)
 
     if part_counts is None:
-        # Short queries wait for memory, so one unbroken pipeline serves them better.
-        if not SHORT_QUERIES:
-            # Every row sees the whole of the pieces from `first_piece` to `end_unmasked`.
-            if WINDOW:
-                first_unmasked = tl.cdiv(tl.maximum(end_key - WINDOW, 0), PIECE_SIZE)
-                softmax = _fold_pieces(softmax, tile, first_piece, first_unmasked, LAYER, True)
-                first_piece = first_unmasked
-            end_unmasked = tl.maximum((first_position + 1) // PIECE_SIZE, first_piece)
-            softmax = _fold_pieces(softmax, tile, first_piece, end_unmasked, LAYER, False)
-            first_piece = end_unmasked
-        softmax = _fold_pieces(softmax, tile, first_piece, end_piece, LAYER, True)
-        out_heads = tokens.to(tl.int64) * HEADS + heads
+        if SHORT_QUERIES:  # these wait for memory, so one unbroken pipeline serves them best
+            softmax = _fold_pieces(softmax, tile, first_piece, end_piece, LAYER, MASKED=True)
+        else:
+            softmax = _fold_masking_only_edges(softmax, tile, first_position, LAYER)
+
+        # Finding the rows anew keeps the compiler from holding them in registers through the loops.
+        seq_start = tl.load(query_start_loc + seq, volatile=True)
+        rows = seq_start * GROUP_SIZE + tile_in_seq * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
+        out_heads = (rows // GROUP_SIZE).to(tl.int64) * HEADS + heads
+        mask = (rows[:, None] < end_row) & (dims < HEAD_DIM)
         output = output_of(softmax).to(out.dtype.element_ty)
         tl.store(out + out_heads[:, None] * HEAD_DIM + dims, output, mask=mask)
     else:
@@ -241,24 +273,14 @@ def attention_kernel(
         buffers = Softmax(best=part_bests, total=part_totals, result=part_results)
         first_part = split
         if split == 0:
-            softmax = _fold_pieces(softmax, tile, first_piece, last_of_part_0 + 1, LAYER, True)
+            end_of_part_0 = last_of_part_0 + 1
+            softmax = _fold_pieces(softmax, tile, first_piece, end_of_part_0, LAYER, MASKED=True)
             _store_part(buffers, out_heads * max_parts, softmax, row_mask, HEAD_DIM)
             tl.store(part_counts + out_heads, num_parts, mask=row_mask)
             first_part = tl.num_programs(1)
         for part in range(first_part, num_parts, tl.num_programs(1)):
-            alone = _attend_to_piece(tile, last_of_part_0 + part, LAYER, True)
+            alone = _attend_to_piece(tile, last_of_part_0 + part, LAYER, MASKED=True)
             _store_part(buffers, out_heads * max_parts + part, alone, row_mask, HEAD_DIM)
-
-
-@triton.jit
-def _store_part(
-    buffers: Softmax, indices: tl.tensor, part: Softmax, row_mask: tl.tensor, HEAD_DIM: tl.constexpr
-) -> None:
-    dims = tl.arange(0, part.result.shape[1])[None, :]
-    mask = row_mask[:, None] & (dims < HEAD_DIM)
-    tl.store(buffers.best + indices, part.best, mask=row_mask)
-    tl.store(buffers.total + indices, part.total, mask=row_mask)
-    tl.store(buffers.result + indices[:, None] * HEAD_DIM + dims, part.result, mask=mask)
 
 
 @triton.jit(do_not_specialize=["query_start_loc", "num_seqs", "max_parts"])
