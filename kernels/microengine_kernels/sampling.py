@@ -18,7 +18,8 @@ def has_kernel(device: torch.device, kernels: CpuKernels | None) -> bool:
 def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Tensor:
     """Draws an int32 token for each row of `logits`, which it does not change.
 
-    A row that holds NaN or +inf, or that allows no token, gets NO_TOKEN.
+    A row that holds NaN or +inf, or that allows no token, gets NO_TOKEN. Negative ids among a
+    row's recent tokens are ignored.
     """
     if cuda.runs_triton(logits.device):
         from .cuda import sampler
@@ -38,6 +39,10 @@ def logprobs(
     `[rows, count]`.
     """
     count = min(count, logits.shape[1])
+    if cuda.runs_triton(logits.device):
+        from .cuda import logprobs as cuda_logprobs
+
+        return cuda_logprobs.logprobs(logits, tokens, count)
     if kernels is not None and logits.is_cpu:
         return cpu_sampling.logprobs(logits, tokens, count, kernels)
     return reference_sampling.logprobs(logits, tokens, count)

@@ -16,20 +16,21 @@ from microengine.sampling.masks import Masks
 from microengine.sampling.sampler import Sample, Sampler
 from microengine.sampling.state import SamplingState
 from microengine_kernels import CpuKernels, cuda
+from microengine_kernels import sampling as ops
 from microengine_kernels.reference import sampling as sampling_reference
 from microengine_kernels.rows import SETTING_COLUMNS
 from microengine_kernels.transfer import HOST, upload
 from sampling_oracle import expected_token, penalized, random_case
 
 BEST = INSTRUCTION_SETS[0] if INSTRUCTION_SETS else "reference"
+SEVERAL_SLICES = 9001  # for Triton, five slices and more than one tile of groups
 
 
 class Subject:
     def __init__(self, name, device=HOST):
         self.name, self.device = name, device
-        self.sampler = Sampler(
-            10**6, CpuKernels(name, 2) if name in INSTRUCTION_SETS else None, device, False
-        )
+        self.kernels = CpuKernels(name, 2) if name in INSTRUCTION_SETS else None
+        self.sampler = Sampler(10**6, self.kernels, device, False)
 
     def samples(self, logits, draws):
         work = self.sampler.prepare(draws)
@@ -112,6 +113,53 @@ def test_random_options_match_the_scalar_statement(subject, size):
         ]
         assert [sample.token for sample in subject.samples(logits, draws)] == expected
         assert torch.equal(logits, before)
+
+
+@pytest.mark.parametrize(
+    ("spread", "settings"),
+    [
+        (3, {"temperature": 0}),
+        (3, {"min_p": 0.01}),
+        (3, {"top_k": 20, "top_p": 0.5, "temperature": 3}),
+        (0.3, {}),
+        (0.3, {"top_p": 0.3}),
+        (0.3, {"top_k": 500}),
+        (0.3, {"top_k": 50, "allowed_token_ids": [5, *range(6100, 6200), 9000]}),
+    ],
+)
+def test_a_row_of_several_slices_gets_its_token_alone_and_in_a_batch(subject, spread, settings):
+    generator = torch.Generator().manual_seed(0)
+    logits = (torch.randn(2, SEVERAL_SLICES, generator=generator) * spread).bfloat16()
+    prompt = logits[0].topk(1100).indices.tolist()  # more than one tile of entries
+    params = [SamplingParams(seed=seed, repetition_penalty=2, **settings) for seed in range(2)]
+    expected = [
+        expected_token(row, each, set(prompt), [])
+        for row, each in zip(logits.tolist(), params, strict=True)
+    ]
+    states = [state(prompt, size=SEVERAL_SLICES, params=each) for each in params]
+    assert subject.tokens(logits, states) == expected
+    assert subject.tokens(logits[1:], states[1:]) == expected[1:]
+
+
+def test_ties_and_broken_logits_are_seen_across_slices(subject):
+    logits = torch.zeros(3, SEVERAL_SLICES)
+    logits[:, [2047, 2048, 9000]] = 1
+    logits[2, 5000] = math.nan
+    states = [
+        state(temperature=0),
+        state(temperature=0, output=[2047], presence_penalty=1),
+        state(size=SEVERAL_SLICES, allowed_token_ids=[0]),
+    ]
+    assert subject.tokens(logits, states) == [2047, 2048, -1]
+
+
+def test_negative_recent_tokens_are_ignored(subject):
+    # An id that wrapped around, was clamped, or reached the row before would penalise a winner.
+    logits = torch.tensor([[3.0, 0, 0, 2], [2, 0, 0, 3], [0, 3, 2, 0], [0, 3, 0, 2]])
+    recent = [[-1, -4], [-1, -3], [-1, 1, -2], [-1, -(2**31)]]
+    draws = [(state(output=[0, 0], temperature=0, frequency_penalty=0.25), recent[0])]
+    draws += [(state(temperature=0, presence_penalty=2), tokens) for tokens in recent[1:]]
+    assert [sample.token for sample in subject.samples(logits, draws)] == [0, 3, 2, 1]
 
 
 @pytest.mark.parametrize("tail", [-14, -11, -8])
@@ -349,3 +397,46 @@ def test_logprobs_come_from_the_raw_logits_and_break_ties_by_id(subject):
     values, ids = expected[2].sort(descending=True, stable=True)
     assert list(best.logprob.top_logprobs) == ids[:30].tolist()
     assert list(best.logprob.top_logprobs.values()) == pytest.approx(values[:30].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("count", [0, 130])
+def test_logprobs_of_several_slices_match_float64(subject, count):
+    logits = torch.randn(4, SEVERAL_SLICES, generator=torch.Generator().manual_seed(0))
+    logits[0] *= 10
+    logits[1] += 1000
+    logits[2, :5000] = -math.inf
+    logits[3, 77] = 18  # each of the others is too light to change a float32 sum
+    tokens = torch.tensor([0, 9000, 3, 77], dtype=torch.int32)
+    values, best = ops.logprobs(
+        logits.to(subject.device), tokens.to(subject.device), count, subject.kernels
+    )
+
+    ranked = logits.sort(descending=True, stable=True).indices[:, :count]
+    expected = logits.double().log_softmax(-1).gather(1, torch.cat([tokens[:, None], ranked], 1))
+    assert best.tolist() == ranked.tolist()
+    torch.testing.assert_close(values.cpu().double(), expected, rtol=1e-6, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logprobs_have_the_same_bits_wherever_a_row_lies(subject, dtype):
+    size = 4112  # a multiple of 16, for which Triton compiles wider loads
+    row = (torch.randn(size, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
+
+    def logprobs(num_rows, offset, stride):
+        memory = torch.full((offset + num_rows * stride,), math.nan, dtype=dtype)
+        logits = memory.to(subject.device)[offset:].view(num_rows, stride)[:, :size]
+        logits.copy_(row)
+        tokens = torch.full((num_rows,), 7, dtype=torch.int32, device=subject.device)
+        return ops.logprobs(logits, tokens, 2, subject.kernels)[0].tolist()
+
+    alone = logprobs(num_rows=1, offset=0, stride=size)
+    assert logprobs(num_rows=1, offset=1, stride=size) == alone
+    assert logprobs(num_rows=3, offset=0, stride=size + 3) == alone * 3
+
+
+@pytest.mark.parametrize("broken", [[0, math.nan], [0, math.inf], [-math.inf, -math.inf]])
+def test_logprobs_of_a_broken_row_are_nan(subject, broken):
+    logits = torch.tensor([broken, [0, 0]], device=subject.device)
+    tokens = torch.zeros(2, dtype=torch.int32, device=subject.device)
+    values, _ = ops.logprobs(logits, tokens, 0, subject.kernels)
+    assert values[:, 0].tolist() == pytest.approx([math.nan, -math.log(2)], nan_ok=True)
