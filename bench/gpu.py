@@ -1,263 +1,280 @@
-"""Runs the GPU tests and workloads offline, on random weights of Qwen3-0.6B's shape.
+"""Measures the engine on a card, with random weights of Qwen3-0.6B's and Qwen3-8B's shapes.
 
-It is meant to fit in ten minutes.
+It needs no network, and prints a Markdown table. It stops within eight minutes, a baseline
+included. Tuning, the tests and each further column add their own time.
 """
 
 import argparse
-import itertools
-import json
-import random
-import statistics
+import os
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import IO, Any, NamedTuple
 
+import msgspec
 import torch
-import transformers
 
-from microengine import Engine, EngineConfig, SamplingParams
-from microengine.bench.throughput import repeated_speeds
-from microengine.bench.workloads import GREEDY, Workload, random_lengths
-from microengine.sampling.sampler import Sampler
-from microengine.sampling.state import SamplingState
-from microengine.worker.devices import place
-from microengine.worker.kv_cache import bytes_per_token
-from microengine_kernels.transfer import upload
-from random_model import QWEN3_06B, TOY, save_model
-from transformers_batching import generation_config
+import gpu_workloads as workloads
+from gpu_job import Job, read_reports
+from gpu_limits import Limits, measure_limits
+from gpu_table import END_MARKER, START_MARKER, Figures, Table, docs_have_markers, write_docs
+from random_model import QWEN3_06B, QWEN3_8B, TOY, Shape, save_model
 
-TOY_SCALE = 32  # --toy divides every length by this
-WARM_UP_CALLS = 2
-TIMED_CALLS = 10
-PROFILED_STEPS = 30
-HISTORY_TOKENS = 500
-PEER_TIMEOUT_SECONDS = 100
-DEVICE_EVENTS = ("kernel", "gpu_memcpy", "gpu_memset")
+BENCH = Path(__file__).resolve().parent
 
-SamplerDevice = Literal["model", "cpu"]
+TOTAL_SECONDS = 460  # which leaves 20 for this script's own start and end
+PART_SECONDS = 170  # for one process: a start, with cold compiles, and its workloads
+TUNER_START_SECONDS = 120
+
+THIS_COMMIT = "This commit"
+NO_SPECULATION = {"speculation": "off"}  # replies to random prompts loop, which would flatter it
 
 
-class Interval(NamedTuple):
-    start: float
-    end: float
+class Model(NamedTuple):
+    name: str
+    shape: Shape
+    shows_overheads: bool  # whether the server and the sampler are measured with it
 
 
-class SamplerStep:
-    """A batch of random logits that the sampler can draw from again and again."""
+class Column(NamedTuple):
+    """One way of running the workloads."""
 
-    def __init__(self, logits: torch.Tensor, sampler_device: SamplerDevice) -> None:
-        rows, vocab_size = logits.shape
-        params = SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
-        histories = [random.sample(range(vocab_size), HISTORY_TOKENS) for _ in range(rows)]
-        placement = place(EngineConfig(device=str(logits.device), sampler_device=sampler_device))
-
-        self._logits = logits
-        self._draws = [(SamplingState(params, history), ()) for history in histories]
-        self._sampler = Sampler(vocab_size, placement.cpu_kernels, logits.device, placement.offload)
-
-    def run(self) -> None:
-        work = self._sampler.prepare(self._draws)
-        self._sampler.sample(self._logits, work, upload(work.uploads, self._logits.device)).wait()
+    name: str
+    engine_options: dict[str, Any]
+    python: str = sys.executable
+    is_extra: bool = False  # if so, it runs only the model's workloads, and in time of its own
 
 
-def make_workloads(scale: int) -> dict[str, Workload]:
-    """Returns the two GPU workloads, with their counts and lengths divided by `scale`."""
-    lengths = random_lengths(requests=256 // scale, shortest=100, longest=1024)
-    scaled = [(prompt // scale, output // scale) for prompt, output in lengths]
-    return {
-        "gpu-batch": Workload(scaled, {"temperature": 0.6}),
-        "gpu-single": Workload([(128 // scale, 512 // scale)], GREEDY),
-    }
+MODELS = {
+    "0.6B": Model("Qwen3-0.6B", QWEN3_06B, shows_overheads=True),
+    "8B": Model("Qwen3-8B", QWEN3_8B, shows_overheads=False),
+}
+EXTRA_COLUMNS = {
+    "inexact": Column("`exact=False`", NO_SPECULATION | {"exact": False}, is_extra=True),
+    "speculation": Column("Default speculation", {}, is_extra=True),
+    "transformers": Column("transformers", {}, is_extra=True),
+}
 
 
-def median_seconds(work: Callable[[], object], device: torch.device) -> float:
-    """Times a call, together with whatever it leaves running on the device."""
-    times = []
-    for _ in range(WARM_UP_CALLS + TIMED_CALLS):
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times[WARM_UP_CALLS:])
+class Runner:
+    """Runs each part in a process of its own, and stops those that overrun."""
+
+    def __init__(self) -> None:
+        self.failures: list[str] = []
+        self._started = time.monotonic()
+        self._deadline = self._started + TOTAL_SECONDS
+
+    def log(self, message: str) -> None:
+        print(f"[{time.monotonic() - self._started:3.0f} s] {message}", file=sys.stderr, flush=True)
+
+    def run(self, label: str, command: list[str], job: Job) -> str:
+        """Runs a part within what is left of the total time, and returns its output."""
+        seconds = min(PART_SECONDS, self._deadline - time.monotonic())
+        return self._output(label, command, job, seconds)
+
+    def run_extra(self, label: str, command: list[str], job: Job | None, seconds: float) -> str:
+        """Runs a part whose time does not count towards the total."""
+        started = time.monotonic()
+        output = self._output(label, command, job, seconds)
+        self._deadline += time.monotonic() - started
+        return output
+
+    def _output(self, label: str, command: list[str], job: Job | None, seconds: float) -> str:
+        if seconds <= 0:
+            self.failures.append(f"{label}: no time was left")
+            return ""
+
+        self.log(label)
+        with tempfile.TemporaryFile() as output:
+            status = run_until(command, msgspec.json.encode(job), output, seconds)
+            if status is None:
+                self.failures.append(f"{label}: not finished in {seconds:.0f} s")
+            elif status:
+                self.failures.append(f"{label}: exit status {status}")
+            output.seek(0)
+            return output.read().decode()
 
 
-def measure_bandwidth(device: torch.device, scale: int) -> float:
-    """Prints and returns the bytes a second at which the device reads its memory."""
-    memory = torch.zeros(2**30 // scale, device=device)
-    bandwidth = memory.nbytes / median_seconds(memory.sum, device)
-
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(f"{name} reads {bandwidth / 1e9:.0f} GB/s")
-    return bandwidth
-
-
-def bytes_read(engine: Engine, workload: Workload) -> int:
-    """Returns the least that decoding must read: the weights and the KV cache, once a step."""
-    model = engine._core.worker.model
-    keys = sum(prompt * output + output * output // 2 for prompt, output in workload.lengths)
-    steps = max(workload.output_lengths)
-    return keys * bytes_per_token([model]) + steps * model.weight_bytes
+def run_until(command: list[str], stdin: bytes, stdout: IO[bytes], seconds: float) -> int | None:
+    """Returns a command's exit status, or None if it overran and was killed with its children."""
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=stdout, start_new_session=True
+    ) as process:
+        try:
+            process.communicate(stdin, timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        return process.returncode
 
 
-def profile_decoding(engine: Engine, workload: Workload) -> list[Interval]:
-    """Returns when kernels and copies ran on the device during some decode steps, in order."""
-    core = engine._core
-    prompts = workload.prompts(engine.vocab_size, repeat=99)
-    requests = []
-    for prompt, params in zip(prompts, workload.params(), strict=True):
-        (request,) = core.inputs.requests(prompt, params)
-        core.submit(request, lambda _: None)
-        requests.append(request)
-    while not all(request.sampling.output for request in requests):  # past the prompts
-        core.step()
+def measure_column(runner: Runner, model: Model, column: Column, job: Job) -> Figures:
+    """Returns as many of a column's figures as could be measured."""
+    label = f"{model.name}, {column.name}"
+    job = msgspec.structs.replace(job, engine_options=column.engine_options)
+    command = [column.python, str(BENCH / "gpu_measure.py")]
 
-    activities = torch.profiler.supported_activities() - {torch.profiler.ProfilerActivity.CPU}
-    with torch.profiler.profile(activities=activities or None) as profile:
-        for _ in range(PROFILED_STEPS):
-            core.step()
-    core.abort(requests)
+    if column is EXTRA_COLUMNS["transformers"]:
+        command = [column.python, str(BENCH / "gpu_transformers.py")]
+        decoding = {name: job.workloads[name] for name in (workloads.SINGLE, workloads.BATCH)}
+        job = msgspec.structs.replace(job, workloads=decoding)
+    if column.is_extra:
+        return read_reports(runner.run_extra(label, command, job, PART_SECONDS))
+    if not model.shows_overheads:
+        return read_reports(runner.run(label, command, job))
 
+    offline = msgspec.structs.replace(job, sampler_cases=workloads.SAMPLER_CASES)
+    served = msgspec.structs.replace(
+        job, workloads={workloads.OVER_HTTP: job.workloads[workloads.BATCH]}
+    )
+    output = runner.run(label, command, offline)
+    command = [column.python, str(BENCH / "gpu_http.py")]
+    output += runner.run(f"{label}, over HTTP", command, served)
+    return read_reports(output)
+
+
+def measure_model(
+    runner: Runner, model: Model, columns: list[Column], arguments: argparse.Namespace
+) -> dict[str, Figures]:
+    """Returns each column's figures. The weights are on disk only while they are needed."""
     with tempfile.TemporaryDirectory() as folder:
-        trace = Path(folder, "trace.json")
-        profile.export_chrome_trace(str(trace))
-        events = json.loads(trace.read_text())["traceEvents"]
-    return sorted(
-        Interval(start=event["ts"], end=event["ts"] + event["dur"])
-        for event in events
-        if event.get("cat") in DEVICE_EVENTS
+        runner.log(f"{model.name}, writing the weights")
+        save_model(folder, model.shape, arguments.device)
+        torch.cuda.empty_cache()
+
+        if arguments.tune:
+            command = [sys.executable, "-m", "microengine", "tune", folder]
+            command += ["--seconds", str(arguments.tune), "--device", str(arguments.device)]
+            seconds = arguments.tune + TUNER_START_SECONDS
+            runner.log(runner.run_extra(f"{model.name}, tuning", command, None, seconds))
+
+        job = Job(
+            folder=folder,
+            vocab_size=model.shape["vocab_size"],
+            device=str(arguments.device),
+            engine_options={},
+            workloads=workloads.timed_workloads(arguments.scale),
+            seeded=workloads.seeded_requests(arguments.scale),
+            sampler_cases={},
+        )
+        return {column.name: measure_column(runner, model, column, job) for column in columns}
+
+
+def measure_table(runner: Runner, limits: Limits, arguments: argparse.Namespace) -> Table:
+    columns = [Column(THIS_COMMIT, NO_SPECULATION)]
+    baseline = None
+    if arguments.baseline:
+        baseline = arguments.baseline_name
+        columns.append(Column(baseline, NO_SPECULATION, python=arguments.baseline))
+    columns += [column for key, column in EXTRA_COLUMNS.items() if key in arguments.also]
+    table = Table([column.name for column in columns], baseline, limits)
+
+    for key in arguments.shapes:
+        model = MODELS[key]
+        if arguments.scale > 1:
+            shape = TOY | {"tie_word_embeddings": model.shape["tie_word_embeddings"]}
+            model = model._replace(name=f"Toy for {model.name}", shape=shape)
+        results = measure_model(runner, model, columns, arguments)
+
+        rows = workloads.model_rows(model.shape, arguments.scale)
+        if model.shows_overheads:
+            rows += workloads.overhead_rows(model.shape, arguments.scale)
+        for row in rows:
+            table.add(model.name, row, results)
+    return table
+
+
+def caption(limits: Limits, arguments: argparse.Namespace) -> str:
+    """Says what was measured, and on what."""
+    card = str(arguments.device)
+    if arguments.device.type == "cuda":
+        card = torch.cuda.get_device_name(arguments.device)
+    tiles = "The tuner was not run."
+    if arguments.tune:
+        tiles = f"The tuner had {arguments.tune} s for each shape."
+    return (
+        f"Commit {arguments.commit or current_commit()} on {card}, with torch {torch.__version__}. "
+        f"{tiles}\nIn the same run, the device read {limits.bytes_per_second / 1e9:,.0f} GB/s and "
+        f"multiplied bfloat16 matrices at {limits.flops_per_second / 1e12:,.1f} TFLOP/s."
     )
 
 
-def idle_share(busy: list[Interval]) -> float:
-    """Returns the share of the time that falls between the intervals."""
-    idle = sum(max(later.start - earlier.end, 0) for earlier, later in itertools.pairwise(busy))
-    return idle / (busy[-1].end - busy[0].start)
-
-
-def report_sampler(
-    device: torch.device, vocab_size: int, rows: int, sampler_device: SamplerDevice
-) -> None:
-    """Prints the time and the device memory that a step of the sampler takes."""
-    logits = (torch.randn(rows, vocab_size, device=device) * 3).bfloat16()
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        bytes_before = torch.cuda.memory_allocated(device)
-    seconds = median_seconds(SamplerStep(logits, sampler_device).run, device)
-
-    where = {"model": "on the device", "cpu": "offloaded"}[sampler_device]
-    line = f"sampler {where}, {rows} rows: {seconds * 1e3:.2f} ms"
-    if device.type == "cuda":
-        peak_bytes = torch.cuda.max_memory_allocated(device) - bytes_before
-        line += f", {peak_bytes / 2**20:.1f} MiB of device memory"
-    print(line, flush=True)
-
-
-def report_workload(engine: Engine, name: str, workload: Workload, bandwidth: float) -> None:
-    """Prints the engine's speed, its share of the limit, and how long the device idles."""
-    speed = statistics.median(repeated_speeds(engine, workload, repeats=3))
-    limit = workload.tokens * bandwidth / bytes_read(engine, workload)
-    line = f"{name}: {speed:,.0f} tokens/s, {speed / limit:.0%} of the bandwidth limit"
-
-    busy = profile_decoding(engine, workload)
-    if busy:
-        line += f"; the device idles {idle_share(busy):.1%} of a decode step"
-    print(line, flush=True)
-
-
-def transformers_speed(
-    folder: str, device: torch.device, workload: Workload, vocab_size: int
-) -> float:
-    """Returns the tokens/s of transformers' `generate_batch`.
-
-    That takes one output length for all requests, so each gets the mean.
-    """
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, attn_implementation="sdpa"
-    )
-    model.to(device)
-
-    mean_length = workload.tokens // len(workload.lengths)
-    config = generation_config(workload.sampling, max_new_tokens=mean_length)
-    if device.type == "cuda":
-        limits = transformers.ContinuousBatchingConfig()
-    else:
-        limits = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=256)
-
-    started = time.perf_counter()
-    prompts = workload.prompts(vocab_size, repeat=1)
-    results = model.generate_batch(prompts, config, limits, progress_bar=False)
-    seconds = time.perf_counter() - started
-    return sum(len(result.generated_tokens) for result in results.values()) / seconds
-
-
-def report_transformers(folder: str, name: str) -> None:
-    """Prints transformers' speed on a workload. It runs in a process that can time out."""
-    command = [sys.executable, __file__, *sys.argv[1:], "--peer", folder, name]
+def current_commit() -> str:
+    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
     try:
-        output = subprocess.check_output(command, text=True, timeout=PEER_TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
-        result = f"not finished in {PEER_TIMEOUT_SECONDS} s"
-    else:
-        result = f"{float(output.split()[-1]):,.0f} tokens/s"
-    print(f"{name}, transformers' generate_batch: {result}", flush=True)
+        return subprocess.check_output(command, cwd=BENCH, text=True).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
 
 
-def run_gpu_tests() -> int:
-    command = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
-    return subprocess.call(command, cwd=Path(__file__).parent.parent)
+def python_path(name: str) -> str:
+    """Finds a program, so that a wrong name is refused before anything is measured."""
+    path = shutil.which(name)
+    if path is None:
+        raise argparse.ArgumentTypeError(f"{name} is not a program")
+    return path
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda:0")
-    parser.add_argument(
-        "--toy", action="store_true", help="a tiny model and short workloads, to try the script"
+    add = parser.add_argument
+    add("--device", type=torch.device, default="cuda:0")
+    add("--shapes", nargs="+", choices=MODELS, default=list(MODELS), help="the models to measure")
+    add(
+        "--toy",
+        dest="scale",
+        action="store_const",
+        const=workloads.TOY_SCALE,
+        default=1,
+        help="tiny models and short workloads, to try the script",
     )
-    parser.add_argument("--skip-tests", action="store_true")
-    # `report_transformers` gives this a folder and a workload's name.
-    parser.add_argument("--peer", nargs=2, help=argparse.SUPPRESS)
-    return parser.parse_args()
+    add(
+        "--baseline",
+        type=python_path,
+        metavar="PYTHON",
+        help="the Python of an environment with another commit installed",
+    )
+    add("--baseline-name", default="Baseline", help="the heading of the baseline's column")
+    add("--also", nargs="+", choices=EXTRA_COLUMNS, default=[], help="further columns")
+    add("--tune", type=int, metavar="SECONDS", help="first tune each shape for this long")
+    add("--tests", action="store_true", help="afterwards, run the tests that are marked gpu")
+    add("--commit", help="the name of this commit (default: ask git)")
+    add("--write-docs", action="store_true", help="put the table into docs/gpu.md")
+
+    arguments = parser.parse_args()
+    if arguments.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA card; --device cpu --toy tries the script without one")
+    if arguments.write_docs and not docs_have_markers():
+        parser.error(f"docs/gpu.md needs the lines {START_MARKER} and {END_MARKER}")
+    return arguments
 
 
 def main() -> int:
     arguments = parse_arguments()
-    device = arguments.device
-    if device.type == "cuda" and not torch.cuda.is_available():
-        sys.exit("there is no CUDA card; --device cpu --toy tries the script without one")
+    runner = Runner()
+    limits = measure_limits(arguments.device, arguments.scale)
+    table = measure_table(runner, limits, arguments)
+    text = f"{caption(limits, arguments)}\n\n{table.markdown()}"
+    runner.log("done")
+    print(text, flush=True)
 
-    shape = QWEN3_06B
-    scale = 1
-    if arguments.toy:
-        shape = TOY
-        scale = TOY_SCALE
-    workloads = make_workloads(scale)
+    for failure in runner.failures:
+        print(f"failed: {failure}", file=sys.stderr)
+    if arguments.write_docs and runner.failures:
+        print("docs/gpu.md was left as it is", file=sys.stderr)
+    elif arguments.write_docs:
+        write_docs(text)
 
-    if arguments.peer:
-        folder, name = arguments.peer
-        print(transformers_speed(folder, device, workloads[name], shape["vocab_size"]))
-        return 0
-
-    status = 0
-    if not arguments.skip_tests:
-        status = run_gpu_tests()
-
-    bandwidth = measure_bandwidth(device, scale)
-    for rows in (1, 256):
-        report_sampler(device, shape["vocab_size"], rows, "model")
-        report_sampler(device, shape["vocab_size"], rows, "cpu")
-
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(folder, shape)
-        with Engine(folder, device=str(device), speculation="off") as engine:
-            for name, workload in workloads.items():
-                report_workload(engine, name, workload, bandwidth)
-        for name in workloads:
-            report_transformers(folder, name)
+    status = int(bool(runner.failures))
+    if arguments.tests:
+        command = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
+        status = subprocess.call(command, cwd=BENCH.parent) or status
     return status
 
 
