@@ -6,13 +6,15 @@ With `--baseline`, another checkout runs this same script in turn with this one.
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import random
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -28,6 +30,13 @@ TIMED_STEPS = 200
 SAMPLING = {
     "temperature": SamplingParams(temperature=0.6),
     "top-p and a penalty": SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1),
+}
+ENGINE_OPTIONS: dict[str, Any] = {
+    "device": "cpu",
+    "num_threads": 1,
+    "speculation": "off",
+    "max_num_batched_tokens": 4096,
+    "num_kv_blocks": 24_000,
 }
 LOGITS = torch.zeros(SEQUENCES, 1)
 # As in real text, a few tokens are frequent and most are rare.
@@ -51,18 +60,13 @@ def compile_nothing(
     return lambda batch: LOGITS[: batch.output_rows.shape[0]]
 
 
-def idle_engine() -> Engine:
-    """Returns an engine on the default model's tokenizer and shape, whose forward pass is free."""
+@contextlib.contextmanager
+def idle_model() -> Iterator[None]:
+    """Makes the forward pass free in every engine that starts on the CPU meanwhile."""
     kernels = microengine_kernels.CpuKernels(microengine_kernels.available_instruction_sets()[0], 1)
     backend = microengine_kernels.select_backend(torch.device("cpu"), kernels)
     with mock.patch.object(type(backend), "compile", compile_nothing):
-        return Engine(
-            device="cpu",
-            num_threads=1,
-            speculation="off",
-            max_num_batched_tokens=4096,
-            num_kv_blocks=24_000,
-        )
+        yield
 
 
 def seconds_per_step(engine: Engine, params: SamplingParams, overlapped: bool) -> float:
@@ -95,7 +99,8 @@ def seconds_per_step(engine: Engine, params: SamplingParams, overlapped: bool) -
 @mock.patch("microengine_kernels.sampling.sample", sample_nothing)
 def measure() -> dict[str, float]:
     """Returns each case's microseconds a step. Overlapped steps are how a GPU runs."""
-    engine = idle_engine()
+    with idle_model():
+        engine = Engine(**ENGINE_OPTIONS)
     for token in range(COMMON_TOKENS):  # the tokenizer works out a token's bytes only once
         engine._core.inputs.tokenizer.token_bytes(token)
     results = {}
