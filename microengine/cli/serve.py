@@ -15,6 +15,9 @@ from ..server.options import ServeOptions, serving_defaults
 _log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
+# A step holds a few objects for each stream, so at Python's (700, 10, 10) every step would start
+# several collections. With these, a full one still comes after about as many new objects.
+_GC_THRESHOLDS = (10_000, 2, 2)
 
 
 def serve(values: dict[str, Any]) -> int:
@@ -65,6 +68,7 @@ def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOpt
         signal.signal(signal.SIGTERM, server.handle_exit)
         # Or each full collection would walk all of torch and transformers while streams wait.
         gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
 
         _announce(listener, options)
         server.run([listener])

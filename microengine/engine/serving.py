@@ -7,9 +7,9 @@ import msgspec
 
 from ..config import EngineConfig
 from .async_engine import AsyncEngine
+from .courier import Observer, Receiver, Update
 from .inputs import Inputs
 from .request import Request
-from .thread import Observer, Update
 
 
 class Occupancy(NamedTuple):
@@ -48,12 +48,16 @@ class ServingEngine(AsyncEngine):
             prompt_tokens=scheduler.num_prompt_tokens,
         )
 
-    def deltas(
-        self, requests: Sequence[Request], observe: Observer | None = None
-    ) -> AsyncGenerator[Update, None]:
-        """Runs the requests, and yields the deltas that are ready, each with its request's index.
+    async def run(
+        self, requests: Sequence[Request], receive: Receiver, observe: Observer | None = None
+    ) -> None:
+        """Runs the requests, and calls `receive` with the deltas that are ready after each step.
 
-        `observe` sees each delta as it is made, on the engine's thread. Closing the generator
-        aborts the requests.
+        `observe` sees each delta first. Both are called on this event loop. Cancelling this aborts
+        the requests. So does an error in `receive`, which is raised here.
         """
-        return self._thread.deltas(requests, observe)
+        await self._thread.run(requests, receive, observe)
+
+    def deltas(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
+        """Runs the requests, and yields the deltas that are ready. Closing it aborts them."""
+        return self._thread.deltas(requests)

@@ -2,47 +2,19 @@
 
 import asyncio
 import atexit
+import contextlib
 import functools
 import logging
 import threading
-from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 
 from ..errors import one_line
 from ..outputs import CompletionOutput
 from .core import EngineCore
+from .courier import Courier, Mailbox, Observer, Receiver, Update
 from .request import Request
 
 _log = logging.getLogger(__name__)
-
-Observer = Callable[[Request, CompletionOutput], None]
-# The deltas that have become ready, each with the index of its request.
-Update = list[tuple[int, CompletionOutput]]
-
-
-class _Mailbox:
-    """Holds one caller's deltas, which the engine's thread puts in and the caller takes out."""
-
-    def __init__(
-        self, requests: Sequence[Request], observe: Observer | None, to_wake: "deque[_Mailbox]"
-    ) -> None:
-        self.requests = requests
-        self.loop = asyncio.get_running_loop()
-        self.has_mail = asyncio.Event()
-        self._observe = observe
-        self._to_wake = to_wake
-        self._ready: deque[tuple[int, CompletionOutput]] = deque()
-
-    def put(self, index: int, delta: CompletionOutput) -> None:
-        self._ready.append((index, delta))
-        self._to_wake.append(self)
-        if self._observe:
-            self._observe(self.requests[index], delta)
-
-    async def take(self) -> Update:
-        await self.has_mail.wait()
-        self.has_mail.clear()
-        return [self._ready.popleft() for _ in range(len(self._ready))]
 
 
 class EngineThread:
@@ -50,7 +22,7 @@ class EngineThread:
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._to_wake: deque[_Mailbox] = deque()
+        self._couriers: dict[asyncio.AbstractEventLoop, Courier] = {}
         self._has_work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="microengine", daemon=True)
         self._thread.start()
@@ -64,23 +36,44 @@ class EngineThread:
         self._thread.join()
         self._wake_callers()
 
-    async def deltas(
-        self, requests: Sequence[Request], observe: Observer | None = None
-    ) -> AsyncGenerator[Update, None]:
+    async def run(
+        self, requests: Sequence[Request], receive: Receiver, observe: Observer | None = None
+    ) -> None:
+        """Runs the requests together, and calls `receive` on this event loop after each step.
+
+        Cancelling this aborts the requests. So does an error in `receive`, which is raised here.
+        """
+        with self._submitted(requests, receive, observe) as ended:
+            await ended
+
+    async def deltas(self, requests: Sequence[Request]) -> AsyncGenerator[Update, None]:
         """Runs the requests together, and yields their deltas. Closing it aborts them."""
-        mailbox = _Mailbox(requests, observe, self._to_wake)
+        updates: asyncio.Queue[Update] = asyncio.Queue()
+        with self._submitted(requests, updates.put_nowait, observe=None) as ended:
+            while not (ended.done() and updates.empty()):
+                yield await updates.get()
+
+    @contextlib.contextmanager
+    def _submitted(
+        self, requests: Sequence[Request], receive: Receiver, observe: Observer | None
+    ) -> Iterator[asyncio.Future[None]]:
+        """Keeps the requests running within the block. The future is done once they have ended."""
+        loop = asyncio.get_running_loop()
+        courier = self._couriers.setdefault(loop, Courier(loop))
+        mailbox = Mailbox(requests, receive, observe)
+        courier.mailboxes.add(mailbox)
         try:
             for index, request in enumerate(requests):
-                self._core.submit(request, functools.partial(mailbox.put, index))
+                self._core.submit(request, functools.partial(courier.post, mailbox, index))
             self._has_work.set()
-            num_unfinished = len(requests)
-            while num_unfinished:
-                update = await mailbox.take()
-                num_unfinished -= sum(delta.finish_reason is not None for _, delta in update)
-                yield update
+            yield mailbox.ended
         finally:
             self._core.abort(requests)
             self._has_work.set()
+            courier.mailboxes.remove(mailbox)
+            # This breaks a cycle, so that their memory does not wait for the garbage collector.
+            for request in requests:
+                request.listener = _discard
 
     def _run(self) -> None:
         try:
@@ -97,17 +90,12 @@ class EngineThread:
 
     def _wake_callers(self) -> None:
         """Wakes each event loop once a step, since every wake-up takes the GIL from the step."""
-        by_loop: defaultdict[asyncio.AbstractEventLoop, dict[_Mailbox, None]] = defaultdict(dict)
-        while self._to_wake:
-            mailbox = self._to_wake.popleft()
-            by_loop[mailbox.loop][mailbox] = None  # a set that keeps its order
-        for loop, mailboxes in by_loop.items():
-            try:
-                loop.call_soon_threadsafe(_signal_all, mailboxes)
-            except RuntimeError:  # the callers' loop has closed
-                self._core.abort(request for mailbox in mailboxes for request in mailbox.requests)
+        for loop, courier in self._couriers.copy().items():
+            if not courier.dispatch():
+                self._couriers.pop(loop, None)
+                for mailbox in courier.mailboxes.copy():
+                    self._core.abort(mailbox.requests)
 
 
-def _signal_all(mailboxes: Iterable[_Mailbox]) -> None:
-    for mailbox in mailboxes:
-        mailbox.has_mail.set()
+def _discard(_: CompletionOutput) -> None:
+    pass

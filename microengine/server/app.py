@@ -22,7 +22,7 @@ from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
 from .protocols import ENDPOINTS, Endpoint
 from .reply import Reply
-from .transport import ReplyResponse, read_body
+from .transport import ReplyResponse, StreamingApp, read_body
 from .wire import Json, decode_json, error_response, json_response
 
 _MAX_SMALL_BODY_BYTES = 32 * 1024
@@ -42,7 +42,7 @@ def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Star
         Route("/health", handlers.health),
         Route("/metrics", handlers.metrics),
     ]
-    return Starlette(
+    return StreamingApp(
         routes=routes,
         middleware=_middleware(options),
         exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
@@ -94,7 +94,7 @@ class _Handlers:
     def __init__(self, engine: ServingEngine, model_name: str, options: ServeOptions) -> None:
         self._engine = engine
         self._metrics = Metrics(engine, model_name)
-        self._service = Service(engine, model_name, new_observer=self._metrics.new_observer)
+        self._service = Service(engine, model_name, observer=self._metrics.observe)
         self._capacity = _Capacity(options.max_queued_requests)
         self._max_body_bytes = options.max_body_bytes
         self._created = int(time.time())

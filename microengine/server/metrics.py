@@ -1,16 +1,18 @@
 """Prometheus metrics, under vLLM's names where it has one."""
 
-import functools
+import bisect
+import itertools
+import math
 import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from ..engine.request import Request
 from ..engine.serving import ServingEngine
-from ..engine.thread import Observer
 from ..outputs import CompletionOutput
 
 _BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
@@ -20,7 +22,7 @@ _LABELS = ["model_name"]
 class Metrics(Collector):
     """The server's metrics.
 
-    Latencies are recorded as the deltas are made. The rest is read from the engine on each scrape.
+    Latencies are recorded as the deltas arrive. The rest is read from the engine on each scrape.
     """
 
     def __init__(self, engine: ServingEngine, model_name: str) -> None:
@@ -32,48 +34,49 @@ class Metrics(Collector):
         self._first_token_time = self._histogram(
             "time_to_first_token", "From arrival to the first token."
         )
-        self._token_gap = self._histogram("inter_token_latency", "Between a request's tokens.")
         self._total_time = self._histogram("e2e_request_latency", "From arrival to the last token.")
 
-        tokens = Counter(
-            "vllm:generation_tokens", "Tokens generated.", _LABELS, registry=self.registry
-        )
-        self._generated_tokens = tokens.labels(model_name)
         self._finished = Counter(
             "vllm:request_success",
             "Replies ended.",
             [*_LABELS, "finished_reason"],
             registry=self.registry,
         )
+
+        # These change with every token, and prometheus_client's locks would cost more than the
+        # token does. Only the event loop uses them.
+        self._generated_tokens = 0
+        self._gap_counts = [0] * (len(_BUCKET_SECONDS) + 1)  # the last is of those beyond them all
+        self._gap_seconds = 0.0
+        self._created_at = time.time()
         self.registry.register(self)
 
-    def new_observer(self) -> Observer:
-        """Returns what records the deltas of one generation.
-
-        The times of its latest deltas go away with it, so an aborted request leaves nothing behind.
-        """
-        return functools.partial(self._observe, {})
-
-    def _observe(
-        self, latest_delta_at: dict[Request, float], request: Request, delta: CompletionOutput
+    def observe(
+        self, request: Request, delta: CompletionOutput, made_at: float, previous_at: float | None
     ) -> None:
-        now = time.perf_counter()
-        previous = latest_delta_at.get(request)
-        latest_delta_at[request] = now
-
-        if previous is not None:
-            self._token_gap.observe(now - previous)
+        """Records a delta. `previous_at` is when its request's last one was made."""
+        if previous_at is not None:
+            gap = made_at - previous_at
+            self._gap_counts[bisect.bisect_left(_BUCKET_SECONDS, gap)] += 1
+            self._gap_seconds += gap
         elif request.started_at is not None:
             self._queue_time.observe(request.started_at - request.arrived_at)
-            self._first_token_time.observe(now - request.arrived_at)
+            self._first_token_time.observe(made_at - request.arrived_at)
 
-        self._generated_tokens.inc(len(delta.token_ids))
+        self._generated_tokens += len(delta.token_ids)
         if delta.finish_reason:
-            self._total_time.observe(now - request.arrived_at)
+            self._total_time.observe(made_at - request.arrived_at)
             self._finished.labels(self._model_name, delta.finish_reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        """Yields the figures that the engine keeps itself."""
+        """Yields the figures that are kept outside prometheus_client."""
+        yield self._token_gaps()
+        generated = CounterMetricFamily(
+            "vllm:generation_tokens", "Tokens generated.", labels=_LABELS
+        )
+        generated.add_metric([self._model_name], self._generated_tokens, self._created_at)
+        yield generated
+
         occupancy = self._engine.occupancy()
         stats = self._engine.stats()
 
@@ -103,6 +106,15 @@ class Metrics(Collector):
         for state, count in stats["steps"].items():
             steps.add_metric([self._model_name, state], count)
         yield steps
+
+    def _token_gaps(self) -> Metric:
+        name = "vllm:inter_token_latency_seconds"
+        bounds = map(floatToGoString, [*_BUCKET_SECONDS, math.inf])
+        buckets = list(zip(bounds, itertools.accumulate(self._gap_counts), strict=True))
+        family = HistogramMetricFamily(name, "Between a request's tokens.", labels=_LABELS)
+        family.add_metric([self._model_name], buckets, self._gap_seconds)
+        family.add_sample(f"{name}_created", {"model_name": self._model_name}, self._created_at)
+        return family
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         histogram = Histogram(

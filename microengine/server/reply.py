@@ -1,10 +1,12 @@
 """What a protocol hands back to the app when a call needs the engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 
 from .core.generation import Generation
 from .wire import Json
+
+Write = Callable[[bytes], None]  # sends bytes to the client, and never waits
 
 
 class Reply(ABC):
@@ -21,8 +23,8 @@ class Reply(ABC):
         """Runs the generation to its end, and returns the body of the response."""
 
     @abstractmethod
-    def stream(self) -> AsyncGenerator[bytes, None]:
-        """Runs the generation, and yields server-sent events as they become ready."""
+    async def stream(self, write: Write) -> None:
+        """Runs the generation, and writes server-sent events as they become ready."""
 
     @abstractmethod
     def error_event(self, error: Exception) -> bytes:

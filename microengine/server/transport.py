@@ -1,9 +1,11 @@
 """Reads bodies and sends replies over HTTP, and gives up on a client that stalls or leaves."""
 
 import asyncio
-import contextlib
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Generator
+from typing import Any
 
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -14,10 +16,23 @@ from .wire import json_response
 
 CLIENT_TIMEOUT_SECONDS = 60.0  # for a body to arrive, and for a stream's client to read
 
+_DIRECT_SEND = "microengine.direct_send"  # a key of the scope
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+
+
+class StreamingApp(Starlette):
+    """An application whose streams may write past its middleware.
+
+    Each layer of middleware wraps `send`, but only cares for a response's first and last message.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_DIRECT_SEND] = send
+        await super().__call__(scope, receive, send)
 
 
 async def read_body(http: Request, max_bytes: int) -> bytes:
@@ -71,9 +86,10 @@ class ReplyResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._reply.streamed:
-            # OSError means a closed connection, or a client that stopped reading.
-            with contextlib.suppress(OSError):
-                await self._stream(send)
+            try:
+                await self._stream(send, scope[_DIRECT_SEND])
+            except* OSError:
+                pass  # a closed connection, or a client that stopped reading
             return
 
         try:
@@ -82,17 +98,59 @@ class ReplyResponse(Response):
             response = self._error_response(error)
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, send: Send, direct_send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            async with contextlib.aclosing(self._reply.stream()) as pieces:
-                async for piece in pieces:
-                    await _write(send, piece)
-        except OSError:
-            raise
-        except Exception as error:
-            await _write(send, self._reply.error_event(error))
+        async with asyncio.TaskGroup() as tasks:
+            writer = _Writer(direct_send, tasks)
+            try:
+                await self._reply.stream(writer.write)
+            except OSError:
+                raise
+            except Exception as error:
+                writer.write(self._reply.error_event(error))
         await _write(send, self._reply.end_of_stream, more=False)
+
+
+class _Writer:
+    """Sends a stream's bytes at once, with no task or timer unless the client has fallen behind.
+
+    ASGI's `send` is a coroutine, but it waits only while the connection's buffer is full. So it is
+    started by hand, and a task takes it over if it does wait.
+    """
+
+    def __init__(self, send: Send, tasks: asyncio.TaskGroup) -> None:
+        self._send = send
+        self._tasks = tasks
+        self._is_behind = False
+        self._backlog = bytearray()
+
+    def write(self, data: bytes) -> None:
+        if self._is_behind:
+            self._backlog += data
+            return
+
+        message = {"type": "http.response.body", "body": data, "more_body": True}
+        sending = self._send(message).__await__()
+        for awaited in sending:  # which yields nothing unless it has to wait
+            self._is_behind = True
+            self._tasks.create_task(self._catch_up(sending, awaited))
+            return
+
+    async def _catch_up(self, sending: Generator[Any, Any, None], awaited: object) -> None:
+        async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
+            await _resume(sending, awaited)
+        while self._backlog:
+            data = bytes(self._backlog)
+            self._backlog.clear()
+            await _write(self._send, data)
+        self._is_behind = False
+
+
+@types.coroutine
+def _resume(started: Generator[Any, Any, None], awaited: object) -> Generator[Any, Any, None]:
+    """Awaits the rest of a coroutine that was started by hand, and has stopped at `awaited`."""
+    yield awaited
+    yield from started
 
 
 async def _write(send: Send, data: bytes, *, more: bool = True) -> None:

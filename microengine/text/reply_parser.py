@@ -9,6 +9,7 @@ from .tools import CALL_END, CALL_START
 
 THINK_START = "<think>"
 THINK_END = "</think>"
+_MARKER_START = "<"  # of those two, and of a call's
 
 # Whether a reply begins with reasoning: it cannot, it may open with `<think>`, or the prompt has
 # already opened it.
@@ -48,8 +49,15 @@ class ReplyParser:
         self._held = ""
         self._follows_marker = thinking == "already"
 
+    def is_plain(self, text: str) -> bool:
+        """Whether the next piece is content as it stands, so that it need not be pushed."""
+        return self._section == "content" and self._is_certain(text)
+
     def push(self, text: str, *, last: bool) -> Parts:
         """Takes the next piece of the reply, and returns what has become certain."""
+        if self._section == "reasoning" and self._is_certain(text):
+            return Parts(text, "", [])
+
         self._held += text
         reasoning = ""
         content = ""
@@ -66,6 +74,12 @@ class ReplyParser:
             content += self._held
             self._held = ""
         return Parts(reasoning, content, calls)
+
+    def _is_certain(self, text: str) -> bool:
+        """Whether a piece can be neither part of a marker nor whitespace beside one."""
+        if self._held or self._follows_marker:
+            return False
+        return _MARKER_START not in text and not text[-1:].isspace()
 
     def _read_opening(self, last: bool) -> None:
         opening = self._held.lstrip()

@@ -287,3 +287,11 @@ def test_the_parser_gives_the_same_parts_however_the_text_is_cut():
         )
         assert joined == whole, text
         assert whole.calls or thinking != "never" or whole.content == text
+
+        skipping = ReplyParser(thinking, ["time"])
+        for piece in [text[a:b] for a, b in zip([0, *cuts], cuts, strict=False)]:
+            expected = parts.pop(0)
+            if skipping.is_plain(piece):
+                assert expected == ("", piece, []), text
+            else:
+                assert skipping.push(piece, last=False) == expected, text

@@ -27,6 +27,16 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     finish_reason: EndReason | None  # only in its last
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
 
+    def is_only_text(self) -> bool:
+        """Whether the event holds text and nothing else, as most in a stream do."""
+        return (
+            self.finish_reason is None
+            and self.logprobs is None
+            and self.prompt_logprobs is None
+            and not self.reasoning
+            and not self.tool_calls
+        )
+
 
 class Usage(msgspec.Struct, frozen=True, kw_only=True):
     """The tokens that a generation has used so far. A prompt counts once, whatever `n` is."""

@@ -1,14 +1,14 @@
 """Runs the requests of one call on the engine, and turns their deltas into events."""
 
-import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ...engine.courier import Observer, Update
 from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
-from ...engine.thread import Observer, Update
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
 from ...text.reply_parser import ReplyParser
@@ -20,6 +20,7 @@ class Generation:
     """The checked requests of one call, one for each choice of each prompt.
 
     Nothing runs until `whole` or `stream` is used, and only one of them may be, once.
+    Cancelling it aborts the requests.
     """
 
     def __init__(
@@ -50,23 +51,14 @@ class Generation:
     async def whole(self) -> list[Event]:
         """Runs to the end, and returns one event for each choice, in order."""
         collected: list[list[CompletionOutput]] = [[] for _ in self._requests]
-        async with self._run() as batches:
-            async for batch in batches:
-                for choice, delta in self._receive(batch):
-                    collected[choice].append(delta)
+        receive = functools.partial(self._collect, collected)
+        await self._engine.run(self._requests, receive, self._observer)
         return [self._event(choice, join_deltas(deltas)) for choice, deltas in enumerate(collected)]
 
-    async def stream(self) -> AsyncGenerator[list[Event], None]:
-        """Yields the events that became ready together. Closing it aborts the requests."""
-        async with self._run() as batches:
-            async for batch in batches:
-                events = [
-                    self._event(choice, delta)
-                    for choice, delta in self._receive(batch)
-                    if delta.text or delta.logprobs or delta.prompt_logprobs or delta.finish_reason
-                ]
-                if events:
-                    yield events
+    async def stream(self, emit: Callable[[list[Event]], None]) -> None:
+        """Runs to the end, and calls `emit` with the events that became ready together."""
+        receive = functools.partial(self._pass_on, emit)
+        await self._engine.run(self._requests, receive, self._observer)
 
     def usage(self) -> Usage:
         first_choices = self._requests[:: self.choices_per_prompt]
@@ -76,8 +68,17 @@ class Generation:
             completion_tokens=sum(len(request.sampling.output) for request in self._requests),
         )
 
-    def _run(self) -> contextlib.aclosing[AsyncGenerator[Update, None]]:
-        return contextlib.aclosing(self._engine.deltas(self._requests, self._observer))
+    def _collect(self, collected: list[list[CompletionOutput]], batch: Update) -> None:
+        for choice, delta in self._receive(batch):
+            collected[choice].append(delta)
+
+    def _pass_on(self, emit: Callable[[list[Event]], None], batch: Update) -> None:
+        events = []
+        for choice, delta in self._receive(batch):
+            if delta.text or delta.logprobs or delta.prompt_logprobs or delta.finish_reason:
+                events.append(self._event(choice, delta))
+        if events:
+            emit(events)
 
     def _receive(self, batch: Update) -> Update:
         """Returns the deltas that can be passed on, or raises if a request has failed."""
@@ -93,7 +94,8 @@ class Generation:
         return self._prompt_scores.share(batch)
 
     def _event(self, choice: int, delta: CompletionOutput) -> Event:
-        if not self._parsers:
+        last = delta.finish_reason is not None
+        if not self._parsers or (not last and self._parsers[choice].is_plain(delta.text)):
             return Event(
                 choice=choice,
                 text=delta.text,
@@ -103,7 +105,7 @@ class Generation:
                 stop_reason=delta.stop_reason,
             )
 
-        parts = self._parsers[choice].push(delta.text, last=delta.finish_reason is not None)
+        parts = self._parsers[choice].push(delta.text, last=last)
         if parts.calls:
             self._choices_with_calls.add(choice)
         ends_in_calls = delta.finish_reason == "stop" and choice in self._choices_with_calls

@@ -4,10 +4,10 @@ import functools
 import reprlib
 from collections.abc import Callable, Sequence
 
+from ...engine.courier import Observer
 from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
-from ...engine.thread import Observer
 from ...errors import ContextLengthError, InvalidInputError
 from ...sampling.grammar import JSON_LAYOUT
 from ...sampling.params import SamplingParams
@@ -32,17 +32,17 @@ class Service:
         model_name: str,
         *,
         sampling_defaults: Sampling | None = None,
-        new_observer: Callable[[], Observer] | None = None,
+        observer: Observer | None = None,
     ) -> None:
         """`sampling_defaults` holds options for the specs that leave them out.
 
-        `new_observer` is called once for each generation, and what it returns sees every delta.
+        `observer` sees every delta of every generation.
         """
         self.model_name = model_name
         self.inputs = engine.inputs
         self._engine = engine
         self._sampling_defaults = sampling_defaults or {}
-        self._new_observer = new_observer
+        self._observer = observer
 
     def check_model(self, name: str | None) -> None:
         """Refuses a call that names another model. A call may also name none."""
@@ -128,10 +128,7 @@ class Service:
         requests: Sequence[Request],
         new_parser: Callable[[], ReplyParser] | None,
     ) -> Generation:
-        observer = None
-        if self._new_observer is not None:
-            observer = self._new_observer()
-        return Generation(self._engine, prompts, requests, new_parser, observer)
+        return Generation(self._engine, prompts, requests, new_parser, self._observer)
 
 
 def _check_prompt_count(prompts: str | Sequence[object]) -> None:

@@ -1,25 +1,31 @@
 """Writes the parts that the replies of OpenAI's completions and chat APIs have in common."""
 
-import contextlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from typing import Protocol
+
+import msgspec
 
 from ...outputs import TokenLogprob
 from ...text.tokenizer import Tokenizer
 from .. import wire
 from ..core.events import Event
 from ..core.generation import Generation
-from ..reply import Reply
+from ..reply import Reply, Write
 from ..wire import Json
 from .openai_body import GenerationBody, StreamOptions
 
 _LOGPROB_FLOOR = -9999.0  # JSON has no -inf
+_PLACEHOLDER = "\0"  # stands for the text in a template
 
 
 class ChoiceWriter(Protocol):
-    """Writes the events of one choice, each as an entry of `choices`."""
+    """Writes the events of one choice, each as an entry of `choices`.
+
+    After a choice's first event, those that are only text must differ in nothing but that text,
+    and leave the writer as it was: a stream writes them from a template.
+    """
 
     def write(self, event: Event) -> Json: ...
 
@@ -42,6 +48,7 @@ class OpenAIReply(Reply):
         super().__init__(generation, streamed=body.stream)
         self._writers = writers
         self._stream_options = body.stream_options or StreamOptions()
+        self._templates: dict[int, list[bytes]] = {}  # by choice, once its first event is written
         self._envelope: Json = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_name,
@@ -54,27 +61,44 @@ class OpenAIReply(Reply):
         choices = [self._writers[event.choice].write(event) for event in events]
         return self._envelope | {"choices": choices, "usage": self._usage()}
 
-    async def stream(self) -> AsyncGenerator[bytes, None]:
-        options = self._stream_options
-        chunk = dict(self._envelope)  # filled in again for each event, once the last is encoded
-        if options.include_usage:
-            chunk["usage"] = None
-
-        async with contextlib.aclosing(self.generation.stream()) as batches:
-            async for events in batches:
-                if options.continuous_usage_stats:
-                    chunk["usage"] = self._usage()
-                encoded = []
-                for event in events:
-                    chunk["choices"] = [self._writers[event.choice].write(event)]
-                    encoded.append(wire.data_event(chunk))
-                yield b"".join(encoded)
-
-        if options.include_usage:
-            yield wire.data_event(chunk | {"choices": [], "usage": self._usage()})
+    async def stream(self, write: Write) -> None:
+        await self.generation.stream(lambda events: write(b"".join(map(self._encode, events))))
+        if self._stream_options.include_usage:
+            write(wire.data_event(self._envelope | {"usage": self._usage(), "choices": []}))
 
     def error_event(self, error: Exception) -> bytes:
         return wire.error_event(error)
+
+    def _encode(self, event: Event) -> bytes:
+        template = self._templates.get(event.choice)
+        if template is not None and event.is_only_text():
+            return msgspec.json.encode(event.text).join(template)
+
+        encoded = self._encode_in_full(event)
+        if template is None and not self._stream_options.continuous_usage_stats:
+            self._templates[event.choice] = self._template(event.choice)
+        return encoded
+
+    def _encode_in_full(self, event: Event) -> bytes:
+        chunk = dict(self._envelope)
+        if self._stream_options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        elif self._stream_options.include_usage:
+            chunk["usage"] = None
+        chunk["choices"] = [self._writers[event.choice].write(event)]
+        return wire.data_event(chunk)
+
+    def _template(self, choice: int) -> list[bytes]:
+        """Returns the bytes that go before and after the text, in an event that is only text."""
+        event = Event(
+            choice=choice,
+            text=_PLACEHOLDER,
+            logprobs=None,
+            prompt_logprobs=None,
+            finish_reason=None,
+            stop_reason=None,
+        )
+        return self._encode_in_full(event).rsplit(msgspec.json.encode(_PLACEHOLDER), maxsplit=1)
 
     def _usage(self) -> Json:
         usage = self.generation.usage()
