@@ -14,6 +14,7 @@ from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
 from microengine_kernels import cuda
+from ordered_dot import use_ordered_dot
 
 transformers.logging.disable_progress_bar()
 
@@ -69,6 +70,7 @@ def interpreted_triton(monkeypatch):
     """CPU tensors take the Triton kernels, in Triton's interpreter."""
     pytest.importorskip("triton")
     monkeypatch.setattr(cuda, "runs_triton", lambda device: True)
+    use_ordered_dot(monkeypatch)
 
 
 def pytest_addoption(parser):

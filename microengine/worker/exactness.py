@@ -4,6 +4,7 @@ The kernels fix the order of every sum, but that the tensor cores then agree fro
 a property of each card and compiler. So it is tested there, and not assumed.
 """
 
+import functools
 import logging
 import math
 import random
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from microengine_kernels import Backend, cuda, select_backend
 
+from ..config import EngineConfig
 from ..errors import InvalidInputError, describe
 from ..models.collectives import Collectives
 from ..models.model import Model
@@ -68,6 +70,39 @@ def _matmul_fault(backend: Backend, dtype: torch.dtype) -> str | None:
     except Exception as error:  # a compiler or a driver may raise anything
         return f"does not compile or run ({describe(error)})"
     return None
+
+
+def is_exact(model: Model, sampler: Sampler, placement: Placement, config: EngineConfig) -> bool:
+    """Returns whether scheduling cannot change the model's logits. On a card that is tested."""
+    if model.path != "native" or not model.backend.exact:
+        return False
+    if not cuda.runs_triton(placement.device):
+        return True
+    from microengine_kernels.cuda.backend import TritonBackend
+
+    crowd = min(config.max_num_seqs, FULL_CROWD)
+    trial = functools.partial(
+        share_that_differs, model, sampler, placement, config.block_size, crowd
+    )
+    if trial() == 0:
+        return True
+
+    assert isinstance(model.backend, TritonBackend)
+    model.backend.use_one_attention_tile()
+    share = trial()
+    if share:
+        _log.warning(
+            "The engine is not exact on %s: %.2g%% of a trial's logits changed with its "
+            "schedule, so a reply can depend on the other requests.",
+            placement.device,
+            100 * share,
+        )
+    else:
+        _log.warning(
+            "Attention's tiles round differently on %s, so prompts take the slower, short one.",
+            placement.device,
+        )
+    return share == 0
 
 
 def share_that_differs(

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from microengine_kernels import cuda
-
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.build import BuiltModel, build_model
@@ -105,7 +103,7 @@ class _Startup:
         max_num_seqs = self._count_state_slots(models)
         block_bytes = self.num_sharing * self.config.block_size * bytes_per_token(models)
         encoder_bytes = self._measure_media(media, chat)
-        exact = self._is_exact(models[0])
+        exact = exactness.is_exact(models[0], self.sampler, self.placement, self.config)
         speculation = self._speculation(exact)
         setup = _WorkerSetup(models, max_num_seqs, verifies_drafts=speculation != "off")
         num_blocks = self._count_blocks(setup, block_bytes, encoder_bytes)
@@ -154,25 +152,6 @@ class _Startup:
         else:
             return draft
         raise ModelLoadError(f"draft_model={name!r} {problem}", "draft_model")
-
-    def _is_exact(self, model: Model) -> bool:
-        """Returns whether scheduling cannot change the model's logits. On a card that is tested."""
-        if model.path != "native" or not model.backend.exact:
-            return False
-        if not cuda.runs_triton(self.device):
-            return True
-        crowd = min(self.config.max_num_seqs, exactness.FULL_CROWD)
-        share = exactness.share_that_differs(
-            model, self.sampler, self.placement, self.config.block_size, crowd
-        )
-        if share:
-            _log.warning(
-                "The engine is not exact on %s: %.2g%% of a trial's logits changed with its "
-                "schedule, so a reply can depend on the other requests.",
-                self.device,
-                100 * share,
-            )
-        return share == 0
 
     def _speculation(self, exact: bool) -> str:
         if self.config.speculation != "auto":

@@ -113,7 +113,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
     expected = replies(Engine(tiny(family), dtype="float32", **PLAIN), prompts, params)
     request.getfixturevalue("interpreted_triton")
     options = {"dtype": "float32", "max_num_batched_tokens": 8, "num_speculative_tokens": 2}
-    with Engine(tiny(family), **options) as engine:
+    with Engine(tiny(family), max_num_seqs=2, **options) as engine:
         assert engine._core.worker.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]

@@ -76,6 +76,19 @@ def test_attention_that_follows_the_batch_is_reported(start, monkeypatch):
     assert not engine._core._speculator
 
 
+def test_a_tall_attention_tile_that_differs_gives_way_to_the_short_one(start, monkeypatch):
+    backend = pytest.importorskip("microengine_kernels.cuda.backend")
+    attend = backend.attend
+
+    def tall_differs(qkv, cache, paging, *args, uniform_tiles, **options):
+        result = attend(qkv, cache, paging, *args, uniform_tiles=uniform_tiles, **options)
+        return result if paging.short_queries or uniform_tiles else result * (1 + 1e-6)
+
+    monkeypatch.setattr(backend, "attend", tall_differs)
+    _, log = start()
+    assert "prompts take the slower, short one" in log and ", exact" in log
+
+
 def test_exact_false_never_runs_our_matmul(start, monkeypatch):
     plant(monkeypatch, "linear", "linear", cannot_compile)
     engine, log = start(exact=False)

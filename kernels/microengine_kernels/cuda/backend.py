@@ -74,9 +74,10 @@ def _interleave(halves: Tensor) -> Tensor:
 class _TritonOps:
     """Implements `Ops` for one batch. With no `tiles`, the matmuls are those of cuBLAS."""
 
-    def __init__(self, batch: Batch, tiles: TileTable | None) -> None:
+    def __init__(self, batch: Batch, tiles: TileTable | None, uniform_attention: bool) -> None:
         self._batch = batch
         self._tiles = tiles
+        self._uniform_attention = uniform_attention
 
     def embed(self, table: DenseMatrix) -> Tensor:
         batch = self._batch
@@ -122,7 +123,7 @@ class _TritonOps:
         paging = self._batch.attention
         qkv = aligned(qkv)
         rope_and_cache(qkv, rotary, cache, paging.slot_mapping, qk_norm)
-        return attend(qkv, cache, paging, window, softcap)
+        return attend(qkv, cache, paging, window, softcap, uniform_tiles=self._uniform_attention)
 
     def select_outputs(self, x: _Activation) -> Tensor:
         return _as_tensor(x).index_select(0, self._batch.output_rows)
@@ -145,6 +146,11 @@ class TritonBackend(ReferenceBackend):
         super().__init__(device)
         self.exact = exact
         self.tiles = TileTable(device)
+        self._uniform_attention = False
+
+    def use_one_attention_tile(self) -> None:
+        """Gives prompts the short tile of decoding, for a card on which the tall one differs."""
+        self._uniform_attention = True
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
@@ -179,4 +185,4 @@ class TritonBackend(ReferenceBackend):
             return _as_tensor(forward(self._ops(batch)))
 
     def _ops(self, batch: Batch) -> _TritonOps:
-        return _TritonOps(batch, self.tiles if self.exact else None)
+        return _TritonOps(batch, self.tiles if self.exact else None, self._uniform_attention)
