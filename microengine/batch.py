@@ -30,6 +30,7 @@ class TokenFields(Generic[Array]):
     token_ids: Array  # [tokens]
     positions: Array  # [tokens]
     output_rows: Array  # the tokens whose logits are drawn from, then those that score a prompt
+    next_slots: Array  # for a model with an input shift, the slot after each output's; -1 pads it
     media_rows: Array  # the tokens whose embedding is given
     media: Array  # float32 [those tokens, width]
     rope_positions: Array  # float32 [axes, tokens], for a model with multimodal positions
@@ -43,8 +44,12 @@ class AttentionFields(Generic[Array]):
     seq_lens: Array  # [seqs], tokens in the cache once this step has written its own
     known_lens: Array  # [seqs], `seq_lens` without drafts
     state_slots: Array  # [seqs], each sequence's index into the recurrent-state buffers
+    seq_indices: Array  # [tokens], the sequence that each belongs to
     block_tables: Array  # [seqs, most blocks], padded with 0
     slot_mapping: Array  # [tokens], block * block_size + offset
+    # The same two for layers with a window, if those have blocks of their own. Else they are empty.
+    window_block_tables: Array
+    window_slot_mapping: Array
 
 
 TOKEN_FIELDS = tuple(field.name for field in dataclasses.fields(TokenFields))
@@ -89,12 +94,31 @@ class InputFormat(NamedTuple):
     rope_axes: int = 0  # of multimodal positions, if the model takes them
 
 
+class StateCopies(NamedTuple):
+    """The recurrent states to copy around a step, each as a pair of slots: from, and then to."""
+
+    before: tuple[tuple[int, int], ...]
+    after: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, plan: Plan[Sequence]) -> "StateCopies":
+        before = []
+        after = []
+        for span in plan:
+            if span.restore_from is not None:
+                before.append((span.restore_from, span.sequence.state_slot))
+            if span.save_to is not None:
+                after.append((span.sequence.state_slot, span.save_to))
+        return cls(tuple(before), tuple(after))
+
+
 @dataclass(frozen=True)
 class HostBatch(TokenFields[ndarray], AttentionFields[ndarray]):
     """A batch on the host. It is all that another rank needs to run the step."""
 
     state: AttentionState
     num_outputs: int  # the output rows that are not padding
+    state_copies: StateCopies
 
     def arrays(self) -> dict[str, ndarray]:
         return {name: getattr(self, name) for name in FIELDS}
@@ -169,8 +193,9 @@ def make_host_batch(
     block_size: int,
     input_format: InputFormat,
     min_output_rows: int = 0,
+    window_block_tables: ndarray | None = None,
 ) -> HostBatch:
-    """Fills every field from a plan. `block_tables` has a row for each span."""
+    """Fills every field from a plan. The block tables have a row for each span."""
     shift = input_format.input_shift
     starts = _int32([span.start for span in plan]) - shift
     ends = _int32([span.end for span in plan]) - shift
@@ -179,10 +204,15 @@ def make_host_batch(
     query_lens = ends - starts
     query_start_loc = numpy.zeros(len(plan) + 1, numpy.int32)
     query_lens.cumsum(out=query_start_loc[1:])
-    seq_of_token = numpy.arange(len(plan)).repeat(query_lens)
+    seq_of_token = numpy.arange(len(plan), dtype=numpy.int32).repeat(query_lens)
     row_offsets = query_start_loc[:-1] - starts  # a token's row in the batch, less its position
     positions = numpy.arange(len(seq_of_token), dtype=numpy.int32) - row_offsets[seq_of_token]
-    block_indices, offsets = numpy.divmod(positions, block_size)
+    slot_mapping = _slots(block_tables, seq_of_token, positions, block_size)
+    if window_block_tables is None:
+        window_block_tables = block_tables[:0, :0]
+        window_slot_mapping = slot_mapping[:0]
+    else:
+        window_slot_mapping = _slots(window_block_tables, seq_of_token, positions, block_size)
 
     # A token is drawn after a sequence's last known token, and after each of its drafts.
     drawn_rows = numpy.flatnonzero(positions >= (lengths - 1 - shift)[seq_of_token])
@@ -192,11 +222,20 @@ def make_host_batch(
     output_rows[: len(drawn_rows)] = drawn_rows
     output_rows[len(drawn_rows) : num_outputs] = scored_rows
 
+    next_slots = output_rows[:0]
+    if shift:
+        rows = output_rows[:num_outputs]
+        next_slots = numpy.full_like(output_rows, -1)
+        next_slots[:num_outputs] = _slots(
+            block_tables, seq_of_token[rows], positions[rows] + 1, block_size
+        )
+
     media_rows, media = _media(plan, row_offsets, input_format.media_width)
     return HostBatch(
         token_ids=_token_ids(plan),
         positions=positions,
         output_rows=output_rows,
+        next_slots=next_slots,
         media_rows=media_rows,
         media=media,
         rope_positions=_rope_positions(plan, positions, query_start_loc, input_format.rope_axes),
@@ -204,10 +243,14 @@ def make_host_batch(
         seq_lens=ends,
         known_lens=numpy.minimum(ends, lengths),
         state_slots=_int32([span.sequence.state_slot for span in plan]),
+        seq_indices=seq_of_token,
         block_tables=block_tables,
-        slot_mapping=block_tables[seq_of_token, block_indices] * block_size + offsets,
+        slot_mapping=slot_mapping,
+        window_block_tables=window_block_tables,
+        window_slot_mapping=window_slot_mapping,
         state=state,
         num_outputs=num_outputs,
+        state_copies=StateCopies.of(plan),
     )
 
 
@@ -245,6 +288,12 @@ def resolve_pending(token_ids: Tensor, previous: Tensor) -> Tensor:
 
 def _int32(values: list[int]) -> ndarray:
     return numpy.fromiter(values, numpy.int32, len(values))
+
+
+def _slots(block_tables: ndarray, seqs: ndarray, positions: ndarray, block_size: int) -> ndarray:
+    block_indices, offsets = numpy.divmod(positions, block_size)
+    slots: ndarray = block_tables[seqs, block_indices] * block_size + offsets
+    return slots
 
 
 def _token_ids(plan: Plan[Sequence]) -> ndarray:

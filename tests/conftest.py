@@ -13,6 +13,7 @@ import tiny_families
 from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
+from microengine.worker import exactness
 from microengine_kernels import cuda
 from ordered_dot import use_ordered_dot
 
@@ -29,7 +30,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
-    """The same for the families that take the adapter."""
+    """The same for the families that are not Llama-like."""
     return functools.cache(
         lambda name, *args: tiny_families.save(name, tmp_path_factory.mktemp(name), *args)
     )
@@ -71,6 +72,12 @@ def interpreted_triton(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(cuda, "runs_triton", lambda device: True)
     use_ordered_dot(monkeypatch)
+
+
+@pytest.fixture
+def interpreted_engine(interpreted_triton, monkeypatch):
+    """The same without the trial at start-up, which takes the interpreter a minute."""
+    monkeypatch.setattr(exactness, "share_that_differs", lambda *arguments: 0)
 
 
 def pytest_addoption(parser):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import tiny_checkpoints
-from adapter_cases import assert_is_greedy
+from family_cases import assert_is_greedy
 from helpers import greedy, reply
 from microengine import Engine, batch
 from microengine.models import registry

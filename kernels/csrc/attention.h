@@ -44,6 +44,15 @@ INLINE void accumulate(Vec (&sums)[Height][2], const float* factors, const T* le
   }
 }
 
+// This says which keys a query sees and how it weighs them. Each 0 stands for the None of
+// microengine_kernels/settings.py.
+struct Scoring {
+  int window = 0;
+  float scale = 0;
+  float softcap = 0;
+  const float* sinks = nullptr;
+};
+
 // Attends each query to the keys of its sequence, which are in the cache already.
 //
 // The result of one tile over one piece is called its partials. For each row they hold `padded_dim`
@@ -86,18 +95,18 @@ struct Attend : Op {
   Rows out;
   Rows qkv;
   KVCache cache;
-  int window;  // 0 for none
+  Scoring scoring;
   Scratch& scratch;
   int group_size;  // query heads for each KV head
   int padded_dim;
   std::vector<Task> tile_tasks;   // one for each tile
   std::vector<Task> piece_tasks;  // if those are too few, one for each of their pieces
 
-  Attend(Rows out, Rows qkv, KVCache cache, int window, Scratch& scratch)
+  Attend(Rows out, Rows qkv, KVCache cache, Scoring scoring, Scratch& scratch)
       : out(out),
         qkv(qkv),
         cache(cache),
-        window(window),
+        scoring(scoring),
         scratch(scratch),
         group_size(out.width / cache.head_dim / cache.kv_heads),
         padded_dim(round_up(cache.head_dim, 2 * kLanes)) {}
@@ -165,6 +174,12 @@ struct Attend : Op {
     float totals[kTileRows] = {};
     std::fill_n(sums, task.tile.height * padded_dim, 0.f);
     std::fill_n(maxima, kTileRows, -kInfinity);
+    if (scoring.sinks) {
+      for (int row = 0; row < task.tile.height; row++) {
+        maxima[row] = scoring.sinks[column(task.tile, row) / cache.head_dim];
+        totals[row] = 1;
+      }
+    }
 
     for (int piece = task.first_piece; piece < task.end_piece; piece++) {
       const float* partial = partials_of(piece);
@@ -215,7 +230,7 @@ struct Attend : Op {
 
   // Returns the position of the first key that a row may see.
   int first_key(const QueryTile& tile, int row) const {
-    return window ? std::max(0, end_key(tile, row) - window) : 0;
+    return scoring.window ? std::max(0, end_key(tile, row) - scoring.window) : 0;
   }
 
   // Returns the distance between two rows of partials.
@@ -230,7 +245,7 @@ struct Attend : Op {
     const QueryTile& tile = task.tile;
 
     Queries queries;
-    const float scale = 1 / std::sqrt(float(cache.head_dim));
+    const float scale = scoring.scale ? scoring.scale : 1 / std::sqrt(float(cache.head_dim));
     for (int row = 0; row < tile.height; row++) {
       const float* query = qkv[token(tile, row)] + column(tile, row);
       auto* scaled = reinterpret_cast<Factor<T>*>(queries.scaled + row * kQueryStride);
@@ -271,7 +286,7 @@ struct Attend : Op {
     const int end = std::min(origin + kPiece, queries.end_key[Height - 1]);
     const int block_size = cache.block_size;
     const int dim = cache.head_dim;
-    const int32_t* table = step->block_tables + int64_t(tile.seq) * step->table_width;
+    const int32_t* table = step->pages_for(scoring.window).table(tile.seq);
     alignas(kCacheLine) float scores[Height * kScoreStride];
 
     // Cut the keys into runs. They are scored two at a time while the next two are prefetched, so
@@ -316,6 +331,11 @@ struct Attend : Op {
     const int to = round_up(end - origin, kLanes);
     for (int row = 0; row < Height; row++) {
       float* own = scores + row * kScoreStride;
+      if (scoring.softcap) {
+        for (int i = from; i < to; i += kLanes) {
+          store(own + i, soft_cap(load(own + i), scoring.softcap));
+        }
+      }
       std::fill(own + from, own + std::clamp(queries.first_key[row] - origin, from, to),
                 -kInfinity);
       std::fill(own + std::clamp(queries.end_key[row] - origin, from, to), own + to, -kInfinity);

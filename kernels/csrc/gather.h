@@ -1,4 +1,4 @@
-// The ops that copy rows by index: embeddings into a forward pass, and the wanted rows out of it.
+// The ops that copy rows by index: into a forward pass, to and from a cache, and out of it.
 #pragma once
 
 #include "matrix.h"
@@ -49,19 +49,66 @@ struct Embed : RowOp {
   }
 };
 
-// Overwrites the embeddings of the tokens that stand for media with the ones that the step gives.
+// Overwrites the rows of the tokens that stand for media with the first part of what the step gives
+// for them, or adds a later part.
 struct PlaceMedia : RowOp {
   Rows out;
+  int part;
 
-  explicit PlaceMedia(Rows out) : out(out) {}
+  PlaceMedia(Rows out, int part) : out(out), part(part) {}
 
   int num_rows() const override {
     return step->num_media;
   }
 
+  void plan() override {
+    if (step->num_media && step->media_width < (part + 1) * out.width) {
+      throw std::out_of_range("the media are narrower than the model's");
+    }
+    RowOp::plan();
+  }
+
   void run_row(int row) override {
-    const float* embedding = step->media + int64_t(row) * out.width;
-    std::copy_n(embedding, out.width, out[step->media_rows[row]]);
+    const float* given = step->media + int64_t(row) * step->media_width + part * out.width;
+    float* to = out[step->media_rows[row]];
+    for (int i = 0; i < out.width; i++) {
+      to[i] = part == 0 ? given[i] : to[i] + given[i];
+    }
+  }
+};
+
+// Copies between a buffer and a paged cache of floats. A token's row goes with its own slot, and an
+// output's row with its next slot.
+struct CopyPagedRows : RowOp {
+  Rows rows;
+  Rows cache;  // with a row for each slot
+  int64_t num_slots;
+  bool to_cache;
+
+  CopyPagedRows(Rows rows, Rows cache, int64_t num_slots, bool to_cache)
+      : rows(rows), cache(cache), num_slots(num_slots), to_cache(to_cache) {}
+
+  int num_rows() const override {
+    return rows.count(*step);
+  }
+
+  void plan() override {
+    check_indices("the slots", slots(), num_rows(), num_slots);
+    RowOp::plan();
+  }
+
+  void run_row(int row) override {
+    if (to_cache) {
+      std::copy_n(rows[row], rows.width, cache[slots()[row]]);
+    } else {
+      std::copy_n(cache[slots()[row]], rows.width, rows[row]);
+    }
+  }
+
+ private:
+  // Returns each row's slot. Steps on the CPU have no padding, so none is -1.
+  const int32_t* slots() const {
+    return rows.outputs_only ? step->next_slots : step->pages.slot_mapping;
   }
 };
 

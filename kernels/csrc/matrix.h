@@ -33,7 +33,8 @@ struct Matrix {
   int outputs;  // half the number of channels, if the matrix is gated
   int inputs;
   bool gated = false;
-  float* scales = nullptr;  // by column, what 1 stands for in integer sums
+  float* scales = nullptr;      // by column, what 1 stands for in integer sums
+  const float* bias = nullptr;  // by column; may be null
 
   // Calls body with a value of the weights' type.
   template <class Body>

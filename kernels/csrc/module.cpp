@@ -4,7 +4,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "delta_rule.h"
 #include "instruction_sets.h"
 #include "program.h"
 #include "sampler.h"
@@ -51,7 +50,7 @@ void bind_rows(nb::module_& module) {
       .def("__init__", init, "data"_a, "width"_a, "stride"_a, "outputs_only"_a = false);
 }
 
-// Binds the view of one layer's KV cache.
+// Binds the views of one layer's keys and values, and of its latents.
 void bind_kv_cache(nb::module_& module) {
   const auto init = [](KVCache* self, Address data, DType dtype, int num_blocks, int kv_heads,
                        int block_size, int head_dim) {
@@ -67,6 +66,21 @@ void bind_kv_cache(nb::module_& module) {
   nb::class_<KVCache>(module, "KVCache")
       .def("__init__", init, "data"_a, "dtype"_a, "num_blocks"_a, "kv_heads"_a, "block_size"_a,
            "head_dim"_a);
+
+  const auto init_latent = [](LatentCache* self, Address data, DType dtype, int num_blocks,
+                              int block_size, int width, int value_dim) {
+    new (self) LatentCache{
+        .data = at<void>(data),
+        .dtype = dtype,
+        .num_blocks = num_blocks,
+        .block_size = block_size,
+        .width = width,
+        .value_dim = value_dim,
+    };
+  };
+  nb::class_<LatentCache>(module, "LatentCache")
+      .def("__init__", init_latent, "data"_a, "dtype"_a, "num_blocks"_a, "block_size"_a, "width"_a,
+           "value_dim"_a);
 }
 
 // Binds the packed matrix. Python makes one, asks its size, gives it memory, and then fills it.
@@ -74,9 +88,10 @@ void bind_matrix(nb::module_& module) {
   const auto init = [](Matrix* self, DType dtype, int outputs, int inputs, bool gated) {
     new (self) Matrix{.dtype = dtype, .outputs = outputs, .inputs = inputs, .gated = gated};
   };
-  const auto place = [](Matrix& self, Address data, Address scales) {
+  const auto place = [](Matrix& self, Address data, Address scales, Address bias) {
     self.data = at<void>(data);
     self.scales = at<float>(scales);
+    self.bias = at<float>(bias);
   };
   const auto fill = [](Matrix& self, int first_channel, Address rows, int count) {
     self.fill(first_channel, at<void>(rows), count);
@@ -90,52 +105,138 @@ void bind_matrix(nb::module_& module) {
       .def("integer_sums", &Matrix::integer_sums)
       .def("bytes", &Matrix::bytes)
       .def("column", &Matrix::column)
-      .def("place", place, "data"_a, "scales"_a)
+      .def("place", place, "data"_a, "scales"_a, "bias"_a)
       .def("fill", fill, "first_channel"_a, "rows"_a, "count"_a, WithoutGil());
+}
+
+// Binds the settings of the ops. Those that are left out mean that there is no such thing.
+void bind_settings(nb::module_& module) {
+  const auto init_norm = [](Norm* self, Address weight, float eps) {
+    new (self) Norm{.weight = at<float>(weight), .eps = eps};
+  };
+  nb::class_<Norm>(module, "Norm").def("__init__", init_norm, "weight"_a = 0, "eps"_a = 0.0);
+
+  const auto init_gate = [](Gate* self, float slope, float cubic, float limit, float offset) {
+    new (self) Gate{.slope = slope, .cubic = cubic, .limit = limit, .offset = offset};
+  };
+  nb::class_<Gate>(module, "Gate")
+      .def("__init__", init_gate, "slope"_a, "cubic"_a, "limit"_a, "offset"_a);
+
+  const auto init_norms = [](HeadNorms* self, Address query, Address key, bool values, float eps) {
+    new (self)
+        HeadNorms{.query = at<float>(query), .key = at<float>(key), .values = values, .eps = eps};
+  };
+  nb::class_<HeadNorms>(module, "HeadNorms")
+      .def("__init__", init_norms, "query"_a = 0, "key"_a = 0, "values"_a = false, "eps"_a = 0.0);
+
+  const auto init_scoring = [](Scoring* self, int window, float scale, float softcap,
+                               Address sinks) {
+    new (self)
+        Scoring{.window = window, .scale = scale, .softcap = softcap, .sinks = at<float>(sinks)};
+  };
+  nb::class_<Scoring>(module, "Scoring")
+      .def("__init__", init_scoring, "window"_a, "scale"_a, "softcap"_a, "sinks"_a);
+
+  const auto init_routing = [](Routing* self, int top_k, bool sigmoid, bool normalize,
+                               Address scales, Address choice_bias, int num_groups,
+                               int top_groups) {
+    new (self) Routing{
+        .top_k = top_k,
+        .sigmoid = sigmoid,
+        .normalize = normalize,
+        .scales = at<float>(scales),
+        .choice_bias = at<float>(choice_bias),
+        .num_groups = num_groups,
+        .top_groups = top_groups,
+    };
+  };
+  nb::class_<Routing>(module, "Routing")
+      .def("__init__", init_routing, "top_k"_a, "sigmoid"_a, "normalize"_a, "scales"_a,
+           "choice_bias"_a, "num_groups"_a, "top_groups"_a);
+}
+
+// Binds a DeltaNet layer with its states.
+void bind_delta_net(nb::module_& module) {
+  const auto init = [](DeltaNet* self, int key_heads, int value_heads, int key_dim, int value_dim,
+                       int num_taps, Address convolution, Address decay_rates, Address decay_biases,
+                       Norm norm, Address states, int num_slots, int state_size, int history_start,
+                       int drafts_start, int count_index) {
+    new (self) DeltaNet{
+        .key_heads = key_heads,
+        .value_heads = value_heads,
+        .key_dim = key_dim,
+        .value_dim = value_dim,
+        .num_taps = num_taps,
+        .convolution = at<float>(convolution),
+        .decay_rates = at<float>(decay_rates),
+        .decay_biases = at<float>(decay_biases),
+        .norm = norm,
+        .states = at<float>(states),
+        .num_slots = num_slots,
+        .state_size = state_size,
+        .history_start = history_start,
+        .drafts_start = drafts_start,
+        .count_index = count_index,
+    };
+  };
+  nb::class_<DeltaNet>(module, "DeltaNet")
+      .def("__init__", init, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
+           "num_taps"_a, "convolution"_a, "decay_rates"_a, "decay_biases"_a, "norm"_a, "states"_a,
+           "num_slots"_a, "state_size"_a, "history_start"_a, "drafts_start"_a, "count_index"_a);
 }
 
 // Binds the batch that a program runs on. Every field but `num_tokens` may be left out.
 void bind_step(nb::module_& module) {
+  const auto init_pages = [](Pages* self, Address slot_mapping, int table_width,
+                             Address block_tables) {
+    new (self) Pages{
+        .slot_mapping = at<int32_t>(slot_mapping),
+        .table_width = table_width,
+        .block_tables = at<int32_t>(block_tables),
+    };
+  };
+  nb::class_<Pages>(module, "Pages")
+      .def("__init__", init_pages, "slot_mapping"_a, "table_width"_a, "block_tables"_a);
+
   const auto init = [](Step* self, int num_tokens, Address token_ids, Address positions,
-                       Address slot_mapping, int num_outputs, Address output_rows, int num_seqs,
-                       Address query_start_loc, int table_width, Address block_tables,
-                       int num_media, Address media_rows, Address media) {
+                       Address seq_indices, Address rope_positions, int num_outputs,
+                       Address output_rows, Address next_slots, int num_seqs,
+                       Address query_start_loc, Address known_lens, Address state_slots,
+                       Pages pages, Pages window_pages, int num_media, int media_width,
+                       Address media_rows, Address media) {
     new (self) Step{
         .num_tokens = num_tokens,
         .token_ids = at<int32_t>(token_ids),
         .positions = at<int32_t>(positions),
-        .slot_mapping = at<int32_t>(slot_mapping),
+        .seq_indices = at<int32_t>(seq_indices),
+        .rope_positions = at<float>(rope_positions),
         .num_outputs = num_outputs,
         .output_rows = at<int32_t>(output_rows),
+        .next_slots = at<int32_t>(next_slots),
         .num_seqs = num_seqs,
         .query_start_loc = at<int32_t>(query_start_loc),
-        .table_width = table_width,
-        .block_tables = at<int32_t>(block_tables),
+        .known_lens = at<int32_t>(known_lens),
+        .state_slots = at<int32_t>(state_slots),
+        .pages = pages,
+        .window_pages = window_pages,
         .num_media = num_media,
+        .media_width = media_width,
         .media_rows = at<int32_t>(media_rows),
         .media = at<float>(media),
     };
   };
   nb::class_<Step>(module, "Step")
       .def("__init__", init, "num_tokens"_a, "token_ids"_a = 0, "positions"_a = 0,
-           "slot_mapping"_a = 0, "num_outputs"_a = 0, "output_rows"_a = 0, "num_seqs"_a = 0,
-           "query_start_loc"_a = 0, "table_width"_a = 0, "block_tables"_a = 0, "num_media"_a = 0,
-           "media_rows"_a = 0, "media"_a = 0);
+           "seq_indices"_a = 0, "rope_positions"_a = 0, "num_outputs"_a = 0, "output_rows"_a = 0,
+           "next_slots"_a = 0, "num_seqs"_a = 0, "query_start_loc"_a = 0, "known_lens"_a = 0,
+           "state_slots"_a = 0, "pages"_a = Pages{}, "window_pages"_a = Pages{}, "num_media"_a = 0,
+           "media_width"_a = 0, "media_rows"_a = 0, "media"_a = 0);
 }
 
 // Binds the recording and the running of a forward pass.
 void bind_program(nb::module_& module) {
-  const auto rotary = [](Program& self, Rows out, Address frequencies, float scale) {
-    self.rotary(out, at<float>(frequencies), scale);
-  };
-  const auto linear = [](Program& self, Rows out, Rows x, Matrix matrix, Address bias, Address norm,
-                         float eps, bool add_to_out) {
-    self.linear(out, x, matrix, at<float>(bias), at<float>(norm), eps, add_to_out);
-  };
-  const auto attention = [](Program& self, Rows out, Rows qkv, Rows rotary, KVCache cache,
-                            Address query_norm, Address key_norm, float eps, int window) {
-    self.attention(out, qkv, rotary, cache, at<float>(query_norm), at<float>(key_norm), eps,
-                   window);
+  const auto rotary = [](Program& self, Rows out, Address frequencies, Address axes, float scale) {
+    self.rotary(out, at<float>(frequencies), at<int32_t>(axes), scale);
   };
   nb::class_<Program>(module, "Program")
       .def(nb::init<int, int>(), "max_tokens"_a = Program::kNoLimit,
@@ -143,12 +244,24 @@ void bind_program(nb::module_& module) {
       .def("clear", &Program::clear)
       .def("num_ops", &Program::num_ops)
       .def("embed", &Program::embed, "out"_a, "table"_a)
+      .def("place_media", &Program::place_media, "x"_a, "part"_a)
       .def("select_outputs", &Program::select_outputs, "out"_a, "x"_a)
-      .def("rotary", rotary, "out"_a, "frequencies"_a, "scale"_a)
-      .def("linear", linear, "out"_a, "x"_a, "matrix"_a, "bias"_a = 0, "norm"_a = 0, "eps"_a = 0.0,
-           "add_to_out"_a = false)
-      .def("attention", attention, "out"_a, "qkv"_a, "rotary"_a, "cache"_a, "query_norm"_a = 0,
-           "key_norm"_a = 0, "eps"_a = 0.0, "window"_a = 0)
+      .def("rotary", rotary, "out"_a, "frequencies"_a, "axes"_a, "scale"_a)
+      .def("linear", &Program::linear, "out"_a, "x"_a, "matrix"_a, "norm"_a = Norm{},
+           "gate"_a = Gate{}, "add_to_out"_a = false)
+      .def("norm", &Program::norm, "out"_a, "x"_a, "norm"_a, "add_to_out"_a)
+      .def("scale", &Program::scale, "x"_a, "factor"_a)
+      .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a)
+      .def("sigmoid_gate", &Program::sigmoid_gate, "x"_a, "gates"_a)
+      .def("attention", &Program::attention, "out"_a, "qkv"_a, "rotary"_a, "cache"_a, "norms"_a,
+           "scoring"_a)
+      .def("latent_attention", &Program::latent_attention, "out"_a, "queries"_a, "latents"_a,
+           "rotary"_a, "cache"_a, "norm"_a, "scale"_a)
+      .def("linear_by_head", &Program::linear_by_head, "out"_a, "x"_a, "matrices"_a)
+      .def("experts", &Program::experts, "out"_a, "x"_a, "logits"_a, "routing"_a, "gate_up"_a,
+           "down"_a, "norm"_a, "gate"_a, "add_to_out"_a)
+      .def("delta_net", &Program::delta_net, "out"_a, "x"_a, "prepared"_a, "layer"_a)
+      .def("copy_rows", &Program::copy_rows, "rows"_a, "cache"_a, "num_slots"_a, "to_cache"_a)
       .def("run", &Program::run, "pool"_a, "step"_a, "first_op"_a = 0,
            "end_op"_a = Program::kNoLimit, WithoutGil());
 }
@@ -189,27 +302,6 @@ void bind_sampler(nb::module_& module) {
              "best_ids"_a, WithoutGil());
 }
 
-// Binds the gated delta rule.
-void bind_delta_rule(nb::module_& module) {
-  const auto run = [](ThreadPool& pool, Address inputs, Address states, Address out, Address runs,
-                      int num_seqs, int key_heads, int value_heads, int key_dim, int value_dim) {
-    DeltaRule rule({
-        .inputs = at<float>(inputs),
-        .states = at<float>(states),
-        .out = at<float>(out),
-        .runs = at<DeltaRun>(runs),
-        .num_seqs = num_seqs,
-        .key_heads = key_heads,
-        .value_heads = value_heads,
-        .key_dim = key_dim,
-        .value_dim = value_dim,
-    });
-    pool.run({&rule});
-  };
-  module.def("delta_rule", run, "pool"_a, "inputs"_a, "states"_a, "out"_a, "runs"_a, "num_seqs"_a,
-             "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a, WithoutGil());
-}
-
 }  // namespace
 
 // The extra macro expands MODULE, which the build defines, before NB_MODULE pastes it into names.
@@ -223,8 +315,9 @@ DEFINE_MODULE(MODULE) {
   bind_rows(module);
   bind_kv_cache(module);
   bind_matrix(module);
+  bind_settings(module);
+  bind_delta_net(module);
   bind_step(module);
   bind_program(module);
   bind_sampler(module);
-  bind_delta_rule(module);
 }

@@ -8,28 +8,56 @@
 
 namespace ISA {
 
+// This says where some layers find their keys, and where they write new ones.
+struct Pages {
+  const int32_t* slot_mapping = nullptr;  // [num_tokens]
+  int table_width = 0;
+  const int32_t* block_tables = nullptr;  // [num_seqs, table_width]
+
+  // Returns a sequence's blocks.
+  const int32_t* table(int seq) const {
+    return block_tables + int64_t(seq) * table_width;
+  }
+};
+
 // A step is one batch, as the ops see it. A field that no op of the program reads may be left out.
+// microengine_kernels/interface.py describes the fields.
 struct Step {
   int num_tokens = 0;
   const int32_t* token_ids = nullptr;     // [num_tokens]
   const int32_t* positions = nullptr;     // [num_tokens]
-  const int32_t* slot_mapping = nullptr;  // [num_tokens], where each key and value is cached
+  const int32_t* seq_indices = nullptr;   // [num_tokens]
+  const float* rope_positions = nullptr;  // [axes, num_tokens]
 
   int num_outputs = 0;
-  const int32_t* output_rows = nullptr;  // [num_outputs], the tokens whose logits are wanted
+  const int32_t* output_rows = nullptr;  // [num_outputs]
+  const int32_t* next_slots = nullptr;   // [num_outputs]
 
   // Sequence s owns the tokens from query_start_loc[s] up to query_start_loc[s + 1].
   int num_seqs = 0;
   const int32_t* query_start_loc = nullptr;  // [num_seqs + 1]
-  int table_width = 0;
-  const int32_t* block_tables = nullptr;  // [num_seqs, table_width]
+  const int32_t* known_lens = nullptr;       // [num_seqs]
+  const int32_t* state_slots = nullptr;      // [num_seqs]
+  Pages pages;
+  Pages window_pages;  // for the layers that have a window; they may be the same
 
-  // These tokens have an embedding that is given, and not looked up.
   int num_media = 0;
+  int media_width = 0;
   const int32_t* media_rows = nullptr;  // [num_media]
-  const float* media = nullptr;         // [num_media, hidden]
+  const float* media = nullptr;         // [num_media, media_width]
 
   int num_threads = 0;  // set by the program, from the pool that runs it
+
+  // Returns the pages of a layer with this window, where 0 means none.
+  const Pages& pages_for(int window) const {
+    return window ? window_pages : pages;
+  }
+};
+
+// This is an RMS norm. With a null weight there is none.
+struct Norm {
+  const float* weight = nullptr;
+  float eps = 0;
 };
 
 constexpr int kRowPadding = 32;
@@ -50,6 +78,11 @@ struct Rows {
   // Returns the start of a row.
   float* operator[](int row) const {
     return data + int64_t(row) * stride;
+  }
+
+  // Returns the rows from `row` on.
+  Rows from(int row) const {
+    return {.data = (*this)[row], .width = width, .stride = stride, .outputs_only = outputs_only};
   }
 };
 

@@ -2,8 +2,12 @@
 #pragma once
 
 #include "attention.h"
+#include "delta_net.h"
+#include "experts.h"
 #include "gather.h"
+#include "latent_attention.h"
 #include "linear.h"
+#include "pointwise.h"
 #include "rotary.h"
 
 namespace ISA {
@@ -17,34 +21,53 @@ class Program {
   Program(int max_tokens, int max_outputs) : max_tokens_(max_tokens), max_outputs_(max_outputs) {}
   Program(const Program&) = delete;
 
-  // Records the lookup of each token's embedding, or of its medium's.
+  // Each of these records the op of the same name in microengine_kernels/interface.py. With
+  // `add_to_out`, the result is added to `out` and does not replace it.
+
   void embed(Rows out, Matrix table) {
     add<Embed>(out, table);
-    add<PlaceMedia>(out);
   }
 
-  // Records the cosines and sines of each token's position.
-  void rotary(Rows out, const float* frequencies, float scale) {
-    add<Rotary>(out, frequencies, scale);
+  void place_media(Rows x, int part) {
+    add<PlaceMedia>(x, part);
   }
 
-  // Records a copy of the rows whose logits are wanted.
+  void rotary(Rows out, const float* frequencies, const int32_t* axes, float scale) {
+    add<Rotary>(out, frequencies, axes, scale);
+  }
+
   void select_outputs(Rows out, Rows in) {
     add<SelectOutputs>(out, in);
   }
 
-  // Records norm(in) @ matrix^T + bias, which replaces `out` or is added to it. `bias` and `norm`
-  // may be null.
-  void linear(Rows out, Rows in, Matrix matrix, const float* bias, const float* norm, float eps,
-              bool add_to_out) {
-    const TileRows& tiles = add<TileRows>(in, norm, eps, matrix, scratch_);
-    add<Multiply>(out, tiles, matrix, bias, add_to_out);
+  void linear(Rows out, Rows in, Matrix matrix, Norm norm, Gate gate, bool add_to_out) {
+    const TileRows& tiles = add<TileRows>(in, norm, matrix, scratch_);
+    add<Multiply>(out, tiles, Matmul{.matrix = matrix, .gate = gate, .add_to_out = add_to_out});
   }
 
-  // Records the rotation of `qkv` in place, the write to the cache, and attention over it. The
-  // norms may be null, and a window of 0 means none.
-  void attention(Rows out, Rows qkv, Rows rotary, KVCache cache, const float* query_norm,
-                 const float* key_norm, float eps, int window) {
+  void norm(Rows out, Rows in, Norm norm, bool add_to_out) {
+    add<Normalize>(out, in, norm, add_to_out);
+  }
+
+  void scale(Rows x, float factor) {
+    add_pointwise(x, [factor](int, int, Vec value) {
+      return value * factor;
+    });
+  }
+
+  void soft_cap(Rows x, float cap) {
+    add_pointwise(x, [cap](int, int, Vec value) {
+      return ISA::soft_cap(value, cap);
+    });
+  }
+
+  void sigmoid_gate(Rows x, Rows gates) {
+    add_pointwise(x, [gates](int row, int column, Vec value) {
+      return value * sigmoid(gates.width == 1 ? splat(*gates[row]) : load(gates[row] + column));
+    });
+  }
+
+  void attention(Rows out, Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, Scoring scoring) {
     if (cache.head_dim > kMaxHeadDim) {
       throw std::invalid_argument("head_dim is beyond the CPU kernels' limit");
     }
@@ -52,19 +75,55 @@ class Program {
       throw std::invalid_argument(
           "a bfloat16 cache needs bfloat16 dot products and an even block size");
     }
-    num_blocks_ = cache.num_blocks;
-    block_size_ = cache.block_size;
+    Extent& extent = scoring.window ? window_extent_ : extent_;
+    extent = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
 
-    add<RotateAndStore>(qkv, rotary, cache, query_norm, key_norm, eps);
-    const Attend& attend = add<Attend>(out, qkv, cache, window, scratch_);
+    add<RotateAndStore>(qkv, rotary, cache, norms, scoring.window);
+    const Attend& attend = add<Attend>(out, qkv, cache, scoring, scratch_);
     add<MergePieces>(attend);
+  }
+
+  void latent_attention(Rows out, Rows queries, Rows latents, Rows rotary, LatentCache cache,
+                        Norm norm, float scale) {
+    if (cache.width > AttendToLatents::kMaxWidth) {
+      throw std::invalid_argument("the latent is beyond the CPU kernels' limit");
+    }
+    extent_ = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
+    add<StoreLatents>(queries, latents, rotary, cache, norm);
+    add<AttendToLatents>(out, queries, cache, scale, scratch_);
+  }
+
+  void linear_by_head(Rows out, Rows in, std::vector<Matrix> matrices) {
+    add<MultiplyByHead>(out, in, matrices, scratch_);
+  }
+
+  void experts(Rows out, Rows in, Rows logits, Routing routing, std::vector<Matrix> gate_up,
+               std::vector<Matrix> down, Norm norm, Gate gate, bool add_to_out) {
+    const Route& route = add<Route>(logits, routing, choices_);
+    add<SortChoices>(route);
+    add<MultiplyExperts>(route, gate_up, in, norm, gate, scratch_);
+    add<MultiplyExperts>(route, down, in, Norm{}, gate, scratch_);
+    add<CombineExperts>(out, route, add_to_out);
+  }
+
+  // `prepared` is a buffer for its own use.
+  void delta_net(Rows out, Rows in, Rows prepared, DeltaNet layer) {
+    add<PrepareDelta>(prepared, in, layer);
+    add<ScanDelta>(out, prepared, layer, scratch_);
+    add<FinishDelta>(out, prepared, in, layer);
+  }
+
+  // This is both `load_rows` and `store_rows`.
+  void copy_rows(Rows rows, Rows cache, int64_t num_slots, bool to_cache) {
+    add<CopyPagedRows>(rows, cache, num_slots, to_cache);
   }
 
   // Forgets the ops, and keeps the scratch memory for the next ones.
   void clear() {
     phases_.clear();
     ops_.clear();
-    num_blocks_ = 0;
+    extent_ = {};
+    window_extent_ = {};
   }
 
   // Returns the number of ops so far. One call above may record several.
@@ -89,6 +148,12 @@ class Program {
   }
 
  private:
+  // This is the size of the caches that one set of pages indexes. It is 0 if there are none.
+  struct Extent {
+    int num_blocks = 0;
+    int block_size = 0;
+  };
+
   // Appends an op of type T, made from the arguments, and returns it.
   template <class T, class... Args>
   T& add(Args&&... args) {
@@ -100,6 +165,12 @@ class Program {
     return added;
   }
 
+  // Appends an op that applies `change` to each vector of some rows.
+  template <class Change>
+  void add_pointwise(Rows rows, Change change) {
+    add<Pointwise<Change>>(rows, change);
+  }
+
   // Throws if the step would make an op reach outside the buffers or the cache.
   void check(const Step& step) const {
     if (step.num_tokens > max_tokens_ || step.num_outputs > max_outputs_) {
@@ -107,23 +178,30 @@ class Program {
     }
     check_indices("output_rows", step.output_rows, step.num_outputs, step.num_tokens);
     check_indices("media_rows", step.media_rows, step.num_media, step.num_tokens);
-    if (num_blocks_ == 0) {
+    check_pages(step, step.pages, extent_);
+    check_pages(step, step.window_pages, window_extent_);
+  }
+
+  // Does the part of `check` that concerns one set of pages.
+  static void check_pages(const Step& step, const Pages& pages, Extent extent) {
+    if (extent.num_blocks == 0) {
       return;
     }
-
-    const int64_t num_positions = int64_t(step.table_width) * block_size_;
-    const int64_t num_slots = int64_t(num_blocks_) * block_size_;
-    const int64_t num_table_entries = int64_t(step.num_seqs) * step.table_width;
+    const int64_t num_positions = int64_t(pages.table_width) * extent.block_size;
+    const int64_t num_slots = int64_t(extent.num_blocks) * extent.block_size;
+    const int64_t num_table_entries = int64_t(step.num_seqs) * pages.table_width;
     check_indices("query_start_loc", step.query_start_loc, step.num_seqs + 1, step.num_tokens + 1);
+    check_indices("seq_indices", step.seq_indices, step.num_tokens, step.num_seqs);
     check_indices("positions", step.positions, step.num_tokens, num_positions);
-    check_indices("slot_mapping", step.slot_mapping, step.num_tokens, num_slots);
-    check_indices("block_tables", step.block_tables, num_table_entries, num_blocks_);
+    check_indices("slot_mapping", pages.slot_mapping, step.num_tokens, num_slots);
+    check_indices("block_tables", pages.block_tables, num_table_entries, extent.num_blocks);
   }
 
   const int max_tokens_;
   const int max_outputs_;
-  int num_blocks_ = 0;  // of the cache, or 0 if the program has no attention
-  int block_size_ = 0;
+  Extent extent_;
+  Extent window_extent_;
+  Choices choices_;
   Step step_;
   Scratch scratch_;
   std::vector<std::unique_ptr<Op>> ops_;

@@ -12,10 +12,11 @@ namespace ISA {
 struct Rotary : RowOp {
   Rows out;
   const float* frequencies;
+  const int32_t* axes;  // the row of `rope_positions` that each frequency follows; may be null
   float scale;
 
-  Rotary(Rows out, const float* frequencies, float scale)
-      : out(out), frequencies(frequencies), scale(scale) {}
+  Rotary(Rows out, const float* frequencies, const int32_t* axes, float scale)
+      : out(out), frequencies(frequencies), axes(axes), scale(scale) {}
 
   int num_rows() const override {
     return step->num_tokens;
@@ -24,31 +25,57 @@ struct Rotary : RowOp {
   void run_row(int row) override {
     const int half = out.width / 2;
     for (int i = 0; i < half; i++) {
-      const float angle = step->positions[row] * frequencies[i];
+      const float position =
+          axes ? step->rope_positions[axes[i] * step->num_tokens + row] : step->positions[row];
+      const float angle = position * frequencies[i];
       out[row][i] = std::cos(angle) * scale;
       out[row][half + i] = std::sin(angle) * scale;
     }
   }
 };
 
-// Applies an optional RMS norm to each query and key and rotates it, in place. Then it writes the
-// keys and values to the cache.
+// Scales `width` values to a root mean square of 1 and applies a weight, which may be null.
+INLINE void normalize(float* x, int width, const float* weight, float eps) {
+  const float scale = inverse_rms(x, width, eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec scaled = load_first(x + i, width - i) * scale;
+    store_first(x + i, weight ? scaled * load_first(weight + i, width - i) : scaled, width - i);
+  }
+}
+
+// Turns the first `width` values of `x` in place. `angles` is a row of cosines and sines.
+INLINE void rotate(float* x, const float* angles, int width) {
+  const int half = width / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int lanes = half - i;
+    const Vec low = load_first(x + i, lanes);
+    const Vec high = load_first(x + half + i, lanes);
+    const Vec cos = load_first(angles + i, lanes);
+    const Vec sin = load_first(angles + half + i, lanes);
+    store_first(x + i, low * cos - high * sin, lanes);
+    store_first(x + half + i, high * cos + low * sin, lanes);
+  }
+}
+
+// These are the RMS norms of each head. Without weights there are none.
+struct HeadNorms {
+  const float* query = nullptr;
+  const float* key = nullptr;
+  bool values = false;  // whether values have one too, with no weight
+  float eps = 0;
+};
+
+// Normalises each head and rotates the queries and keys, in place. Then it writes the keys and
+// values to the cache.
 struct RotateAndStore : RowOp {
   Rows qkv;
   Rows rotary;
   KVCache cache;
-  const float* query_norm;  // may be null
-  const float* key_norm;    // may be null
-  float eps;
+  HeadNorms norms;
+  int window;
 
-  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, const float* query_norm,
-                 const float* key_norm, float eps)
-      : qkv(qkv),
-        rotary(rotary),
-        cache(cache),
-        query_norm(query_norm),
-        key_norm(key_norm),
-        eps(eps) {}
+  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, int window)
+      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), window(window) {}
 
   int num_rows() const override {
     return step->num_tokens;
@@ -57,9 +84,17 @@ struct RotateAndStore : RowOp {
   void run_row(int row) override {
     const int dim = cache.head_dim;
     const int query_heads = qkv.width / dim - 2 * cache.kv_heads;
-    for (int head = 0; head < query_heads + cache.kv_heads; head++) {
-      const float* norm = head < query_heads ? query_norm : key_norm;
-      rotate(qkv[row] + head * dim, rotary[row], norm);
+    float* head = qkv[row];
+    for (int i = 0; i < query_heads + cache.kv_heads; i++, head += dim) {
+      if (norms.query) {
+        normalize(head, dim, i < query_heads ? norms.query : norms.key, norms.eps);
+      }
+      rotate(head, rotary[row], rotary.width);
+    }
+    if (norms.values) {
+      for (int i = 0; i < cache.kv_heads; i++, head += dim) {
+        normalize(head, dim, /*weight=*/nullptr, norms.eps);
+      }
     }
     cache.with_type([&](auto element) ALWAYS_INLINE {
       write_to_cache<decltype(element)>(qkv[row] + query_heads * dim, row);
@@ -67,31 +102,12 @@ struct RotateAndStore : RowOp {
   }
 
  private:
-  // Normalises and rotates one head. `angles` is the token's row of cosines and sines.
-  INLINE void rotate(float* x, const float* angles, const float* norm) const {
-    const int half = cache.head_dim / 2;
-    const float scale = norm ? inverse_rms(x, cache.head_dim, eps) : 1;
-    for (int i = 0; i < half; i += kLanes) {
-      const int lanes = half - i;
-      Vec low = load_first(x + i, lanes);
-      Vec high = load_first(x + half + i, lanes);
-      if (norm) {
-        low = low * scale * load_first(norm + i, lanes);
-        high = high * scale * load_first(norm + half + i, lanes);
-      }
-
-      const Vec cos = load_first(angles + i, lanes);
-      const Vec sin = load_first(angles + half + i, lanes);
-      store_first(x + i, low * cos - high * sin, lanes);
-      store_first(x + half + i, high * cos + low * sin, lanes);
-    }
-  }
-
   // Writes one token's keys, which start at `key`, and the values that follow them, as type T.
   template <class T>
   INLINE void write_to_cache(const float* key, int row) const {
     constexpr int kTerms = kTermsPerLane<T>;
-    const int slot = step->slot_mapping[row];
+    const int32_t* slots = step->pages_for(window).slot_mapping;
+    const int slot = slots[row];
     const int dim = cache.head_dim;
     const int block_size = cache.block_size;
     const int block = slot / block_size;
@@ -100,8 +116,7 @@ struct RotateAndStore : RowOp {
     // The stale half of a pair of values gets weight 0, which would not cancel a NaN. So it is
     // cleared, unless the next row writes it.
     const bool starts_pair = kTerms == 2 && offset % 2 == 0;
-    const bool clear_partner =
-        starts_pair && (row + 1 == num_rows() || step->slot_mapping[row + 1] != slot + 1);
+    const bool clear_partner = starts_pair && (row + 1 == num_rows() || slots[row + 1] != slot + 1);
 
     const float* value = key + cache.kv_heads * dim;
     for (int head = 0; head < cache.kv_heads; head++) {

@@ -66,6 +66,36 @@ INLINE Vec silu(Vec x) {
   return (x < 0 ? x * decay : x) / (1.f + decay);
 }
 
+// Returns 1 / (1 + e^-x).
+INLINE Vec sigmoid(Vec x) {
+  const Vec decay = exp_negative(smaller(x, -x));
+  return (x < 0 ? decay : splat(1)) / (1.f + decay);
+}
+
+// Returns cap * tanh(x / cap).
+INLINE Vec soft_cap(Vec x, float cap) {
+  const Vec decay = exp_negative(smaller(x, -x) * (2 / cap));
+  const Vec size = (1.f - decay) / (1.f + decay) * cap;
+  return x < 0 ? -size : size;
+}
+
+// This says how a gated matrix joins its halves. microengine_kernels/settings.py has the formula.
+struct Gate {
+  float slope = 1;
+  float cubic = 0;
+  float limit = kInfinity;
+  float offset = 0;
+
+  INLINE Vec operator()(Vec gate, Vec up) const {
+    if (slope == 1 && cubic == 0 && limit == kInfinity && offset == 0) {
+      return silu(gate) * up;
+    }
+    gate = smaller(splat(limit), gate);
+    up = larger(splat(-limit), smaller(splat(limit), up)) + offset;
+    return gate * sigmoid(gate * (gate * gate * cubic + slope)) * up;
+  }
+};
+
 // Returns the sum of the squares of `width` values.
 template <class T>
 INLINE float sum_of_squares(const T* x, int width) {

@@ -5,8 +5,9 @@ import torch
 from . import cuda
 from .cpu.backend import CpuBackend
 from .cpu.native import CpuKernels, available_instruction_sets
-from .interface import Backend, Batch, Norm, PagedAttention
+from .interface import Backend, Batch, PagedAttention
 from .reference.backend import ReferenceBackend
+from .settings import Norm
 
 __all__ = [
     "Backend",

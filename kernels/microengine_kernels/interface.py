@@ -1,12 +1,13 @@
 """The interface that a model is written against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from .formats import Weight
+from .settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 
 
 class PagedAttention(Protocol):
@@ -21,12 +22,32 @@ class PagedAttention(Protocol):
         """`[seqs]`: the length of each sequence, with its tokens in this batch."""
 
     @property
+    def known_lens(self) -> Tensor:
+        """`[seqs]`: the length of each sequence without its drafts."""
+
+    @property
+    def state_slots(self) -> Tensor:
+        """`[seqs]`: each sequence's index into the recurrent state."""
+
+    @property
+    def seq_indices(self) -> Tensor:
+        """`[tokens]`: the sequence that each token belongs to."""
+
+    @property
     def block_tables(self) -> Tensor:
         """`[seqs, blocks]`: the cache blocks of each sequence, in order."""
 
     @property
     def slot_mapping(self) -> Tensor:
         """`[tokens]`: the cache slot that takes each token's key and value."""
+
+    @property
+    def window_block_tables(self) -> Tensor:
+        """`block_tables` for the layers that have a window. It is empty if they use that one."""
+
+    @property
+    def window_slot_mapping(self) -> Tensor:
+        """`slot_mapping` for the same layers, and empty in the same case."""
 
     @property
     def query_start_loc_cpu(self) -> Tensor:
@@ -37,6 +58,10 @@ class PagedAttention(Protocol):
         """`seq_lens` on the host."""
 
     @property
+    def known_lens_cpu(self) -> Tensor:
+        """`known_lens` on the host."""
+
+    @property
     def one_token_each(self) -> bool:
         """Whether every sequence has exactly one token in the batch."""
 
@@ -45,8 +70,21 @@ class PagedAttention(Protocol):
         """Whether every sequence has one token in the batch, or one and its drafts."""
 
 
+class Pages(NamedTuple):
+    """Where one layer finds its keys, and where it writes new ones."""
+
+    block_tables: Tensor
+    slot_mapping: Tensor
+
+
+def pages_of(paging: PagedAttention, window: int | None) -> Pages:
+    if window and paging.window_slot_mapping.numel():
+        return Pages(paging.window_block_tables, paging.window_slot_mapping)
+    return Pages(paging.block_tables, paging.slot_mapping)
+
+
 class Batch(Protocol):
-    """Holds the tokens of several sequences, end to end. All tensors but `media` are int32."""
+    """Holds the tokens of several sequences, end to end. Tensors are int32 unless they say not."""
 
     @property
     def token_ids(self) -> Tensor:
@@ -57,8 +95,16 @@ class Batch(Protocol):
         """`[tokens]`: the position of each token in its sequence."""
 
     @property
+    def rope_positions(self) -> Tensor:
+        """float32 `[axes, tokens]`: each token's time, height and width, for M-RoPE."""
+
+    @property
     def output_rows(self) -> Tensor:
         """`[outputs]`: the rows whose logits are wanted."""
+
+    @property
+    def next_slots(self) -> Tensor:
+        """`[outputs]`, for an MTP head: the cache slot after each output's own, or -1 for none."""
 
     @property
     def media_rows(self) -> Tensor:
@@ -66,31 +112,32 @@ class Batch(Protocol):
 
     @property
     def media(self) -> Tensor:
-        """float32 `[media tokens, hidden]`: the embeddings of `media_rows`."""
+        """float32 `[media tokens, parts * hidden]`: the embeddings of `media_rows`, in parts."""
 
     @property
     def attention(self) -> PagedAttention:
         """Where the sequences lie in the KV cache."""
 
 
-class Norm(NamedTuple):
-    """An RMS norm, with a float32 weight on the backend's device."""
+class Projection(NamedTuple):
+    """The weights and the bias of one matrix, on the host."""
 
-    weight: Tensor
-    eps: float
+    weights: Sequence[Weight]
+    bias: Tensor | None = None
 
 
 # Each backend has its own types for these, and a model only passes them along.
 Activation = Any
 Matrix = Any
+Stack = Any  # matrices of one shape, such as a layer's experts
 LayerCache = Any
 
 # Sums a tensor over the ranks of a split model.
 AllReduce = Callable[[Tensor], Tensor]
 
-# Attention on plain tensors, called as `attender(qkv, cache, head_dim, window, softcap)`.
+# Attention on plain tensors, called as `attender(qkv, cache, head_dim, scoring)`.
 # `qkv` holds the queries, keys and values side by side, already rotated.
-Attender = Callable[[Tensor, LayerCache, int, int | None, float | None], Tensor]
+Attender = Callable[[Tensor, LayerCache, int, Scoring], Tensor]
 
 
 class Ops(Protocol):
@@ -100,10 +147,19 @@ class Ops(Protocol):
     """
 
     def embed(self, table: Matrix) -> Activation:
-        """Returns the table's row for each token, or the given embedding for a media token."""
+        """Returns the table's row for each token."""
 
-    def rotary(self, frequencies: Tensor, scale: float) -> Activation:
-        """Returns the cosines and sines of each token's position."""
+    def place_media(self, x: Activation, part: int) -> Activation:
+        """Returns `x` with the media's rows replaced by their part 0, or added to by a later part.
+
+        It may reuse the memory of `x`.
+        """
+
+    def rotary(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Activation:
+        """Returns the cosines and sines of each token's position.
+
+        For M-RoPE, int32 `axes` says which row of `rope_positions` each frequency follows.
+        """
 
     def linear(
         self,
@@ -112,8 +168,27 @@ class Ops(Protocol):
         *,
         norm: Norm | None = None,
         add_to: Activation | None = None,
+        gate: Gate = SILU,
     ) -> Activation:
-        """Returns `add_to + norm(x) @ matrix.T`. It may reuse the memory of `add_to`."""
+        """Returns `add_to + norm(x) @ matrix.T`. It may reuse the memory of `add_to`.
+
+        `gate` applies only to a gated matrix.
+        """
+
+    def norm(self, x: Activation, norm: Norm, add_to: Activation | None = None) -> Activation:
+        """Returns `add_to + norm(x)`. It may reuse the memory of `add_to`."""
+
+    def scale(self, x: Activation, factor: float) -> Activation:
+        """Returns `x * factor`. It may reuse the memory of `x`."""
+
+    def soft_cap(self, x: Activation, cap: float) -> Activation:
+        """Returns `cap * tanh(x / cap)`. It may reuse the memory of `x`."""
+
+    def sigmoid_gate(self, x: Activation, gates: Activation) -> Activation:
+        """Returns `x * sigmoid(gates)`, where a row of `gates` is as wide or is one value.
+
+        It may reuse the memory of `x`.
+        """
 
     def attention(
         self,
@@ -121,13 +196,60 @@ class Ops(Protocol):
         rotary: Activation,
         cache: LayerCache,
         *,
-        qk_norm: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
+        norms: HeadNorms | None = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> Activation:
         """Rotates queries and keys, writes keys and values to the cache, and attends over it.
 
-        It may overwrite `qkv`.
+        If `rotary` is narrower than a head, only the head's start turns. It may overwrite `qkv`.
         """
+
+    def latent_attention(
+        self,
+        queries: Activation,
+        latents: Activation,
+        rotary: Activation,
+        cache: Tensor,
+        norm: Norm,
+        scale: float,
+    ) -> Activation:
+        """Attends from every head of `queries` to one cached latent for each token.
+
+        The start of a latent takes `norm`, and is also the value. Its end is rotated, as is that of
+        each query. `cache` is `[blocks, block size, width]`. It may overwrite its inputs.
+        """
+
+    def linear_by_head(self, x: Activation, matrices: Stack) -> Activation:
+        """Cuts each row into one part for each matrix, and returns their products side by side."""
+
+    def experts(
+        self,
+        x: Activation,
+        logits: Activation,
+        routing: Routing,
+        gate_up: Stack,
+        down: Stack,
+        *,
+        norm: Norm,
+        add_to: Activation | None = None,
+        gate: Gate = SILU,
+    ) -> Activation:
+        """Returns `add_to` plus the weighted sum of the chosen experts' MLPs of `norm(x)`.
+
+        It may reuse the memory of `add_to`, and overwrite `logits`.
+        """
+
+    def delta_net(self, x: Activation, layer: DeltaNet, states: Tensor) -> Activation:
+        """Runs the convolution, the gated delta rule and the gated norm.
+
+        `states` is `[state slots, layer.state_size]`. A sequence at position 0 ignores its state.
+        """
+
+    def load_rows(self, cache: Tensor) -> Activation:
+        """Returns each token's row of a float32 `[blocks, block size, width]` cache."""
+
+    def store_rows(self, x: Activation, cache: Tensor, *, in_next_slots: bool = False) -> None:
+        """Writes each token's row to such a cache, or each output's row to its `next_slots`."""
 
     def select_outputs(self, x: Activation) -> Activation:
         """Returns only the rows whose logits are wanted."""
@@ -150,8 +272,11 @@ class Backend(Protocol):
     ) -> Matrix:
         """Joins weights of one format, on the host, into one matrix that keeps that format.
 
-        A gated matrix is made of two weights, and computes `silu(first) * second`.
+        A gated matrix is made of two weights, whose products a `Gate` joins.
         """
+
+    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> Stack:
+        """Packs matrices of one shape and format. It takes them one at a time."""
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Returns the 16-bit type of the KV cache that goes with weights of this type."""

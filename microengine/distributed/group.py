@@ -3,10 +3,8 @@
 They use no default process group, so the user's own groups and other engines' are undisturbed.
 """
 
-import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -42,7 +40,6 @@ class Group(Collectives):
         self._sums_in_rank_order = exact and member.size > 2
         self.shard = Shard(member.rank, member.size)
         self.local_size = member.local_size
-        self._local_rank = member.local_rank
         self._backends = {
             "control": _gloo(member, "control", _FOREVER),
             "cpu": _gloo(member, "cpu", TIMEOUT),
@@ -69,15 +66,6 @@ class Group(Collectives):
         self._backends["control"].allreduce(value, distributed.ReduceOp.MIN).wait()
         return int(value)
 
-    @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
-        num_turns = -self.minimum(-self.local_size)  # the most ranks on any machine
-        for _ in range(self._local_rank):
-            self._barrier()
-        yield
-        for _ in range(self._local_rank, num_turns):
-            self._barrier()
-
     def broadcast(self, x: Tensor) -> None:
         """Overwrites `x` with the first rank's."""
         self._backends[x.device.type].broadcast(x, 0).wait()
@@ -101,9 +89,6 @@ class Group(Collectives):
     def close(self) -> None:
         self.abort()
         self._backends.clear()
-
-    def _barrier(self) -> None:
-        self.minimum(0)
 
 
 def _gloo(member: Member, name: str, timeout: timedelta) -> Any:

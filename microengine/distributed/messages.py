@@ -3,7 +3,7 @@
 import msgspec
 import numpy
 
-from ..batch import FIELDS, AttentionState, Batch, HostBatch
+from ..batch import FIELDS, AttentionState, Batch, HostBatch, StateCopies
 
 
 class _Array(msgspec.Struct, array_like=True):
@@ -18,6 +18,7 @@ class StepMessage(msgspec.Struct, array_like=True):
     worker_index: int
     state: AttentionState
     num_outputs: int
+    state_copies: StateCopies
     arrays: list[_Array]  # in the order of `FIELDS`
     from_device: tuple[str, ...]  # the fields that only the first rank's device knows, which follow
 
@@ -28,7 +29,12 @@ class StepMessage(msgspec.Struct, array_like=True):
             for array in batch.host.arrays().values()
         ]
         return cls(
-            worker_index, batch.host.state, batch.host.num_outputs, arrays, batch.from_device
+            worker_index=worker_index,
+            state=batch.host.state,
+            num_outputs=batch.host.num_outputs,
+            state_copies=batch.host.state_copies,
+            arrays=arrays,
+            from_device=batch.from_device,
         )
 
     def host_batch(self) -> HostBatch:
@@ -36,4 +42,6 @@ class StepMessage(msgspec.Struct, array_like=True):
             name: numpy.frombuffer(array.data, array.dtype).reshape(array.shape)
             for name, array in zip(FIELDS, self.arrays, strict=True)
         }
-        return HostBatch(**arrays, state=self.state, num_outputs=self.num_outputs)
+        return HostBatch(
+            **arrays, state=self.state, num_outputs=self.num_outputs, state_copies=self.state_copies
+        )

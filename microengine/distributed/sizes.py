@@ -4,19 +4,17 @@ from typing import Any
 
 from ..errors import InvalidInputError
 from ..models.checkpoint import Checkpoint
-from ..models.registry import names_where
 
 
 def check_divides(checkpoint: Checkpoint, size: int) -> None:
     """Refuses a model that cannot be split over `size` ranks."""
-    if checkpoint.spec is None and not checkpoint.family.adapter_splits:
+    if checkpoint.spec is None:
         raise InvalidInputError(
             f"{checkpoint.name} ({checkpoint.config.model_type}) cannot be split: "
-            "tensor_parallel_size needs the native decoder, or one of "
-            f"{names_where(lambda family: family.adapter_splits)}",
+            f"tensor_parallel_size needs the native decoder, and {checkpoint.why_adapter}",
             "tensor_parallel_size",
         )
-    config = checkpoint.config.get_text_config()
+    config = checkpoint.text_config
     if not _divides(config, size):
         candidates = range(1, config.num_attention_heads + 1)
         sizes = ", ".join(str(ranks) for ranks in candidates if _divides(config, ranks))
@@ -28,8 +26,9 @@ def check_divides(checkpoint: Checkpoint, size: int) -> None:
 
 
 def _divides(config: Any, ranks: int) -> bool:
-    if not _divides_heads(config.num_attention_heads, config.num_key_value_heads, ranks):
-        return False
+    for block in config.per_layer_config:
+        if not _divides_heads(block.num_attention_heads, block.num_key_value_heads, ranks):
+            return False
     if hasattr(config, "linear_num_value_heads"):
         return _divides_heads(config.linear_num_value_heads, config.linear_num_key_heads, ranks)
     return True

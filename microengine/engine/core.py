@@ -11,7 +11,6 @@ from ..batch import AttentionState
 from ..config import EngineConfig
 from ..distributed.launch import start_ranks
 from ..outputs import EngineStats
-from ..scheduler.blocks import BlockPool
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import Scheduler
@@ -52,7 +51,7 @@ class EngineCore:
         self.inputs = Inputs(started, config.block_size)
         self.worker = started.worker
         self.scheduler = Scheduler(
-            BlockPool(limits.num_kv_blocks, config.block_size, limits.prefix_caching),
+            limits.new_pool(config.block_size),
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
             accept=Request.accept,

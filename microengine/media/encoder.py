@@ -12,9 +12,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from ..config import EngineConfig
-from ..errors import InvalidInputError, one_line
+from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.checkpoint import Checkpoint
-from ..models.hf.pretrained import quietly
+from ..models.hf.pretrained import load_encoders, quietly
 from ..scheduler.sequence import Media
 from ..text.chat import Medium
 from . import decode
@@ -64,25 +64,27 @@ class _DecoderStandIn(nn.Module):
 
 
 class MediaEncoder:
-    """Takes a request's media through three steps: `decode`, `process` and `encode`.
-
-    It takes over the encoders of `pretrained`, a transformers model, which loses its decoder.
-    """
+    """Takes a request's media through three steps: `decode`, `process` and `encode`."""
 
     def __init__(
-        self, config: EngineConfig, checkpoint: Checkpoint, pretrained: Any, device: torch.device
+        self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
     ) -> None:
         limits = _DEFAULT_LIMITS | (config.limit_mm_per_prompt or {})
         self.limits = {kind: limits[kind] for kind in checkpoint.media_kinds}
         self._fetcher = Fetcher(config.allowed_media_domains, config.allowed_local_media_path)
 
-        with quietly():
-            self._processor = load_processor(checkpoint.folder, checkpoint.config.model_type)
+        try:
+            with quietly():
+                self._processor = load_processor(checkpoint.folder, checkpoint.config.model_type)
+        except Exception as error:  # transformers raises many unrelated types
+            message = f"cannot load the processor in {checkpoint.folder}: {one_line(error)}"
+            raise ModelLoadError(message, "model") from error
         self.chat_template: str | None = self._processor.chat_template
 
         self._device = device
         # 16-bit matmuls are slow on most CPUs.
-        self._dtype = torch.float32 if device.type == "cpu" else pretrained.dtype
+        self._dtype = torch.float32 if device.type == "cpu" else dtype
+        pretrained = load_encoders(checkpoint, dtype)
         self._model = _without_decoder(pretrained, self._dtype).to(device, self._dtype)
         self._placeholder_ids = [
             getattr(self._model.config, f"{kind}_token_id") for kind in checkpoint.media_kinds
@@ -196,7 +198,8 @@ class MediaEncoder:
         """Runs the model's forward pass, and returns the arguments that it gives its decoder."""
         input_ids = tokens[None]
         inputs = inputs | {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
-        inputs.pop("mm_token_type_ids", None)
+        if "mm_token_type_ids" in inputs:  # 1 marks an image's tokens
+            inputs["mm_token_type_ids"] = (input_ids == self._model.config.image_token_id).int()
 
         try:
             with self._lock:

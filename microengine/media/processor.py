@@ -19,17 +19,21 @@ _COLOR_CHANNELS = 3
 
 def load_processor(folder: Path, model_type: str) -> Any:
     """Returns the transformers processor that turns text and media into this model's inputs."""
-    omni_processor = family_of(model_type).omni_processor
-    if omni_processor:
-        return _load_omni_processor(folder, getattr(transformers, omni_processor))
+    family = family_of(model_type)
+    if family.processor:
+        base = getattr(transformers, family.processor)
+        return _load_qwen_processor(folder, base, hears="audio" in family.media_kinds)
     return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
 
 
-def _load_omni_processor(folder: Path, base: type) -> Any:
-    """Builds a Qwen Omni processor, with `_VideoProcessor` for the one that needs torchvision."""
+def _load_qwen_processor(folder: Path, base: type, hears: bool) -> Any:
+    """Builds a Qwen processor, with `_VideoProcessor` for the one that needs torchvision."""
     image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder, **_LOCAL_ONLY)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **_LOCAL_ONLY)
-    feature_extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **_LOCAL_ONLY)
+    audio = {}
+    if hears:
+        extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, **_LOCAL_ONLY)
+        audio["feature_extractor"] = extractor
 
     chat_template = tokenizer.chat_template
     legacy_template = folder / "chat_template.json"
@@ -40,9 +44,9 @@ def _load_omni_processor(folder: Path, base: type) -> Any:
     return processor_class(
         image_processor=image_processor,
         video_processor=_VideoProcessor(image_processor),
-        feature_extractor=feature_extractor,
         tokenizer=tokenizer,
         chat_template=chat_template,
+        **audio,
     )
 
 

@@ -1,8 +1,6 @@
 """Builds a checkpoint's model: on the native decoder if it can, and else on the adapter."""
 
-from typing import Any, NamedTuple
-
-from microengine_kernels import Backend, CpuKernels
+from microengine_kernels import Backend
 
 from ..errors import ModelLoadError
 from ..weights.loader import Loader
@@ -12,46 +10,32 @@ from .checkpoint import Checkpoint
 from .collectives import Collectives
 from .decoder import Decoder
 from .model import Model
+from .mtp import MtpHead
 
 
-class BuiltModel(NamedTuple):
-    """A model, and what came with it from the same checkpoint."""
-
-    model: Model
-    mtp_head: Model | None = None
-    pretrained: Any = None  # transformers' model, if its media encoders are wanted
-
-
-def build_model(
+def build_models(
     checkpoint: Checkpoint,
     source: SafetensorsSource,
     precision: Precision,
     backend: Backend,
-    cpu_kernels: CpuKernels | None,
     collectives: Collectives,
     with_mtp: bool,
-) -> BuiltModel:
-    # transformers' modelling code takes seconds to import, so `hf` is imported only when needed.
-    if checkpoint.spec is None:
-        from .hf.build import build_on_adapter
+) -> list[Model]:
+    """Returns the model, followed by its MTP head if that is wanted."""
+    spec = checkpoint.spec
+    mtp = spec.mtp if spec else None
+    if with_mtp and (mtp is None or f"{mtp.projection}.weight" not in source):
+        raise ModelLoadError(f"{checkpoint.name} has no MTP head that we can run", "speculation")
 
-        adapter, mtp_head, pretrained = build_on_adapter(
-            checkpoint,
-            precision,
-            backend,
-            cpu_kernels,
-            collectives,
-            weight_bytes=source.num_elements * precision.dtype.itemsize // collectives.shard.size,
-            with_mtp=with_mtp,
-        )
-        return BuiltModel(adapter, mtp_head, pretrained if checkpoint.media_kinds else None)
+    if spec is None:
+        # transformers' modelling code takes seconds to import, so only the adapter pays for it.
+        from .hf.adapter import Adapter
 
-    if with_mtp:
-        raise ModelLoadError(f"{checkpoint.name} has no MTP head", "speculation")
-    loader = Loader(source, precision, backend, collectives.shard)
-    decoder = Decoder(checkpoint.spec, loader, collectives)
-    if checkpoint.media_kinds and collectives.shard.rank == 0:
-        from .hf.pretrained import load_pretrained
+        weight_bytes = source.num_elements * precision.dtype.itemsize
+        return [Adapter(checkpoint, precision, backend, weight_bytes)]
 
-        return BuiltModel(decoder, pretrained=load_pretrained(checkpoint, precision.dtype))
-    return BuiltModel(decoder)
+    shard = collectives.shard
+    decoder = Decoder(spec, Loader(source, precision, backend, shard), collectives, with_mtp)
+    if mtp and with_mtp:
+        return [decoder, MtpHead(mtp, Loader(source, precision, backend, shard), decoder)]
+    return [decoder]

@@ -9,8 +9,6 @@ import torch
 
 from microengine_kernels import Backend
 
-MAX_STATE_DRAFTS = 16  # in one step, for a model with recurrent state
-
 
 # Specs compare by identity: equal layers get caches of their own, and one spec can be shared.
 @dataclass(frozen=True, eq=False)
@@ -21,6 +19,7 @@ class PagedKV:
     kv_heads: int
     head_dim: int
     dtype: torch.dtype
+    window: int | None = None  # if so, it follows the batch's window tables when there are any
 
     @property
     def token_bytes(self) -> int:

@@ -10,7 +10,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ..errors import ModelLoadError, one_line
 from ..weights.hub import ModelFiles, quantised, read_json
 from .decoder import DecoderSpec
-from .families.llama_like import UnsupportedConfigError
+from .families.positions import max_positions
+from .families.support import UnsupportedConfigError
 from .registry import FAMILIES, Family, family_of
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -26,7 +27,9 @@ class Checkpoint:
     name: str  # as the user gave it
     folder: Path
     config: PreTrainedConfig
+    text_config: Any  # that of its decoder
     spec: DecoderSpec | None  # None if it needs the adapter
+    why_adapter: str | None  # what the native layers then lack
     vocab_size: int
     max_positions: int
     eos_token_ids: frozenset[int]
@@ -51,7 +54,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     """Opens a folder or a hub model. The weights are downloaded last."""
     files = ModelFiles(model, revision)
     raw_config = read_json(files.folder / "config.json")
-    config, spec = _read_config(model, raw_config)
+    config, spec, why_adapter = _read_config(model, raw_config)
     files.require_tokenizer()
 
     generation: Json = {}
@@ -64,7 +67,9 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         name=model,
         folder=files.folder,
         config=config,
+        text_config=text_config,
         spec=spec,
+        why_adapter=why_adapter,
         vocab_size=text_config.vocab_size,
         max_positions=spec.max_positions if spec else _max_positions(model, text_config),
         eos_token_ids=_eos_token_ids(model, [raw_config, raw_text_config, generation]),
@@ -73,8 +78,8 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     )
 
 
-def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec | None]:
-    """Parses the content of config.json, and describes the decoder if its family is native."""
+def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec | None, str | None]:
+    """Parses the content of config.json. Also returns the native decoder, or why there is none."""
     _refuse_quantised(model, raw)
     model_type = raw.get("model_type")
     if model_type not in [*FAMILIES, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
@@ -83,11 +88,15 @@ def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec |
             f"model_type {model_type!r}, and no code from a model's repository is run",
             "model",
         )
+    _refuse_other_heads(model, raw)
     try:
         config = AutoConfig.for_model(**raw)
-        return config, _describe(config)
+        return config, _describe(config), None
     except UnsupportedConfigError as error:
-        raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
+        family = family_of(config.model_type)
+        if family.media_kinds and not family.serves_text_alone:  # the adapter takes no media
+            raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
+        return config, None, str(error)
     except Exception as error:  # transformers' validation raises many unrelated types
         message = f"{model} has an invalid config.json: {one_line(error)}"
         raise ModelLoadError(message, "model") from error
@@ -103,14 +112,22 @@ def _refuse_quantised(model: str, raw: Json) -> None:
     raise quantised(model, f"quantised ({method.upper()})")
 
 
-def _describe(config: PreTrainedConfig) -> DecoderSpec | None:
-    for architecture in config.architectures or ():
-        if not architecture.endswith(_GENERATIVE):
-            raise UnsupportedConfigError(f"its architecture is {architecture!r}")
+def _refuse_other_heads(model: str, raw: Json) -> None:
+    architectures = raw.get("architectures")
+    for name in architectures if isinstance(architectures, list) else ():
+        if not str(name).endswith(_GENERATIVE):
+            raise ModelLoadError(f"{model} is not supported: its architecture is {name!r}", "model")
+
+
+def _describe(config: PreTrainedConfig) -> DecoderSpec:
+    inner = config
     if family_of(config.model_type).wraps_decoder:
-        config = config.get_text_config()
-    describe = family_of(config.model_type).describe
-    return describe(config) if describe else None
+        inner = config.get_text_config()
+    describe = family_of(inner.model_type).describe
+    if describe is None:
+        raise UnsupportedConfigError(f"{inner.model_type} has no native layers")
+    spec = describe(inner)
+    return spec._replace(tied=spec.tied or getattr(config, "tie_word_embeddings", False))
 
 
 def _max_positions(model: str, config: Any) -> int:
@@ -122,6 +139,8 @@ def _max_positions(model: str, config: Any) -> int:
             "model",
         )
     rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":
+        return max_positions(config)
     if rope.get("rope_type") == "longrope":
         # Past its first context, longrope follows the batch's longest sequence.
         original = rope.get("original_max_position_embeddings")

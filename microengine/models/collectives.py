@@ -1,8 +1,5 @@
 """How the ranks of a split model exchange tensors."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -26,11 +23,6 @@ class Collectives:
     def minimum(self, number: int) -> int:
         """Returns the least of every rank's `number`."""
         return number
-
-    @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
-        """Makes the ranks of a machine run the block one after another."""
-        yield
 
     def gather_logits(self, logits: Tensor, vocab_size: int) -> Tensor:
         """Returns the whole vocabulary's logits, given this rank's."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,14 +11,25 @@ from torch import Tensor
 from microengine_kernels.interface import Activation, Matrix, Ops
 
 from ..batch import Batch, InputFormat
-from ..weights.loader import Loader
-from .cache import Caches
+from ..weights.loader import Loader, NormStyle
+from .cache import Caches, CacheSpec, PagedRows
 from .collectives import Collectives
-from .layers.layer import ForwardContext, LayerFactory
+from .layers.deep_stack import DeepStack
+from .layers.layer import ForwardContext, Layer, LayerFactory
 from .model import Forward, Model
 
 _EMBEDDING = "model.embed_tokens"
 _HEAD = "lm_head"
+
+
+class MtpSpec(NamedTuple):
+    """The names of a multi-token-prediction head's own weights, and its layers."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    layers: Sequence[LayerFactory]
 
 
 class DecoderSpec(NamedTuple):
@@ -27,9 +38,13 @@ class DecoderSpec(NamedTuple):
     vocab_size: int
     hidden_size: int
     max_positions: int
-    norm_eps: float
+    norms: NormStyle
     tied: bool  # whether the output layer is the embedding
     layers: Sequence[LayerFactory]
+    embedding_scale: float | None = None
+    logit_softcap: float | None = None
+    rope_axes: int = 0  # of its positions, if it has M-RoPE
+    mtp: MtpSpec | None = None
 
 
 class Decoder(Model):
@@ -37,46 +52,77 @@ class Decoder(Model):
 
     path = "native"
 
-    def __init__(self, spec: DecoderSpec, load: Loader, collectives: Collectives) -> None:
+    def __init__(
+        self, spec: DecoderSpec, load: Loader, collectives: Collectives, for_mtp: bool = False
+    ) -> None:
+        """With `for_mtp`, each token's last hidden state is cached for an MTP head to read."""
+        self.spec = spec
         self.backend = load.backend
         self.precision = load.precision
         self.collectives = collectives
-        self.input_format = InputFormat(media_width=spec.hidden_size)
-        self._vocab_size = spec.vocab_size
 
         # The largest matrices come first, while there is room for a second copy.
         self.embedding, self.head = _load_embedding_and_head(spec, load)
         self.layers = [make_layer(load) for make_layer in spec.layers]
-        self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norm_eps)
+        self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norms)
+        self.weight_bytes = load.num_bytes
 
-        self.weight_bytes = sum(each.nbytes for each in load.destinations.values())
-        self.cache_specs = [cache for layer in self.layers for cache in layer.cache_specs]
-        self._last_cached_layer = [layer for layer in self.layers if layer.cache_specs][-1]
+        media_parts = 1 + sum(isinstance(layer, DeepStack) for layer in self.layers)
+        self.input_format = InputFormat(
+            media_width=media_parts * spec.hidden_size, rope_axes=spec.rope_axes
+        )
+        self.hidden_states = PagedRows(spec.hidden_size, torch.float32) if for_mtp else None
+        self.cache_specs = cache_specs_of(self.layers, self.hidden_states)
 
     def bind(self, caches: Caches) -> Forward:
-        forward = self.backend.compile(functools.partial(self.forward, caches=caches))
-        if self.collectives.shard.size == 1:
-            return forward
-        return functools.partial(self._forward_on_rank, forward)
+        return self.compile(functools.partial(self.forward, caches=caches))
 
     def forward(self, ops: Ops, caches: Caches) -> Activation:
         """Returns this rank's logits, `[output rows, vocabulary]`."""
-        context = ForwardContext(ops, caches, self.collectives, self._last_cached_layer)
-        hidden = ops.embed(self.embedding)
-        if self.collectives.shard.size > 1:
-            hidden = ops.reduce(hidden, self.collectives.all_reduce)
+        last = None if self.hidden_states else last_for_all_rows(self.layers)
+        context = ForwardContext(ops, caches, self.collectives, last)
+        hidden = ops.place_media(self.embed(context), part=0)
         for layer in self.layers:
             hidden = layer.forward(context, hidden)
-        return ops.linear(hidden, self.head, norm=self.final_norm)
+
+        if self.hidden_states:
+            ops.store_rows(ops.norm(hidden, self.final_norm), caches[self.hidden_states])
+            hidden = ops.select_outputs(hidden)
+        logits = ops.linear(hidden, self.head, norm=self.final_norm)
+        if self.spec.logit_softcap:
+            logits = ops.soft_cap(logits, self.spec.logit_softcap)
+        return logits
+
+    def embed(self, context: ForwardContext) -> Activation:
+        embeddings = context.end_sum(None, context.ops.embed(self.embedding))
+        if self.spec.embedding_scale is None:
+            return embeddings
+        # The models were trained with the scale rounded to their weights' type.
+        scale = torch.tensor(self.spec.embedding_scale, device="cpu").to(self.precision.dtype)
+        return context.ops.scale(embeddings, scale.item())
+
+    def compile(self, forward: Callable[[Ops], Activation]) -> Forward:
+        """Makes a pass that begins with `embed` and ends with `head` callable on batches."""
+        compiled = self.backend.compile(forward)
+        if self.collectives.shard.size == 1:
+            return compiled
+        return functools.partial(self._forward_on_rank, compiled)
 
     def _forward_on_rank(self, forward: Forward, batch: Batch) -> Tensor:
         """Embeds only this rank's tokens, and gathers every rank's logits."""
-        shard = self.collectives.shard
-        token_ids = shard.local_ids(batch.token_ids, self._vocab_size)
-        # The ranks' embeddings are summed, so only one may supply the media.
-        media = batch.media if shard.rank == 0 else torch.zeros_like(batch.media)
-        logits = forward(dataclasses.replace(batch, token_ids=token_ids, media=media))
-        return self.collectives.gather_logits(logits, self._vocab_size)
+        token_ids = self.collectives.shard.local_ids(batch.token_ids, self.spec.vocab_size)
+        logits = forward(dataclasses.replace(batch, token_ids=token_ids))
+        return self.collectives.gather_logits(logits, self.spec.vocab_size)
+
+
+def cache_specs_of(layers: Sequence[Layer], extra: CacheSpec | None) -> list[CacheSpec]:
+    specs = [spec for layer in layers for spec in layer.cache_specs]
+    return [*specs, extra] if extra else specs
+
+
+def last_for_all_rows(layers: Sequence[Layer]) -> Layer:
+    """Returns the layer after which only the rows that need logits are computed."""
+    return [layer for layer in layers if layer.cache_specs or isinstance(layer, DeepStack)][-1]
 
 
 def _load_embedding_and_head(spec: DecoderSpec, load: Loader) -> tuple[Matrix, Matrix]:
@@ -87,9 +133,9 @@ def _load_embedding_and_head(spec: DecoderSpec, load: Loader) -> tuple[Matrix, M
     shape = (spec.vocab_size, spec.hidden_size)
     if not spec.tied:
         names = [_EMBEDDING, _HEAD]
-    elif not load.has(_HEAD):
+    elif f"{_HEAD}.weight" not in load:
         names = [_EMBEDDING]
-    elif not load.has(_EMBEDDING) or load.are_equal(_EMBEDDING, _HEAD, shape):
+    elif f"{_EMBEDDING}.weight" not in load or load.are_equal(_EMBEDDING, _HEAD, shape):
         names = [_HEAD]
     else:
         names = [_EMBEDDING, _HEAD]

@@ -1,10 +1,22 @@
 """The model families, by their config's `model_type`. No other module looks at that."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from .decoder import DecoderSpec
-from .families import llama, mistral, qwen2, qwen3
+from .families import (
+    deepseek_v3,
+    gemma,
+    gpt_oss,
+    llama,
+    mistral,
+    mixtral,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+    qwen_hybrid,
+    qwen_omni,
+)
 
 
 class Family(NamedTuple):
@@ -16,34 +28,48 @@ class Family(NamedTuple):
 
     describe: Callable[[Any], DecoderSpec] | None = None  # for a native family
     wraps_decoder: bool = False  # whether its `text_config` names the family of its decoder
-    adapter_splits: bool = False  # whether the adapter can split it over ranks
-    # Where its multi-token-prediction head is stored, if it has one.
-    mtp: Literal["own_module", "extra_layer"] | None = None
     media_kinds: tuple[str, ...] = ()
-    omni_processor: str | None = None  # transformers' class, where AutoProcessor needs torchvision
+    serves_text_alone: bool = False  # whether it still starts if its encoders cannot
+    processor: str | None = None  # transformers' class, where AutoProcessor needs torchvision
 
 
 _OMNI_MEDIA = ("image", "audio", "video")
+_QWEN3_5 = Family(
+    wraps_decoder=True, media_kinds=("image",), serves_text_alone=True, processor="Qwen3VLProcessor"
+)
 
 FAMILIES = {
     "llama": Family(llama.describe),
     "mistral": Family(mistral.describe),
+    "mixtral": Family(mixtral.describe),
     "qwen2": Family(qwen2.describe),
     "qwen3": Family(qwen3.describe),
+    "qwen3_moe": Family(qwen3_moe.describe),
+    "qwen3_next": Family(qwen_hybrid.describe_next),
+    "qwen3_5_text": Family(qwen_hybrid.describe_3_5),
+    "qwen3_5_moe_text": Family(qwen_hybrid.describe_3_5),
+    "deepseek_v3": Family(deepseek_v3.describe),
+    "gemma2": Family(gemma.describe_2),
+    "gemma3_text": Family(gemma.describe_3),
+    "gemma4_text": Family(gemma.describe_4),
+    "gpt_oss": Family(gpt_oss.describe),
+    # These wrap one of the decoders above.
+    "gemma3": Family(wraps_decoder=True),
+    "gemma4": Family(wraps_decoder=True),
     "idefics3": Family(wraps_decoder=True, media_kinds=("image",)),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_5,
+    "qwen2_5_omni": Family(
+        qwen_omni.describe_2_5, media_kinds=_OMNI_MEDIA, processor="Qwen2_5OmniProcessor"
+    ),
+    "qwen3_omni_moe": Family(
+        qwen_omni.describe_3, media_kinds=_OMNI_MEDIA, processor="Qwen3OmniMoeProcessor"
+    ),
+    # These run on the adapter.
     "gpt2": Family(),
     "gpt_neox": Family(),
     "phi3": Family(),
     "olmo2": Family(),
-    "qwen3_moe": Family(adapter_splits=True),
-    "qwen3_next": Family(adapter_splits=True, mtp="own_module"),
-    "qwen3_5": Family(adapter_splits=True, mtp="own_module"),
-    "qwen3_5_moe": Family(adapter_splits=True, mtp="own_module"),
-    "deepseek_v3": Family(adapter_splits=True, mtp="extra_layer"),
-    "gemma2": Family(adapter_splits=True),
-    "gemma3_text": Family(adapter_splits=True),
-    "qwen2_5_omni": Family(media_kinds=_OMNI_MEDIA, omni_processor="Qwen2_5OmniProcessor"),
-    "qwen3_omni_moe": Family(media_kinds=_OMNI_MEDIA, omni_processor="Qwen3OmniMoeProcessor"),
 }
 
 
@@ -53,9 +79,4 @@ def family_of(model_type: str) -> Family:
 
 def is_tested(model_type: str) -> bool:
     """Returns whether the test suite has run this family on the adapter."""
-    return model_type in FAMILIES and not FAMILIES[model_type].wraps_decoder
-
-
-def names_where(condition: Callable[[Family], object]) -> str:
-    """Lists some families, for an error message."""
-    return ", ".join(name for name, family in FAMILIES.items() if condition(family))
+    return FAMILIES.get(model_type) == Family()

@@ -3,31 +3,34 @@
 import hashlib
 import math
 from array import array
-from collections import OrderedDict, abc
+from collections import abc
+from typing import TypeVar
 
+from .plan import Span
 from .sequence import Sequence
+from .store import Store
 
 _KEY_BYTES = 32
 
+S = TypeVar("S", bound=Sequence)
+
 
 class BlockPool:
-    """Counts who uses each block. A full block that no one uses stays cached until it is needed."""
+    """Gives sequences their blocks. A full block that no one uses stays cached until it is needed.
+
+    Models with windows or recurrent state have subclasses, in `windows.py` and `snapshots.py`.
+    """
 
     def __init__(self, num_blocks: int, block_size: int, caching: bool = True) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self._caching = caching
-        self._num_users: list[int] = []  # of each block that has ever been used
-        self._freed: list[int] = []  # unused, and holding nothing of value
-        self._evictable: OrderedDict[int, None] = OrderedDict()  # unused but cached, oldest first
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._blocks = Store(num_blocks)
         self._promised: dict[bytes, Sequence] = {}  # keys that a running sequence will compute
 
     @property
     def num_free(self) -> int:
-        untouched = self.num_blocks - len(self._num_users)
-        return untouched + len(self._freed) + len(self._evictable)
+        return self._blocks.num_free
 
     def find(self, sequence: Sequence) -> list[int] | None:
         """Returns the cached blocks that `sequence` can start from.
@@ -37,8 +40,8 @@ class BlockPool:
         first_logit = sequence.length - 1 - sequence.num_unscored  # which must be computed
         hits: list[int] = []
         for key in self._keys(sequence)[: first_logit // self.block_size]:
-            if key in self._block_of:
-                hits.append(self._block_of[key])
+            if key in self._blocks.place_of:
+                hits.append(self._blocks.place_of[key])
             elif key in self._promised:
                 return None
             else:
@@ -50,27 +53,26 @@ class BlockPool:
 
         Returns False, and changes nothing, if that would leave fewer than `spare` blocks free.
         """
-        shared = sum(self._num_users[block] > 0 for block in hits)
-        needed = math.ceil(sequence.length / self.block_size) - shared
-        if needed + spare > self.num_free:
+        num_blocks = math.ceil(sequence.length / self.block_size)
+        shared = sum(map(self._blocks.is_used, hits))
+        if num_blocks - shared + spare > self._blocks.num_free:
             return False
         for block in hits:
-            self._evictable.pop(block, None)
-            self._num_users[block] += 1
-        sequence.blocks = list(hits)
+            self._blocks.share(block)
+        sequence.blocks = [*hits, *(self._blocks.take() for _ in range(num_blocks - len(hits)))]
         sequence.num_published = len(hits)
         for key in sequence.block_keys[len(hits) :]:
             self._promised.setdefault(key, sequence)
-        return self.reserve(sequence, sequence.length)
+        return True
 
     def reserve(self, sequence: Sequence, length: int, spare: int = 0) -> bool:
         """Gives `sequence` blocks for `length` tokens, unless fewer than `spare` would be left."""
         if length <= len(sequence.blocks) * self.block_size:
             return True
         missing = math.ceil(length / self.block_size) - len(sequence.blocks)
-        if missing + spare > self.num_free:
+        if missing + spare > self._blocks.num_free:
             return False
-        sequence.blocks += [self._take() for _ in range(missing)]
+        sequence.blocks += [self._blocks.take() for _ in range(missing)]
         return True
 
     def publish(self, sequence: Sequence, num_committed: int) -> None:
@@ -80,11 +82,8 @@ class BlockPool:
             return
         keys = self._keys(sequence)
         for index in range(sequence.num_published, num_full):
-            key = keys[index]
-            self._promised.pop(key, None)
-            if key not in self._block_of:
-                self._block_of[key] = sequence.blocks[index]
-                self._key_of[sequence.blocks[index]] = key
+            self._promised.pop(keys[index], None)
+            self._blocks.publish(sequence.blocks[index], keys[index])
         sequence.num_published = num_full
 
     def release(self, sequence: Sequence) -> None:
@@ -94,27 +93,24 @@ class BlockPool:
                 del self._promised[key]
         # An ending is useless without its beginning, so it is evicted first.
         for block in reversed(sequence.blocks):
-            self._num_users[block] -= 1
-            if self._num_users[block] > 0:
-                continue
-            if block in self._key_of:
-                self._evictable[block] = None
-            else:
-                self._freed.append(block)
+            self._blocks.release(block)
         sequence.blocks = []
 
-    def _take(self) -> int:
-        """Returns a freed block, else an untouched one, else the least recently used."""
-        if self._freed:
-            block = self._freed.pop()
-        elif len(self._num_users) < self.num_blocks:
-            block = len(self._num_users)
-            self._num_users.append(0)
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._num_users[block] = 1
-        return block
+    # Only the subclasses have anything to do in the next four.
+
+    def chunk_end(self, sequence: Sequence, start: int, end: int) -> int:
+        """Returns where a chunk that could reach `end` should stop."""
+        return end
+
+    def prepare(self, plan: list[Span[S]]) -> list[Span[S]]:
+        """Gives spans whatever else they need for their step. It is safe to repeat."""
+        return plan
+
+    def keep_state(self, span: Span[Sequence], positions: range) -> None:
+        """Keeps the state that a committed span saved, which can resume at these positions."""
+
+    def take_back(self, sequence: Sequence) -> None:
+        """Frees what was prepared for positions past `num_computed`."""
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         """Returns a key for each full block, which covers the salt and all that precedes it."""

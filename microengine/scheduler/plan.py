@@ -20,6 +20,9 @@ class Span(msgspec.Struct, Generic[S_co], frozen=True):
     admission: int = 0  # the sequence's `num_admissions` when this was planned
     scored: range = range(0)  # the positions whose logits score the next token of the prompt
     drafts: tuple[int, ...] = ()
+    # For a model with recurrent state, these are the state slots of snapshots.
+    restore_from: int | None = None  # the one that its sequence resumes from
+    save_to: int | None = None  # the one that takes its state after the step
 
     @property
     def samples(self) -> bool:

@@ -99,7 +99,7 @@ class Scheduler(Generic[S, T]):
         self._admit(prompts, self.budget - len(plan))
         if prompts:
             plan += self._chunks(prompts, self._spare_tokens(plan, prompts))
-        return plan
+        return self.pool.prepare(plan)
 
     def reserve_drafts(self, span: Span[S], count: int) -> int:
         """Returns how many of `count` drafts a decoding span may carry, and gives them blocks.
@@ -115,7 +115,10 @@ class Scheduler(Generic[S, T]):
         """Returns a decoding span lengthened to verify `drafts`, which have been reserved."""
         span.sequence.num_computed += len(drafts)
         span.sequence.num_pending += len(drafts)
-        return replace(span, end=span.end + len(drafts), drafts=tuple(drafts))
+        (longer,) = self.pool.prepare(
+            [replace(span, end=span.end + len(drafts), drafts=tuple(drafts))]
+        )
+        return longer
 
     def commit(self, plan: Plan[S], samples: abc.Sequence[T]) -> None:
         """Gives a step's samples to its sequences. There is one for each position drawn from."""
@@ -123,6 +126,7 @@ class Scheduler(Generic[S, T]):
         for span in plan:
             sequence = span.sequence
             end = span.end
+            taken = 0
             over = False
             if end >= span.length:
                 end = len(sequence.token_ids)  # the span's true end, drafts aside
@@ -138,6 +142,8 @@ class Scheduler(Generic[S, T]):
             # A sequence that was preempted after this plan no longer has the plan's blocks.
             if sequence.blocks and span.admission == sequence.num_admissions:
                 self.pool.publish(sequence, end)
+                if span.save_to is not None:
+                    self.pool.keep_state(span, range(end - taken, end + 1))
             if over:
                 self.finish(sequence)
 
@@ -148,6 +154,7 @@ class Scheduler(Generic[S, T]):
             span.sequence.num_unscored += len(span.scored)
             if span.samples:
                 span.sequence.num_pending -= 1 + len(span.drafts)
+            self.pool.take_back(span.sequence)
 
     def finish(self, sequence: S) -> None:
         """Ends a sequence in any state. It is safe to repeat."""
@@ -284,7 +291,7 @@ class Scheduler(Generic[S, T]):
         """Plans the next part of one prompt, if the limits leave room for any."""
         start = sequence.num_computed
         length = sequence.length
-        end = min(length, start + max_tokens)
+        end = self.pool.chunk_end(sequence, start, min(length, start + max_tokens))
         first_scored = length - 1 - sequence.num_unscored
         if sequence.num_unscored > max_scored:
             end = min(end, first_scored + max_scored)

@@ -55,6 +55,7 @@ class Sequence:
         self.num_admissions = 0  # how often it has started to run; preemption makes it start again
         self.state_slot = 0  # its index into the recurrent-state buffers while it runs
         self.blocks: list[int] = []  # each admission brings a new list, which then only grows
+        self.window_blocks: list[int] = []  # the same for windowed layers that have their own
         self.block_keys: list[bytes] = []  # the prefix cache's key for each full block
         self.num_published = 0  # blocks that have been offered to the prefix cache
 

@@ -1,13 +1,15 @@
 """Takes a checkpoint's named matrices, slices them for the rank, and packs them for a backend."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from microengine_kernels.formats import Weight
-from microengine_kernels.interface import Backend, Matrix, Norm
+from microengine_kernels.interface import Backend, Matrix, Projection, Stack
+from microengine_kernels.settings import Norm
 
 from .precision import Precision
 from .shard import Channels, Shard
@@ -24,23 +26,45 @@ class Source(Protocol):
         """Returns a tensor as it is stored. It must have this shape."""
 
 
-class Destination(NamedTuple):
-    """Where one of the checkpoint's matrices went."""
+class NormStyle(NamedTuple):
+    """How a family's RMS norms work."""
 
-    matrix: Matrix  # the backend's matrix that holds it, perhaps beside others
-    first_channel: int  # its first output channel there
-    rows: slice  # the part of the checkpoint's matrix that this rank keeps
-    columns: slice
-    nbytes: int
+    eps: float
+    offset: float = 0.0  # added to the stored weight; Gemma stores its weights less 1
 
 
-class _Part(NamedTuple):
-    """This rank's slice of one named matrix, in its final format."""
+class Cut(NamedTuple):
+    """A part of one of the checkpoint's tensors, which is an `[outputs, inputs]` matrix."""
 
     name: str
-    weight: Weight
-    rows: slice = _ALL
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: slice | Tensor = _ALL
     columns: slice = _ALL
+    expert: int | None = None  # which matrix it is, of a tensor that stacks several
+    transposed: bool = False  # whether it is stored as `[inputs, outputs]`
+
+    def of(self, stored: Tensor) -> Tensor:
+        if self.expert is not None:
+            stored = stored[self.expert]
+        if self.transposed:
+            stored = stored.T
+        return stored[self.rows][:, self.columns]
+
+
+class Fused(NamedTuple):
+    """The cuts that make one matrix, and its float32 bias."""
+
+    cuts: Sequence[Cut]
+    bias: Tensor | None = None
+
+
+class Destination(NamedTuple):
+    """Where a part of one of the checkpoint's tensors went."""
+
+    cut: Cut
+    matrix: Matrix | Stack  # the backend's, which may hold it beside others
+    first_channel: int  # its first output channel there
+    place_in_stack: int | None
 
 
 class Loader:
@@ -52,12 +76,64 @@ class Loader:
         self.precision = precision
         self.backend = backend
         self.shard = shard
-        self.destinations: dict[str, Destination] = {}
+        self.destinations: dict[str, list[Destination]] = defaultdict(list)
+        self.num_bytes = 0  # of the matrices so far
         self._source = source
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        weight = self._vector(f"{name}.weight", width)
-        return Norm(weight.to(self.backend.device), eps)
+    def __contains__(self, name: str) -> bool:
+        return name in self._source
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """Returns a small tensor on the host in float32, which is how every op uses them."""
+        return self._source.read(name, shape).to(torch.float32, copy=True)
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format).to(self.backend.device)
+
+    def norm(self, name: str, width: int, style: NormStyle) -> Norm:
+        weight = self.floats(f"{name}.weight", width) + style.offset
+        return Norm(self.to_device(weight), style.eps)
+
+    def projection(
+        self, name: str, shape: tuple[int, int], rows: slice | Tensor = _ALL, *, bias: bool = False
+    ) -> Fused:
+        """Describes some rows of a linear layer, and reads their bias."""
+        cuts = [Cut(f"{name}.weight", shape, rows)]
+        if bias:
+            return Fused(cuts, self.floats(f"{name}.bias", shape[0])[rows])
+        return Fused(cuts)
+
+    def matrix(
+        self, *parts: Fused, gated: bool = False, precision: Precision | None = None
+    ) -> Matrix:
+        """Fuses projections of one input into one matrix, in the model's precision by default."""
+        cuts = [cut for part in parts for cut in part.cuts]
+        biases = [part.bias for part in parts if part.bias is not None]
+        weights = [self._read(cut, precision or self.precision) for cut in cuts]
+        matrix = self.backend.pack(weights, torch.cat(biases) if biases else None, gated=gated)
+        self._record(cuts, [weight.shape[0] for weight in weights], matrix, None)
+        return matrix
+
+    def stack(self, matrices: Sequence[Fused], *, gated: bool = False) -> Stack:
+        """Loads matrices of one shape, such as a layer's experts, one at a time."""
+        heights: list[int] = []
+
+        def projections() -> Iterator[Projection]:
+            for fused in matrices:
+                weights = [self._read(cut, self.precision) for cut in fused.cuts]
+                heights[:] = [weight.shape[0] for weight in weights]
+                yield Projection(weights, fused.bias)
+
+        stack = self.backend.pack_stack(projections(), gated=gated)
+        for place, fused in enumerate(matrices):
+            self._record(fused.cuts, heights, stack, place)
+        return stack
+
+    def derived_stack(self, matrices: Iterable[Tensor]) -> Stack:
+        """Packs matrices that a layer has worked out from the checkpoint's, without quantising."""
+        weights = [matrix.to(self.precision.dtype).contiguous() for matrix in matrices]
+        self.num_bytes += sum(weight.nbytes for weight in weights)
+        return self.backend.pack_stack(Projection([weight]) for weight in weights)
 
     def column_parallel(
         self,
@@ -68,20 +144,13 @@ class Loader:
         bias: bool = False,
         gated: bool = False,
     ) -> Matrix:
-        """Fuses projections of one input into one matrix. Each rank keeps some of the outputs.
-
-        A gated pair computes `silu(first) * second`.
-        """
+        """Fuses projections of one input into one matrix. Each rank keeps some of the outputs."""
         parts = []
-        biases = []
-        for projection, channels in outputs.items():
-            name = f"{prefix}.{projection}"
+        for name, channels in outputs.items():
+            shape = (channels.total, num_inputs)
             rows = self.shard.part(channels)
-            stored = self._source.read(f"{name}.weight", (channels.total, num_inputs))
-            parts.append(_Part(f"{name}.weight", self.precision.convert(stored[rows]), rows=rows))
-            if bias:
-                biases.append(self._vector(f"{name}.bias", channels.total)[rows])
-        return self._pack(parts, torch.cat(biases) if bias else None, gated)
+            parts.append(self.projection(f"{prefix}.{name}", shape, rows, bias=bias))
+        return self.matrix(*parts, gated=gated)
 
     def row_parallel(
         self, name: str, inputs: Channels, num_outputs: int, *, bias: bool = False
@@ -90,37 +159,35 @@ class Loader:
 
         The ranks' results must be summed, so only the first rank has the bias.
         """
-        columns = self.shard.part(inputs)
-        stored = self._source.read(f"{name}.weight", (num_outputs, inputs.total))
-        part = _Part(f"{name}.weight", self.precision.convert(stored[:, columns]), columns=columns)
+        cut = Cut(f"{name}.weight", (num_outputs, inputs.total), columns=self.shard.part(inputs))
         if bias and self.shard.rank == 0:
-            return self._pack([part], self._vector(f"{name}.bias", num_outputs))
-        return self._pack([part])
+            return self.matrix(Fused([cut], self.floats(f"{name}.bias", num_outputs)))
+        return self.matrix(Fused([cut]))
 
     def vocabulary_parallel(self, name: str, vocab_size: int, width: int) -> Matrix:
         """Loads an embedding or output layer. Each rank keeps some of the tokens."""
-        stored = self._source.read(f"{name}.weight", (vocab_size, width))
+        cut = Cut(f"{name}.weight", (vocab_size, width), self.shard.tokens(vocab_size))
+        stored = self._source.read(cut.name, cut.shape)
         weight = self.precision.convert(self.shard.vocabulary_rows(stored))
-        return self._pack([_Part(f"{name}.weight", weight, rows=self.shard.tokens(vocab_size))])
-
-    def has(self, name: str) -> bool:
-        return f"{name}.weight" in self._source
+        matrix = self.backend.pack([weight])
+        self.num_bytes += weight.nbytes
+        self._record([cut], [weight.shape[0]], matrix, None)
+        return matrix
 
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         """Returns whether two matrices of the checkpoint have the same values."""
         matrices = [self._source.read(f"{name}.weight", shape) for name in (first, second)]
         return torch.equal(*(matrix.to(self.precision.dtype) for matrix in matrices))
 
-    def _vector(self, name: str, size: int) -> Tensor:
-        """Returns a norm's weight or a bias in float32, which is how every op uses them."""
-        return self._source.read(name, (size,)).to(torch.float32, copy=True)
+    def _read(self, cut: Cut, precision: Precision) -> Weight:
+        weight = precision.convert(cut.of(self._source.read(cut.name, cut.shape)))
+        self.num_bytes += weight.nbytes
+        return weight
 
-    def _pack(self, parts: list[_Part], bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        matrix = self.backend.pack([part.weight for part in parts], bias, gated=gated)
+    def _record(
+        self, cuts: Sequence[Cut], heights: list[int], matrix: Matrix, place: int | None
+    ) -> None:
         first_channel = 0
-        for part in parts:
-            self.destinations[part.name] = Destination(
-                matrix, first_channel, part.rows, part.columns, part.weight.nbytes
-            )
-            first_channel += part.weight.shape[0]
-        return matrix
+        for cut, height in zip(cuts, heights, strict=True):
+            self.destinations[cut.name].append(Destination(cut, matrix, first_channel, place))
+            first_channel += height

@@ -30,7 +30,14 @@ class Precision(NamedTuple):
             return Int8Weight.quantize(matrix)
         return matrix
 
+    def unquantized(self) -> "Precision":
+        return self._replace(quantization=None)
+
     def cache_dtype(self, backend: Backend) -> torch.dtype:
         if self.float32_cache:
             return torch.float32
         return backend.half_cache_dtype(self.dtype)
+
+    def latent_dtype(self) -> torch.dtype:
+        """Returns the type of cached latents. They are normalised, so float16 has the range."""
+        return torch.float32 if self.float32_cache else torch.float16

@@ -15,6 +15,13 @@ from ..errors import ModelLoadError, one_line
 from .hub import quantised
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# A multimodal checkpoint keeps its decoder one level down.
+_PLAIN_PREFIXES = {
+    "model.text_model.": "model.",
+    "model.language_model.": "model.",
+    "language_model.": "",
+    "thinker.": "",
+}
 
 
 class _Location(NamedTuple):
@@ -35,9 +42,7 @@ class SafetensorsSource:
                     entry = file.get_slice(stored_name)
                     self._refuse_quantised(stored_name, entry.get_dtype())
                     elements[entry.get_dtype()] += math.prod(entry.get_shape())
-                    # A multimodal checkpoint keeps its decoder one level down.
-                    name = stored_name.replace("model.text_model.", "model.", 1)
-                    self._locations[name] = _Location(path, stored_name)
+                    self._locations[_plain_name(stored_name)] = _Location(path, stored_name)
         self.num_elements = elements.total()
         self.dtype = _DTYPES[max(_DTYPES, key=elements.__getitem__)]  # that of most elements
 
@@ -64,6 +69,14 @@ class SafetensorsSource:
         if name.endswith("weight") and stored_type not in _DTYPES:
             kind = "FP8" if stored_type.startswith("F8") else stored_type
             raise quantised(str(self._folder), f"quantised ({kind}, in {name})")
+
+
+def _plain_name(stored_name: str) -> str:
+    """Returns the name that a tensor would have in a checkpoint of the decoder alone."""
+    for prefix, plain in _PLAIN_PREFIXES.items():
+        if stored_name.startswith(prefix):
+            return plain + stored_name.removeprefix(prefix)
+    return stored_name
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ class _Row:
 class BlockTables:
     """A table with a row for each state slot. It grows as sequences need more."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_windows: bool = False) -> None:
+        self._for_windows = for_windows
         self._table = numpy.zeros((1, 1), numpy.int32)
         self._rows: dict[int, _Row] = {}
 
@@ -31,8 +32,9 @@ class BlockTables:
             row = self._rows.get(sequence.state_slot)
             if row is None:
                 row = self._rows[sequence.state_slot] = _Row(len(self._rows))
-            if row.blocks is not sequence.blocks or row.num_written != len(row.blocks):
-                self._write(row, sequence.blocks)
+            blocks = sequence.window_blocks if self._for_windows else sequence.blocks
+            if row.blocks is not blocks or row.num_written != len(blocks):
+                self._write(row, blocks)
             indices.append(row.index)
             if row.num_written > width:
                 width = row.num_written

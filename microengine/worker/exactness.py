@@ -88,7 +88,7 @@ def is_exact(model: Model, sampler: Sampler, placement: Placement, config: Engin
         return True
 
     assert isinstance(model.backend, TritonBackend)
-    model.backend.use_one_attention_tile()
+    model.backend.use_short_tiles()
     share = trial()
     if share:
         _log.warning(
@@ -99,7 +99,7 @@ def is_exact(model: Model, sampler: Sampler, placement: Placement, config: Engin
         )
     else:
         _log.warning(
-            "Attention's tiles round differently on %s, so prompts take the slower, short one.",
+            "Tall and short tiles round differently on %s, so prompts take the slower, short ones.",
             placement.device,
         )
     return share == 0

@@ -1,6 +1,6 @@
 """Counts and allocates the caches that the models' layers declare."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,19 +17,37 @@ class KVCache:
     """
 
     def __init__(
-        self, models: Iterable[Model], num_blocks: int, block_size: int, num_state_slots: int
+        self,
+        models: Sequence[Model],
+        num_blocks: int,
+        block_size: int,
+        num_state_slots: int,
+        num_window_blocks: int | None = None,
     ) -> None:
+        """With `num_window_blocks`, the first model's windowed layers have blocks of their own."""
         self.block_size = block_size
         self.spare_block = num_blocks
+        self.spare_window_block = num_window_blocks or 0
         self.spare_state_slot = num_state_slots
+        self.windowed: set[CacheSpec] = set()
+        if num_window_blocks is not None:
+            self.windowed.update(windowed_specs(models[0]))
+
         self.memory: dict[CacheSpec, Any] = {}
         for model in models:
             for spec in model.cache_specs:
                 if spec not in self.memory:  # an MTP head shares its target's hidden states
                     self.memory[spec] = self._allocate(spec, model.backend.device)
 
+    def copy_states(self, pairs: Sequence[tuple[int, int]]) -> None:
+        """Copies the recurrent state of each pair's first slot to its second."""
+        states = [each for spec, each in self.memory.items() if isinstance(spec, SequenceState)]
+        sources = [state[source] for source, _ in pairs for state in states]
+        targets = [state[target] for _, target in pairs for state in states]
+        torch._foreach_copy_(targets, sources)
+
     def _allocate(self, spec: CacheSpec, device: torch.device) -> Any:
-        num_blocks = self.spare_block + 1
+        num_blocks = 1 + (self.spare_window_block if spec in self.windowed else self.spare_block)
         match spec:
             case PagedKV():
                 return spec.backend.new_cache(
@@ -40,6 +58,10 @@ class KVCache:
             case SequenceState():
                 shape = [self.spare_state_slot + 1, *spec.shape]
         return torch.empty(shape, dtype=spec.dtype, device=device)
+
+
+def windowed_specs(model: Model) -> list[PagedKV]:
+    return [spec for spec in model.cache_specs if isinstance(spec, PagedKV) and spec.window]
 
 
 def bytes_per_token(models: Iterable[Model]) -> int:

@@ -5,7 +5,11 @@ from typing import NamedTuple
 import torch
 
 from ..config import EngineConfig
-from ..models.cache import PagedKV
+from ..models.cache import SequenceState
+from ..models.checkpoint import Checkpoint
+from ..scheduler.blocks import BlockPool
+from ..scheduler.snapshots import SnapshotPool
+from ..scheduler.windows import WindowBlocks, WindowedPool
 from .memory import format_bytes
 from .worker import Worker
 
@@ -17,28 +21,46 @@ class Limits(NamedTuple):
     max_num_seqs: int
     max_num_batched_tokens: int
     num_kv_blocks: int
+    window_blocks: WindowBlocks | None  # if the layers with a window have blocks of their own
+    num_snapshots: int  # of recurrent state, for the prefix cache
     prefix_caching: bool
     speculation: str
     exact: bool  # whether scheduling cannot change a reply
 
+    def new_pool(self, block_size: int) -> BlockPool:
+        num_blocks = self.num_kv_blocks
+        if self.window_blocks:
+            return WindowedPool(num_blocks, block_size, self.prefix_caching, self.window_blocks)
+        if self.num_snapshots:
+            return SnapshotPool(num_blocks, block_size, self.num_snapshots, self.max_num_seqs)
+        return BlockPool(num_blocks, block_size, self.prefix_caching)
 
-def summary(config: EngineConfig, limits: Limits, worker: Worker, block_bytes: int) -> str:
+
+def summary(
+    config: EngineConfig, checkpoint: Checkpoint, limits: Limits, worker: Worker, cache_bytes: int
+) -> str:
     """Returns the lines that an engine logs when it has started."""
     model = worker.model
     placement = worker.placement
     weights = config.quantization or _name(model.precision.dtype)
     kernels = f"{model.backend.name} kernels"
     if model.path != "native":
-        kernels += " under transformers' modules"
+        kernels += f" under transformers' modules, since {checkpoint.why_adapter}"
     threads = "1 thread" if placement.num_threads == 1 else f"{placement.num_threads} threads"
     setting = [f"{weights} on {placement.device}", kernels, threads]
     setting.append("exact" if limits.exact else "not exact")
     if placement.offload:
         setting.append("sampling on the CPU")
 
-    cache_dtype = next(spec.dtype for spec in model.cache_specs if isinstance(spec, PagedKV))
-    cache_tokens = limits.num_kv_blocks * config.block_size
-    cache_size = format_bytes(limits.num_kv_blocks * block_bytes)
+    paged = [spec for spec in model.cache_specs if not isinstance(spec, SequenceState)]
+    cache_dtype = (paged or model.cache_specs)[0].dtype
+    cache = f"{limits.num_kv_blocks * config.block_size:,} tokens in {_name(cache_dtype)}"
+    if limits.window_blocks:
+        window_tokens = limits.window_blocks.for_quotas * config.block_size
+        cache += f" ({window_tokens:,} in the layers with a window)"
+    cache += f", up to {format_bytes(cache_bytes)}"
+    if limits.num_snapshots:
+        cache += f", and {limits.num_snapshots} snapshots of recurrent state"
 
     chosen = [
         f"max_model_len={limits.max_model_len}",
@@ -51,11 +73,7 @@ def summary(config: EngineConfig, limits: Limits, worker: Worker, block_bytes: i
     if config.tensor_parallel_size > 1:
         chosen.append(f"tensor_parallel_size={config.tensor_parallel_size}")
 
-    return (
-        f"{config.model}: {', '.join(setting)}\n"
-        f"KV cache: {cache_tokens:,} tokens in {_name(cache_dtype)}, up to {cache_size}\n"
-        f"limits: {', '.join(chosen)}"
-    )
+    return f"{config.model}: {', '.join(setting)}\nKV cache: {cache}\nlimits: {', '.join(chosen)}"
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,7 +1,7 @@
 """Measures free memory, and decides how much of it the caches may take."""
 
+import bisect
 import logging
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,11 +10,14 @@ import torch
 from ..config import EngineConfig
 from ..errors import InvalidInputError
 from .host import available_memory
+from .pools import Pools, PoolSizes
 
 _log = logging.getLogger(__name__)
 
 _HOST_SHARE = 0.5  # of free memory; the rest is for activations and for other programs
 _STATE_SHARE = 0.25  # of free memory, for recurrent state
+_SNAPSHOT_SHARE = 0.125  # likewise, for the copies of it that the prefix cache keeps
+_LEAST_USEFUL_SNAPSHOTS = 32
 _DEFAULT_UTILIZATION = 0.9
 _MARGIN = 0.02  # of a device's memory, left for fragmentation
 # On a device that cannot report its memory.
@@ -109,15 +112,21 @@ def count_state_slots(config: EngineConfig, device: torch.device, sequence_bytes
     return fitting
 
 
-def count_kv_blocks(
+def count_snapshots(device: torch.device, sequence_bytes: int, num_running: int) -> int:
+    """Returns how many copies of a recurrent state the prefix cache may keep."""
+    room = _SNAPSHOT_SHARE * (free_bytes(device) or _ASSUMED_FREE)
+    useful = max(_LEAST_USEFUL_SNAPSHOTS, 2 * num_running)  # a prompt's and a reply's for each
+    return min(useful, int(room) // sequence_bytes)
+
+
+def size_pools(
     config: EngineConfig,
     device: torch.device,
-    block_bytes: int,
-    context: int,
+    pools: Pools,
     at_start: DeviceMemory | None,
     kept_back: int = 0,
-) -> int:
-    """Returns the number of blocks in the KV cache.
+) -> PoolSizes:
+    """Returns the numbers of blocks in the KV cache.
 
     Call it once the weights are loaded and, on a device, right after the largest step has run.
     """
@@ -125,30 +134,32 @@ def count_kv_blocks(
     if free is not None:
         free -= kept_back
     if config.num_kv_blocks is not None:
-        _check_blocks_fit(config.num_kv_blocks, block_bytes, device, free)
-        return config.num_kv_blocks
+        _check_blocks_fit(config.num_kv_blocks, pools, device, free)
+        return pools.with_blocks(config.num_kv_blocks)
 
+    least_bytes = pools.bytes_of(pools.with_blocks(1))
     if free is None:
         room = _ASSUMED_KV_ROOM
     elif at_start is None:
         room = int(_HOST_SHARE * free)
     else:
-        room = _room_on_device(config, device, block_bytes, at_start, free)
-    if room < block_bytes:
-        size = format_bytes(block_bytes)
+        room = _room_on_device(config, device, least_bytes, at_start, free)
+    sizes = pools.within(room)
+    if pools.longest_sequence(sizes) == 0:
+        size = format_bytes(least_bytes)
         raise InvalidInputError(f"{device} has no memory left for a KV block of {size}")
-
-    # The scheduler keeps one block spare for each sequence.
-    useful = config.max_num_seqs * (math.ceil(context / config.block_size) + 1)
-    addressable = (2**31 - 1) // config.block_size - 1  # `slot_mapping` is int32
-    return min(room // block_bytes, useful, addressable)
+    return sizes
 
 
-def _check_blocks_fit(count: int, block_bytes: int, device: torch.device, free: int | None) -> None:
-    if free is not None and count * block_bytes > free:
+def _check_blocks_fit(count: int, pools: Pools, device: torch.device, free: int | None) -> None:
+    def bytes_of(num_blocks: int) -> int:
+        return pools.bytes_of(pools.with_blocks(num_blocks))
+
+    if free is not None and bytes_of(count) > free:
+        fitting = bisect.bisect(range(1, min(count, free)), free, key=bytes_of)
         raise InvalidInputError(
-            f"num_kv_blocks={count} takes {format_bytes(count * block_bytes)}, but {device} has "
-            f"{format_bytes(free)} free: at most {free // block_bytes} fit",
+            f"num_kv_blocks={count} takes {format_bytes(bytes_of(count))}, but {device} has "
+            f"{format_bytes(free)} free: at most {fitting} fit",
             "num_kv_blocks",
         )
 

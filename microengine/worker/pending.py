@@ -82,8 +82,7 @@ def _moved_back(
 ) -> tuple[Batch, Tensor]:
     """Moves each sequence back by the `lost` of its first token. Also returns each token's move."""
     attention = batch.attention
-    rows = torch.arange(len(token_ids), dtype=torch.int32, device=token_ids.device)
-    seq_of_token = torch.searchsorted(attention.query_start_loc, rows, right=True) - 1
+    seq_of_token = attention.seq_indices
     seq_shifts = torch.zeros_like(attention.seq_lens).index_add_(0, seq_of_token, lost)
     token_shifts = seq_shifts.index_select(0, seq_of_token)
 
@@ -96,6 +95,9 @@ def _moved_back(
         "known_lens": attention.known_lens - seq_shifts,
         "slot_mapping": blocks * block_size + positions % block_size,
     }
+    if attention.window_slot_mapping.numel():
+        blocks = attention.window_block_tables[seq_of_token, positions // block_size]
+        fields["window_slot_mapping"] = blocks * block_size + positions % block_size
     if batch.rope_positions.numel():
         fields["rope_positions"] = batch.rope_positions - token_shifts
     return batch.with_fields(fields), token_shifts

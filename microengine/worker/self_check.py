@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from microengine_kernels import Backend, Norm
-from microengine_kernels.interface import Activation, Ops
+from microengine_kernels.interface import Activation, Ops, Projection
 from microengine_kernels.reference.backend import ReferenceBackend
+from microengine_kernels.settings import DeltaNet, Routing
 from microengine_kernels.transfer import HOST, upload
 
 from ..sampling.masks import Masks
@@ -27,6 +28,8 @@ _BLOCK_SIZE = 16
 _NUM_BLOCKS = 20
 _LENGTH = 160
 _LONE_POSITION = 77
+_NUM_EXPERTS = 6
+_LATENT_RANK = 32
 # Four steps in a row, each with the (start, end, length) of two sequences.
 _STEPS = {
     "prefill": [(0, 140, 140), (0, 9, 20)],
@@ -113,6 +116,7 @@ class _OpTrials:
 
         self._sequences = [Sequence(range(_LENGTH), _LENGTH) for _ in range(2)]
         self._sequences[0].blocks = list(range(_NUM_BLOCKS - 1, 0, -2))
+        self._sequences[1].state_slot = 1
         self._sequences[1].blocks = list(range(0, _NUM_BLOCKS, 2))
 
     def results(self) -> _Results:
@@ -120,6 +124,12 @@ class _OpTrials:
         yield from self.matmul_results()
         for step in _STEPS:
             yield f"RoPE and attention, {step}", self._run(step, self._attention)
+        yield "experts", self._run("chunk", self._experts())
+        for op, forward in {
+            "DeltaNet": self._delta_net(),
+            "latent attention": self._latent(),
+        }.items():
+            yield op, torch.cat([self._run(step, forward) for step in _STEPS])
 
     def matmul_results(self) -> _Results:
         yield "matmul", self._run("prefill", self._matmul)
@@ -165,6 +175,63 @@ class _OpTrials:
 
     def _attention(self, ops: Ops) -> Activation:
         return ops.attention(self._matmul(ops), ops.rotary(self._frequencies, 1.0), self._cache)
+
+    def _experts(self) -> Callable[[Ops], Activation]:
+        """The router's logits are looked up, so that rounding cannot change a choice."""
+        backend = self._backend
+        halves = [[self._random(_WIDTH), self._random(_WIDTH)] for _ in range(_NUM_EXPERTS)]
+        gate_up = backend.pack_stack(map(Projection, halves), gated=True)
+        down = backend.pack_stack(Projection([self._random(_WIDTH)]) for _ in halves)
+        logits = backend.pack([self._random(_LENGTH, scale=1)[:, :_NUM_EXPERTS].contiguous()])
+        ones = torch.ones(_NUM_EXPERTS, device=backend.device)
+        routing = Routing(top_k=2, sigmoid=False, normalize=True, scales=ones, choice_bias=0 * ones)
+
+        def forward(ops: Ops) -> Activation:
+            x = ops.embed(self._table)
+            return ops.experts(x, ops.embed(logits), routing, gate_up, down, norm=self._norm)
+
+        return forward
+
+    def _delta_net(self) -> Callable[[Ops], Activation]:
+        device = self._backend.device
+        rates = torch.full((2,), 0.1, device=device)
+        layer = DeltaNet(
+            key_heads=1,
+            value_heads=2,
+            key_dim=_HEAD_DIM,
+            value_dim=_HEAD_DIM,
+            convolution=self._random(4, scale=1)[:, : 4 * _HEAD_DIM]
+            .float()
+            .contiguous()
+            .to(device),
+            decay_rates=rates,
+            decay_biases=rates,
+            norm=Norm(self._norm.weight[:_HEAD_DIM], self._norm.eps),
+        )
+        states = torch.zeros(len(self._sequences) + 1, layer.state_size, device=device)
+        project = self._projection(layer.prepared_width + layer.value_width)
+        return lambda ops: ops.delta_net(project(ops), layer, states)
+
+    def _latent(self) -> Callable[[Ops], Activation]:
+        width = _LATENT_RANK + _HEAD_DIM
+        dtype = torch.float32 if self._run_in == torch.float32 else torch.float16
+        shape = (_NUM_BLOCKS, _BLOCK_SIZE, width)
+        cache = torch.zeros(shape, dtype=dtype, device=self._backend.device)
+        norm = Norm(self._norm.weight[:_LATENT_RANK], self._norm.eps)
+        queries = self._projection(2 * width)
+        latents = self._projection(width)
+
+        def forward(ops: Ops) -> Activation:
+            rotary = ops.rotary(self._frequencies, 1.0)
+            return ops.latent_attention(
+                queries(ops), latents(ops), rotary, cache, norm, width**-0.5
+            )
+
+        return forward
+
+    def _projection(self, width: int) -> Callable[[Ops], Activation]:
+        matrix = self._backend.pack([self._random(width)])
+        return lambda ops: ops.linear(ops.embed(self._table), matrix)
 
 
 def _samples(logits: Tensor, placement: Placement) -> list[Sample]:

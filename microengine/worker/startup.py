@@ -2,14 +2,15 @@
 
 import functools
 import logging
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from microengine_kernels.settings import MAX_STATE_DRAFTS
+
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError, one_line
-from ..models.build import BuiltModel, build_model
-from ..models.cache import MAX_STATE_DRAFTS
+from ..models.build import build_models
 from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.collectives import Collectives
 from ..models.model import Model
@@ -21,8 +22,9 @@ from ..weights.safetensors import SafetensorsSource
 from . import exactness, memory, trials
 from .devices import place
 from .graphs import GraphLimits
-from .kv_cache import KVCache, bytes_per_sequence, bytes_per_token
+from .kv_cache import KVCache, bytes_per_sequence
 from .limits import Limits, summary
+from .pools import Pools, PoolSizes
 from .ranks import Ranks
 from .worker import Worker
 
@@ -57,6 +59,8 @@ class _WorkerSetup(NamedTuple):
 
     models: list[Model]  # the model, followed by any MTP head or draft model
     max_num_seqs: int
+    num_snapshots: int
+    pools: Pools
     verifies_drafts: bool
 
 
@@ -97,28 +101,42 @@ class _Startup:
         )
 
     def run(self) -> Started:
-        models, media = self._build_models()
+        models = self._build(self.checkpoint, self.ranks.collectives)
+        if self.draft_checkpoint:
+            models += self._build(self.draft_checkpoint, Collectives())
+        media = self._media_encoder(models[0]) if self.is_first_rank else None
         processor_template = media.chat_template if media else None
         chat = ChatEncoder(self.tokenizer, self.chat_template or processor_template)
-        max_num_seqs = self._count_state_slots(models)
-        block_bytes = self.num_sharing * self.config.block_size * bytes_per_token(models)
         encoder_bytes = self._measure_media(media, chat)
         exact = exactness.is_exact(models[0], self.sampler, self.placement, self.config)
         speculation = self._speculation(exact)
-        setup = _WorkerSetup(models, max_num_seqs, verifies_drafts=speculation != "off")
-        num_blocks = self._count_blocks(setup, block_bytes, encoder_bytes)
-        worker, *draft_workers = self._make_workers(setup, num_blocks)
 
+        max_num_seqs = self._count_state_slots(models)
+        pools = Pools(self.config, models, self.context, self.budget, self.num_sharing)
+        setup = _WorkerSetup(
+            models=models,
+            max_num_seqs=max_num_seqs,
+            num_snapshots=self._count_snapshots(models[0], max_num_seqs),
+            pools=pools,
+            verifies_drafts=speculation != "off",
+        )
+        sizes = self._size_pools(setup, encoder_bytes)
+        worker, *draft_workers = self._make_workers(setup, sizes)
+
+        can_resume = bool(setup.num_snapshots) or not bytes_per_sequence(worker.model)
         limits = Limits(
-            max_model_len=self._max_model_len(num_blocks),
+            max_model_len=self._max_model_len(pools.longest_sequence(sizes)),
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=self.budget,
-            num_kv_blocks=num_blocks,
-            prefix_caching=self._prefix_caching(worker.model),
+            num_kv_blocks=sizes.num_blocks,
+            window_blocks=pools.window_blocks(sizes),
+            num_snapshots=setup.num_snapshots,
+            prefix_caching=self.config.enable_prefix_caching and can_resume,
             speculation=speculation,
             exact=exact,
         )
-        _log.info("%s", summary(self.config, limits, worker, block_bytes))
+        cache_bytes = pools.bytes_of(sizes)
+        _log.info("%s", summary(self.config, self.checkpoint, limits, worker, cache_bytes))
         return Started(
             ranks=self.ranks,
             limits=limits,
@@ -162,17 +180,8 @@ class _Startup:
         # change a lone request's output.
         return "ngram" if exact or self.config.num_speculative_tokens else "off"
 
-    def _build_models(self) -> tuple[list[Model], "MediaEncoder | None"]:
-        """Returns the model, followed by any MTP head or draft model, and the media encoder."""
-        built = self._build(self.checkpoint, self.ranks.collectives)
-        models = [built.model]
-        if built.mtp_head:
-            models.append(built.mtp_head)
-        if self.draft_checkpoint:
-            models.append(self._build(self.draft_checkpoint, Collectives()).model)
-        return models, self._media_encoder(built.pretrained)
-
-    def _build(self, checkpoint: Checkpoint, collectives: Collectives) -> BuiltModel:
+    def _build(self, checkpoint: Checkpoint, collectives: Collectives) -> list[Model]:
+        """Returns a checkpoint's model, followed by its MTP head if that is wanted."""
         source = SafetensorsSource(checkpoint.weight_files)
         precision = Precision.of(self.config, source.dtype)
         element_bytes = precision.dtype.itemsize
@@ -181,16 +190,13 @@ class _Startup:
         weight_bytes = source.num_elements * element_bytes // collectives.shard.size
         memory.check_weights_fit(weight_bytes, self.device)
 
-        cpu_kernels = self.placement.cpu_kernels
         backend = exactness.choose_backend(
             self.placement, precision.dtype, self.config.exact, collectives
         )
         with_mtp = self.config.speculation == "mtp"
-        built = build_model(
-            checkpoint, source, precision, backend, cpu_kernels, collectives, with_mtp
-        )
-        self._check_logits(built.model, checkpoint)
-        return built
+        models = build_models(checkpoint, source, precision, backend, collectives, with_mtp)
+        self._check_logits(models[0], checkpoint)
+        return models
 
     def _check_logits(self, model: Model, checkpoint: Checkpoint) -> None:
         """Refuses an untested family whose logits differ from those of its plain forward pass."""
@@ -208,22 +214,30 @@ class _Startup:
         if not error <= tolerance:  # NaN fails too
             raise checkpoint.unsupported(f"its logits are {error:.0%} off its plain forward pass")
 
-    def _media_encoder(self, pretrained: Any) -> "MediaEncoder | None":
+    def _media_encoder(self, model: Model) -> "MediaEncoder | None":
         config = self.config
         name = self.checkpoint.name
-        if not self.is_first_rank:
-            return None
-        if not self.checkpoint.media_kinds:
-            sources = config.allowed_media_domains or config.allowed_local_media_path
-            if sources or config.limit_mm_per_prompt:
+        sources = config.allowed_media_domains or config.allowed_local_media_path
+        has_options = sources or config.limit_mm_per_prompt
+        if not self.checkpoint.media_kinds or model.path != "native":
+            if has_options:
                 raise InvalidInputError(f"the media options have no effect: {name} takes only text")
             return None
         try:
+            return self._load_media_encoder(model)
+        except ModelLoadError as error:
+            if has_options or not self.checkpoint.family.serves_text_alone:
+                raise
+            _log.warning("%s will take only text: %s", name, error)
+            return None
+
+    def _load_media_encoder(self, model: Model) -> "MediaEncoder":
+        try:
             from ..media.encoder import MediaEncoder
         except ImportError as error:
-            message = f"{name} needs {error.name}: pip install 'microengine[media]'"
+            message = f"{self.checkpoint.name} needs {error.name}: pip install 'microengine[media]'"
             raise ModelLoadError(message, "model") from error
-        return MediaEncoder(config, self.checkpoint, pretrained, self.device)
+        return MediaEncoder(self.config, self.checkpoint, model.precision.dtype, self.device)
 
     def _count_state_slots(self, models: list[Model]) -> int:
         target, *drafters = models
@@ -239,6 +253,16 @@ class _Startup:
         count = memory.count_state_slots(self.config, self.device, sequence_bytes)
         return self.ranks.collectives.minimum(count)
 
+    def _count_snapshots(self, model: Model, max_num_seqs: int) -> int:
+        sequence_bytes = self.num_sharing * bytes_per_sequence(model)
+        if not (sequence_bytes and self.config.enable_prefix_caching):
+            return 0
+        count = memory.count_snapshots(self.device, sequence_bytes, max_num_seqs)
+        count = self.ranks.collectives.minimum(count)
+        if count == 0:
+            _log.warning("prefix caching is off: no copy of the recurrent state fits in memory")
+        return count
+
     def _measure_media(self, media: "MediaEncoder | None", chat: ChatEncoder) -> int:
         """Returns the encoders' peak memory. They run beside a step, so it adds to the step's."""
         if media is None:
@@ -247,20 +271,30 @@ class _Startup:
         trial = functools.partial(trials.run_dummy_media, media, chat, at_full_size)
         return memory.peak_of(trial, self.device)
 
-    def _count_blocks(self, setup: _WorkerSetup, block_bytes: int, kept_back: int) -> int:
+    def _size_pools(self, setup: _WorkerSetup, kept_back: int) -> PoolSizes:
         """Returns how many blocks fit beside everything else at its largest, on every rank."""
         trial_workers = []  # kept until the free memory has been read, with their graphs
         if self.device.type != "cpu":
-            trial_workers = self._make_workers(setup, num_blocks=0)
+            trial_workers = self._make_workers(setup, sizes=None)
         for worker in trial_workers:
             trials.run_largest_step(worker, setup.max_num_seqs, self.budget, self.context)
-        count = memory.count_kv_blocks(
-            self.config, self.device, block_bytes, self.context, self.memory_at_start, kept_back
+        sizes = memory.size_pools(
+            self.config, self.device, setup.pools, self.memory_at_start, kept_back
         )
-        return self.ranks.collectives.minimum(count)
+        return PoolSizes(*map(self.ranks.collectives.minimum, sizes))
 
-    def _make_workers(self, setup: _WorkerSetup, num_blocks: int) -> list[Worker]:
-        cache = KVCache(setup.models, num_blocks, self.config.block_size, setup.max_num_seqs)
+    def _make_workers(self, setup: _WorkerSetup, sizes: PoolSizes | None) -> list[Worker]:
+        """With no `sizes`, their cache has only its spare blocks."""
+        num_window_blocks = 0 if setup.pools.window else None
+        if sizes and (windows := setup.pools.window_blocks(sizes)):
+            num_window_blocks = windows.total
+        cache = KVCache(
+            setup.models,
+            num_blocks=sizes.num_blocks if sizes else 0,
+            block_size=self.config.block_size,
+            num_state_slots=setup.max_num_seqs + setup.num_snapshots,
+            num_window_blocks=num_window_blocks,
+        )
         workers = []
         for index, model in enumerate(setup.models):
             graph_limits = self._graph_limits(model, setup.verifies_drafts and index == 0)
@@ -283,8 +317,7 @@ class _Startup:
             verifies_drafts=verifies_drafts,
         )
 
-    def _max_model_len(self, num_blocks: int) -> int:
-        pool_tokens = num_blocks * self.config.block_size
+    def _max_model_len(self, pool_tokens: int) -> int:
         if pool_tokens >= self.context:
             return self.context
         _log.warning(
@@ -293,12 +326,3 @@ class _Startup:
             pool_tokens,
         )
         return pool_tokens
-
-    def _prefix_caching(self, model: Model) -> bool:
-        if self.config.enable_prefix_caching and bytes_per_sequence(model):
-            _log.warning(
-                "prefix caching is off: "
-                "this model's recurrent state cannot be taken up again from KV blocks"
-            )
-            return False
-        return self.config.enable_prefix_caching

@@ -56,7 +56,7 @@ class Worker:
         self.placement = placement
         self._announce = announce
         self._forward = model.bind(cache.memory)
-        self._builder = BatchBuilder(cache, model.input_format, placement.device)
+        self._builder = BatchBuilder(cache, model, placement.device)
         self._torch_threads = _torch_threads(model, placement)
 
         self._graphs = None
@@ -107,6 +107,18 @@ class Worker:
 
     def forward(self, batch: Batch) -> Tensor:
         """Returns the logits, `[output rows, vocabulary]`. They are valid until the next call."""
+        copies = batch.host.state_copies
+        self._copy_states(copies.before)
+        logits = self._logits(batch)
+        self._copy_states(copies.after)
+        return logits
+
+    def _copy_states(self, pairs: tuple[tuple[int, int], ...]) -> None:
+        if pairs:
+            with _using_threads(self._torch_threads or 1):  # more would spin against the kernels'
+                self.cache.copy_states(pairs)
+
+    def _logits(self, batch: Batch) -> Tensor:
         if self._graphs:
             logits = self._graphs.replay(batch)
             if logits is not None:

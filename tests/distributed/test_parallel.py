@@ -18,7 +18,7 @@ from on_ranks import run_case
 from serving import GREEDY, serving
 
 DRAFTS, MTP = {"num_speculative_tokens": 3}, {"num_speculative_tokens": 2, "speculation": "mtp"}
-ADAPTED = ["qwen3_moe", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma3"]
+OTHERS = ["mixtral", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma4", "gpt_oss"]
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +37,14 @@ def cases(tiny, family):
         "llama, with a draft model": (tiny(), DRAFTS | {"draft_model": str(tiny("mistral"))}, {}),
         "biased and tied, at odd sizes": (odd, DRAFTS, {}),
         "qwen3_next": (family("qwen3_next"), DRAFTS, {}),
+        "qwen3_next, overlapped": (family("qwen3_next"), DRAFTS, {"overlapped": True}),
+        "gemma3, padded and overlapped": (
+            family("gemma3"),
+            DRAFTS,
+            {"padded": True, "overlapped": True},
+        ),
         "qwen3_next, with its MTP head": (family("qwen3_next"), MTP, {}),
-    } | {name: (family(name), DRAFTS, {}) for name in ADAPTED}
+    } | {name: (family(name), DRAFTS, {}) for name in OTHERS}
     return {name: (str(model), *rest) for name, (model, *rest) in listed.items()}
 
 
@@ -84,7 +90,7 @@ def logprobs(result):
     return [
         entry["logprob"]
         for each in result["replies"]
-        for entry in each["logprobs"] + each["prompt_logprobs"][1:]
+        for entry in each["logprobs"] + (each["prompt_logprobs"] or [])[1:]
     ]
 
 
@@ -94,6 +100,7 @@ def test_ranks_give_one_ranks_tokens_and_logprobs(ranks, alone):
         assert tokens[0] == tokens[1] and {len(each) for each in tokens[0]} == {10}, name
         assert logprobs(result) == pytest.approx(logprobs(alone[name]), abs=1e-4), name
         assert result["stats"]["steps"]["CHUNKED_PREFILL"], name
+        assert result["stats"]["cached_tokens"], name
     assert all(
         result["stats"]["draft_tokens"]
         for name, result in ranks[0].items()
@@ -108,7 +115,7 @@ def test_every_rank_takes_the_padded_path(ranks, name):
     assert {rank[name]["replays"] for rank in ranks} == {sum(steps.values())} != {0}
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_next", "qwen3_next, with its MTP head", *ADAPTED])
+@pytest.mark.parametrize("name", ["llama", "qwen3_next", "qwen3_next, with its MTP head", *OTHERS])
 def test_each_rank_keeps_only_its_share_of_the_weights(ranks, alone, name):
     """Norms and routers are whole on each, and four ranks share two KV heads."""
     assert all(

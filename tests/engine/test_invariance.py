@@ -5,16 +5,19 @@ import random
 import pytest
 import torch
 
+import tiny_families
 from helpers import (
     INSTRUCTION_SETS,
     PLAIN,
     REAL_MODEL,
     greedy,
+    is_idle,
     random_prompts,
     replies,
     reply,
 )
 from microengine import Engine, SamplingParams
+from microengine_kernels import cuda
 from schedules import alone, assert_equal_under_every_schedule, mixed_params
 
 # The engine options that choose each set of exact kernels.
@@ -41,6 +44,49 @@ def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
     assert_equal_under_every_schedule(
         model, prompts, mixed_params(8, 50), 23, lambda _: (1, 2), **fixed
     )
+
+
+@pytest.mark.parametrize("kernels", EXACT_KERNELS)
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss"])
+def test_each_kind_of_layer_on_each_set_of_kernels(family, name, kernels):
+    prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
+    model = family(name, torch.bfloat16)
+    assert_equal_under_every_schedule(
+        model, prompts, mixed_params(8, 50), 23, lambda turn: [1 + turn % 3], **kernels
+    )
+
+
+@pytest.mark.parametrize("place", [{}, pytest.param(ON_A_CARD["graphs"], marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("name", "speculation"),
+    [(name, "ngram") for name in tiny_families.NATIVE]
+    + [(name, "mtp") for name in tiny_families.MTP],
+)
+def test_each_family_with_drafts_cached_or_cold(family, monkeypatch, name, speculation, place):
+    """The second turn continues the first. On the CPU, stand-ins for graphs pad some runs."""
+    model = family(name, torch.bfloat16)
+    first = [prompt * 3 for prompt in random_prompts([20, 1, 7, 11], 6)]
+    params = [each.replace(allowed_token_ids=range(3)) for each in mixed_params(4, 30)]
+    with Engine(model, **PLAIN, **place) as engine:
+        expected = alone(engine, first, params)
+        second = [[*each, *own.token_ids, 5] for each, own in zip(first, expected, strict=True)]
+        expected += alone(engine, second, params)
+
+    drafts = {"speculation": speculation, "num_speculative_tokens": 3, "max_model_len": 128}
+    schedules = [
+        {"block_size": 16, "num_threads": 2},
+        {"block_size": 4, "num_kv_blocks": 32, "max_num_batched_tokens": 13, "num_threads": 3},
+        {"block_size": 2, "max_num_batched_tokens": 32, "max_num_seqs": 3, "num_threads": 1},
+    ]
+    for index, schedule in enumerate(schedules):
+        if index == 1 and not place:
+            monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
+        with Engine(model, **drafts, **schedule, **place) as engine:
+            engine._core.overlaps |= index > 0 and speculation == "ngram"
+            assert replies(engine, first, params) + replies(engine, second, params) == expected
+            stats = engine.stats()
+            assert 0 < stats["accepted_tokens"] < stats["draft_tokens"] and is_idle(engine)
+            assert stats["preemptions"] if index == 1 else stats["cached_tokens"]
 
 
 def test_budgets_preemption_and_threads_on_the_real_model():

@@ -79,6 +79,6 @@ def test_every_path_and_backend_stays_near_the_unquantised_model(
 
     exact = logprobs()
     if kernels == "triton":
-        request.getfixturevalue("interpreted_triton")
+        request.getfixturevalue("interpreted_engine")
     quantised = logprobs(quantization="int8", cpu_kernels=kernels.replace("triton", "auto"))
     assert 1e-3 < (quantised - exact).abs().median() < 0.05

@@ -10,12 +10,15 @@ import torch
 from batches import batch_of, rows
 from helpers import INSTRUCTION_SETS
 from microengine_kernels import CpuKernels, Norm, select_backend
+from microengine_kernels.settings import GELU, SILU, Gate, HeadNorms, Scoring
 
 CPU = torch.device("cpu")
 REFERENCE = select_backend(CPU, None)
 
 # These instruction sets round what multiplies a bfloat16 weight to 16 bits.
 BFLOAT16_TOLERANCES = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3}
+
+GATES = {"SiLU": SILU, "GELU": GELU, "clamped": Gate(slope=1.702, limit=1.5, offset=1.0)}
 
 
 @pytest.fixture(params=INSTRUCTION_SETS)
@@ -38,21 +41,22 @@ def test_the_extension_is_built_for_every_set_that_the_cpu_has():
     ("count", "inputs", "outputs"),
     [(1, 1, 1), (2, 33, 17), (13, 64, 96), (29, 75, 101), (150, 2100, 40)],
 )
-@pytest.mark.parametrize("fused", ["nothing", "norm and bias", "gate", "residual"])
+@pytest.mark.parametrize("fused", ["nothing", "norm and bias", "residual", *GATES])
 def test_linear(backend, dtype, count, inputs, outputs, fused):
     x = torch.randn(count, inputs)
     residual = torch.randn(count, outputs)
-    num_parts = 2 if fused == "gate" else 1
+    num_parts = 2 if fused in GATES else 1
     parts = [(torch.randn(outputs, inputs) / inputs**0.5).to(dtype) for _ in range(num_parts)]
     bias = None if fused == "nothing" else torch.randn(outputs * len(parts))
     norm = Norm(torch.rand(inputs) + 0.5, 1e-5) if fused == "norm and bias" else None
 
     def run(backend, parts):
-        matrix = backend.pack(parts, bias, gated=fused == "gate")
+        matrix = backend.pack(parts, bias, gated=fused in GATES)
 
         def forward(ops):
             add_to = ops.embed(backend.pack([residual])) if fused == "residual" else None
-            return ops.linear(ops.embed(backend.pack([x])), matrix, norm=norm, add_to=add_to)
+            inputs = ops.embed(backend.pack([x]))
+            return ops.linear(inputs, matrix, norm=norm, add_to=add_to, gate=GATES.get(fused, SILU))
 
         return backend.compile(forward)(rows(count))
 
@@ -125,8 +129,11 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
     theirs = REFERENCE.new_cache(*shape)
     ours.memory.fill_(torch.nan)
     theirs.fill_(torch.nan)
-    norms = Norm(torch.rand(head_dim) + 0.5, 1e-6), Norm(torch.rand(head_dim) + 0.5, 1e-6)
-    options = {"window": window, "qk_norm": norms if window else None}
+    options = {}
+    if window:
+        norms = [Norm(torch.rand(head_dim) + 0.5, 1e-6) for _ in range(2)]
+        scoring = Scoring(window, scale=0.1, softcap=2.0, sinks=torch.randn(heads))
+        options = {"scoring": scoring, "norms": HeadNorms(*norms, values=True)}
     tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
     for spans in (
         [(0, 0, 255), (1, 0, 1)],

@@ -75,7 +75,8 @@ def test_the_embedding_takes_scales_and_media(subject, quantized):
             media_rows=torch.tensor([1, 4], dtype=torch.int32, device=backend.device),
             media=media.to(backend.device),
         )
-        return backend.compile(lambda ops: ops.embed(backend.pack([weight])))(batch).cpu()
+        table = backend.pack([weight])
+        return backend.compile(lambda ops: ops.place_media(ops.embed(table), 0))(batch).cpu()
 
     assert torch.equal(run(backend), run(REFERENCE))
 
@@ -111,7 +112,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
         SamplingParams(max_tokens=5, seed=1, top_p=0.9, frequency_penalty=1),
     ]
     expected = replies(Engine(tiny(family), dtype="float32", **PLAIN), prompts, params)
-    request.getfixturevalue("interpreted_triton")
+    request.getfixturevalue("interpreted_engine")
     options = {"dtype": "float32", "max_num_batched_tokens": 8, "num_speculative_tokens": 2}
     with Engine(tiny(family), max_num_seqs=2, **options) as engine:
         assert engine._core.worker.model.backend.name == "triton"
@@ -129,7 +130,7 @@ def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_me
     run = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert len(report["at first"]) == 9 + (capability == 90)  # with the persistent matmul
+    assert len(report["at first"]) == 20 + (capability == 90)  # with the persistent matmul
     assert report["at other sizes"] == report["at first"]
     assert 0 < report["shared memory"] <= shared_memory
     assert report["spills"] == []

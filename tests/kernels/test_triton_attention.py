@@ -8,8 +8,8 @@ import torch
 
 from microengine_kernels import Norm
 from microengine_kernels.cpu.pages import reserve
+from microengine_kernels.settings import HeadNorms, Scoring
 from microengine_kernels.transfer import HOST
-from ordered_dot import use_ordered_dot
 from triton_cases import REFERENCE, assert_close, batch_of
 
 pytest.importorskip("triton")
@@ -18,16 +18,22 @@ attention = pytest.importorskip("microengine_kernels.cuda.attention")
 LENGTH = 200  # of the sequences that are compared to the bit: three pieces of 64 and some keys
 
 
-def attend(backend, cache, qkv, spans, norm=None, **options):
+def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **options):
     _, block_size, _, _, head_dim = cache.shape
-    frequencies = (100.0 ** -torch.linspace(0, 1, head_dim // 2)).to(backend.device)
+    frequencies = (100.0 ** -torch.linspace(0, 1, (turning or head_dim) // 2)).to(backend.device)
     norms = None
     if norm is not None:
-        norms = tuple(Norm(weight.to(backend.device), 1e-6) for weight in norm)
+        weights = [Norm(weight.to(backend.device), 1e-6) for weight in norm]
+        norms = HeadNorms(*weights, values=turning is not None)
+    if sinks is not None:
+        options["sinks"] = sinks.to(backend.device)
+    scoring = Scoring(**options)
 
     def forward(ops):
         inputs = ops.embed(backend.pack([qkv])).to(qkv.dtype)
-        return ops.attention(inputs, ops.rotary(frequencies, 1.1), cache, qk_norm=norms, **options)
+        return ops.attention(
+            inputs, ops.rotary(frequencies, 1.1), cache, norms=norms, scoring=scoring
+        )
 
     return backend.compile(forward)(batch_of(spans, block_size, backend.device)).cpu().float()
 
@@ -37,7 +43,7 @@ def attend(backend, cache, qkv, spans, norm=None, **options):
     [
         (9, 3, 64, 16, {}),
         (1, 1, 256, 32, {"softcap": 1.5}),
-        (7, 1, 80, 6, {"window": 5}),
+        (7, 1, 80, 6, {"window": 5, "turning": 20, "scale": 0.2, "sinks": torch.arange(7.0) - 3}),
         (20, 1, 128, 16, {"window": 140, "softcap": 3.0}),
     ],
 )
@@ -126,9 +132,9 @@ class Sequence:
 class Steps:
     """Runs steps of (sequence, start, end) spans, each on a new cache that is otherwise NaN."""
 
-    def __init__(self, device, **options):
+    def __init__(self, device, uniform_tiles=False, **options):
         self.device = device
-        self.options = {"window": None, "softcap": None} | options
+        self.options = {"scoring": Scoring(**options), "uniform_tiles": uniform_tiles}
 
     def run(self, spans, *, short=False, block_size=16, table_width=0, spare_tokens=0):
         """Returns the output of each span."""
@@ -151,6 +157,8 @@ class Steps:
             query_start_loc=torch.tensor([0, *counts]).cumsum(0).int().to(self.device),
             seq_lens=torch.tensor([end for _, _, end in spans]).int().to(self.device),
             block_tables=tables.to(self.device),
+            slot_mapping=None,
+            window_slot_mapping=torch.empty(0),
             one_token_each=short and max(counts) == 1,
             short_queries=short,
         )
@@ -166,7 +174,6 @@ def exact_subject(subject, monkeypatch):
     """The device and the type, with a `tl.dot` that treats all rows alike."""
     backend, dtype = subject
     if backend.device == HOST:
-        use_ordered_dot(monkeypatch)
         monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # fewer than the pieces, and quick
     return backend.device, dtype
 
@@ -320,7 +327,6 @@ def test_uniform_tiles_are_exact_where_tall_tiles_round_differently(
 ):
     from triton.runtime.interpreter import InterpreterBuilder
 
-    use_ordered_dot(monkeypatch)
     ordered_dot = InterpreterBuilder.create_dot
 
     def uneven_dot(*arguments):

@@ -58,7 +58,7 @@ class Card:
 
 
 @pytest.fixture
-def card(interpreted_triton, monkeypatch, tmp_path):
+def card(interpreted_engine, monkeypatch, tmp_path):
     card = Card()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tiles, "compute_capability", lambda: 90)

@@ -11,7 +11,7 @@ import transformers
 from PIL import Image
 
 import tiny_families
-from adapter_cases import (
+from family_cases import (
     MEDIA_ASKS,
     PARAMS,
     ask,
@@ -58,6 +58,43 @@ def test_omni_thinkers_give_transformers_replies(family, name):
         for result in results:
             assert result.prompt_token_ids == inputs["input_ids"][0].tolist()
             assert_is_greedy(model, result.outputs[0], **inputs)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5_moe"])
+def test_qwen3_5_reads_images_and_caches_them_by_content(family, name):
+    model = tiny_families.load(family(name), attn_implementation="eager")
+    processor = load_processor(family(name), name)
+    content = [{"type": "image"}, {"type": "text", "text": "What?"}]
+    text = processor.tokenizer.apply_chat_template(
+        [{"role": "user", "content": content}], tokenize=False, add_generation_prompt=True
+    )
+    options = {"block_size": 4, "max_num_batched_tokens": 5, "num_speculative_tokens": 2}
+    cached = []
+    with Engine(family(name), dtype="float32", **options) as engine:
+        for seed in (0, 1, 0):
+            (result,) = engine.chat(ask(["image"], seed), PARAMS)
+            image = decode.image(media_bytes("image", seed))
+            inputs = processor(text=[text], images=[image], return_tensors="pt")
+            assert_is_greedy(model, result.outputs[0], **inputs)
+            cached.append(engine.stats()["cached_tokens"])
+    assert cached[0] == cached[1] == 0 < cached[2]
+
+
+@pytest.mark.parametrize("lacks", ["the processor", "the extra"])
+def test_qwen3_5_serves_text_without_its_encoder(family, tmp_path, monkeypatch, caplog, lacks):
+    expected = Engine(family("qwen3_5")).chat(ask([]), greedy(4))[0].outputs
+    folder = shutil.copytree(family("qwen3_5"), tmp_path / "m")
+    if lacks == "the processor":
+        (folder / "processor_config.json").unlink()
+    else:
+        monkeypatch.setitem(sys.modules, "microengine.media.encoder", None)
+    engine = Engine(folder)
+    assert "will take only text" in caplog.text
+    assert engine.chat(ask([]), greedy(4))[0].outputs == expected
+    with pytest.raises(InvalidInputError):
+        engine.chat(ask(["image"]), greedy(4))
+    with pytest.raises(ModelLoadError):
+        Engine(folder, limit_mm_per_prompt={"image": 1})
 
 
 def test_smolvlm_on_the_native_decoder(tmp_path):

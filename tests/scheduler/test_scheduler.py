@@ -7,14 +7,14 @@ import types
 import pytest
 
 import scheduler_simulation
-from microengine.scheduler import blocks, scheduler
+from microengine.scheduler import blocks, scheduler, snapshots, store, windows
 from microengine.scheduler.blocks import BlockPool
 from microengine.scheduler.cost import CostModel, Shape
 from microengine.scheduler.scheduler import MIN_PACED_CHUNK, Scheduler
 from microengine.scheduler.sequence import Sequence
 from scheduler_simulation import Sample, Simulation, accept
 
-SEEDS = range(120)
+SEEDS = range(240)
 
 
 def test_random_arrivals_aborts_drafts_and_tiny_pools():
@@ -22,7 +22,8 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
     for run in runs:
         run.run()
     for counter in ("num_preemptions", "num_cached", "num_accepted"):
-        assert sum(getattr(run.scheduler, counter) for run in runs) > 100
+        for kind in range(3):  # of pool
+            assert sum(getattr(run.scheduler, counter) for run in runs[kind::3]) > 100
     assert sum(run.hits_after_preemption for run in runs) > 20
 
 
@@ -37,8 +38,14 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
             "sequence.length - sequence.num_unscored",
         ),
         (blocks, "sequence.length - 1 - sequence.num_unscored", "sequence.length - 1"),
-        (blocks, "del self._block_of[self._key_of.pop(block)]", "self._key_of.pop(block)"),
-        (blocks, "self._evictable.pop(block, None)", "pass"),
+        (store, "del self.place_of[self._key_of.pop(place)]", "self._key_of.pop(place)"),
+        (store, "self._evictable.pop(place, None)", "pass"),
+        (windows, "position - self._window + 1", "position - self._window + 2"),
+        (windows, "run_start = index + 1", "pass"),
+        (windows, "if growth and growth + spare > self._free_quota", "if False"),
+        (snapshots, "if edge in positions:", "if edge:"),
+        (snapshots, "self.snapshots.release(progress.resumes_from)", "pass"),
+        (snapshots, "and span.start == progress.resumes_at", ""),
         (blocks, "del self._promised[key]", "pass"),
         (
             scheduler,
@@ -58,8 +65,12 @@ def test_the_simulation_catches_a_planted_fault(monkeypatch, module, right, wron
     assert source.count(right) == 1
     broken.__package__ = module.__package__
     exec(source.replace(right, wrong), vars(broken))
-    name = "BlockPool" if module is blocks else "Scheduler"
-    monkeypatch.setattr(scheduler_simulation, name, getattr(broken, name))
+    if module is store:
+        monkeypatch.setattr(blocks, "Store", broken.Store)
+    else:
+        names = {blocks: "BlockPool", windows: "WindowedPool", snapshots: "SnapshotPool"}
+        name = names.get(module, "Scheduler")
+        monkeypatch.setattr(scheduler_simulation, name, getattr(broken, name))
     with pytest.raises((AssertionError, LookupError, ValueError)):
         for seed in range(2000):
             Simulation(seed).run()

@@ -14,7 +14,6 @@ import msgspec
 
 from helpers import greedy, replies
 from microengine import Engine
-from microengine.models.hf.adapter import Adapter
 from microengine_kernels import cuda
 from microengine_kernels.cpu.backend import CpuBackend
 
@@ -25,15 +24,12 @@ PROMPTS = [
 
 def run_case(model, options, padded=False, overlapped=False):
     """Runs a case, and counts this rank's weights and its replays of a stand-in for a graph."""
-    result, pack, bind = {"weights": 0, "replays": 0}, CpuBackend.pack, Adapter.bind
+    result = {"weights": 0, "replays": 0}
+    pack = CpuBackend.pack
 
     def counted_pack(self, weights, *args, **kwargs):
         result["weights"] += sum(weight.numel() for weight in weights)
         return pack(self, weights, *args, **kwargs)
-
-    def counted_bind(self, *args):
-        result["weights"] += sum(weight.numel() for weight in self.decoder.parameters())
-        return bind(self, *args)
 
     def record(work):
         def replay():
@@ -44,7 +40,6 @@ def run_case(model, options, padded=False, overlapped=False):
 
     with (
         mock.patch.object(CpuBackend, "pack", counted_pack),
-        mock.patch.object(Adapter, "bind", counted_bind),
         mock.patch.object(cuda, "graph_recorder", lambda device: record if padded else None),
     ):
         try:
@@ -56,6 +51,7 @@ def run_case(model, options, padded=False, overlapped=False):
     with engine:
         engine._core.overlaps = overlapped
         outputs = replies(engine, PROMPTS, greedy(10, logprobs=0, prompt_logprobs=0))
+        outputs += replies(engine, PROMPTS[1:2], greedy(10, logprobs=0))  # from the prefix cache
         return result | {"replies": msgspec.to_builtins(outputs), "stats": engine.stats()}
 
 

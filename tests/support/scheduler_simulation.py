@@ -11,6 +11,13 @@ from typing import NamedTuple
 from microengine.scheduler.blocks import BlockPool
 from microengine.scheduler.scheduler import Scheduler
 from microengine.scheduler.sequence import Sequence
+from microengine.scheduler.snapshots import SnapshotPool
+from microengine.scheduler.windows import (
+    WindowBlocks,
+    WindowedPool,
+    blocks_for_steps,
+    largest_quota,
+)
 
 EOS, VOCABULARY = 0, 50
 
@@ -46,8 +53,12 @@ def continuation(sequence, tokens, count):
 class FakeModel:
     """Like a device, it knows the tokens of its latest step before the scheduler does."""
 
-    def __init__(self, block_size):
+    def __init__(self, block_size, window, recurrent):
         self.block_size = block_size
+        self.window = window
+        self.recurrent = recurrent
+        self.window_cache = {}
+        self.states = {}  # for each slot, the entry that it can resume after at each position
         self.cache = {}
         self.standing = {}  # the tokens that each sequence's latest span added
         self.scored = {}
@@ -56,7 +67,28 @@ class FakeModel:
         return span.sequence.token_ids + (self.standing[span.sequence] if span.num_pending else [])
 
     def run(self, plan):
-        return [Sample(token) for span in plan for token in self.run_span(span)]
+        for span in plan:
+            if span.restore_from is not None:
+                self.states[span.sequence.state_slot] = self.states[span.restore_from]
+        samples = [Sample(token) for span in plan for token in self.run_span(span)]
+        for span in plan:
+            if span.save_to is not None:
+                self.states[span.save_to] = self.states[span.sequence.state_slot]
+        return samples
+
+    def check_window(self, sequence, start, entries):
+        """The windowed layers' blocks must hold the same entries, as far back as they are read."""
+        for at in range(max(0, start - self.window + 1), len(entries)):
+            slot = sequence.window_blocks[at // self.block_size], at % self.block_size
+            if at >= start:
+                self.window_cache[slot] = entries[at]
+            assert self.window_cache[slot] == entries[at]
+
+    def check_state(self, sequence, start, known, entries):
+        """The state must resume at the span's start, and can then resume after any draft."""
+        assert start == 0 or self.states[sequence.state_slot][start] == entries[start - 1]
+        ends = range(min(known, len(entries)), len(entries) + 1)
+        self.states[sequence.state_slot] = {end: entries[end - 1] for end in ends}
 
     def run_span(self, span):
         sequence = span.sequence
@@ -69,6 +101,11 @@ class FakeModel:
         for at in range(span.start - lost, span.end - lost):
             before = self.cache.get(slots[at - 1]) if at else len(sequence.cache_salt or "")
             self.cache[slots[at]] = hash((before, tokens[at]))
+        entries = list(map(self.cache.get, slots))
+        if self.window:
+            self.check_window(sequence, span.start - lost, entries)
+        if self.recurrent:
+            self.check_state(sequence, span.start - lost, span.length - lost, entries)
         drawn = [
             hash(tuple(map(self.cache.get, slots[: at + 1 - lost]))) % VOCABULARY
             for at in span.drawn
@@ -84,14 +121,27 @@ class FakeModel:
 class Simulation:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
-        self.pool = BlockPool(
-            rng.randint(3, 16), rng.choice([2, 4, 8]), caching=rng.random() < 0.85
-        )
+        num_blocks = rng.randint(3, 16)
+        size = rng.choice([2, 4, 8])
+        caching = rng.random() < 0.85
         self.max_seqs, self.budget = rng.randint(1, 8), rng.choice([1, 3, 7, 64])
+        kind = ["plain", "windowed", "recurrent"][seed % 3]
+        window = rng.randint(1, 20) if kind == "windowed" else None
+        if window:
+            quotas = largest_quota(window, size) + rng.randint(0, 8)
+            windows = WindowBlocks(window, quotas, blocks_for_steps(self.budget, size))
+            self.pool = WindowedPool(num_blocks, size, caching, windows)
+        elif kind == "recurrent":
+            self.pool = SnapshotPool(num_blocks, size, rng.randint(1, 8), self.max_seqs)
+        else:
+            self.pool = BlockPool(num_blocks, size, caching)
         self.scheduler = Scheduler(
             self.pool, self.max_seqs, self.budget, accept, lambda done: self.ended.append(done)
         )
-        self.model, self.plans_ahead = FakeModel(self.pool.block_size), rng.random() < 0.5
+        self.model, self.plans_ahead = (
+            FakeModel(size, window, kind == "recurrent"),
+            rng.random() < 0.5,
+        )
         self.sequences = []
         self.ended = []
         self.aborted = set()
@@ -167,7 +217,7 @@ class Simulation:
         assert sum(span.end - span.start for span in plan) <= self.budget
         assert all(span.start < span.end < span.sequence.max_length for span in plan)
         held = [block for sequence in self.scheduler.running for block in sequence.blocks]
-        assert len(set(held)) == self.pool.num_blocks - self.pool.num_free
+        assert len(set(held)) == self.pool.num_blocks - self.pool._blocks.num_free
         for span in plan:  # no one writes to a block that another holds
             assert all(
                 held.count(block) == 1
@@ -182,6 +232,9 @@ class Simulation:
                 break
             self.step()
         assert self.pool.num_free == self.pool.num_blocks
+        for name in ("window_blocks", "snapshots"):
+            store = getattr(self.pool, name, None)
+            assert store is None or store.num_free == store.size
         assert sorted(self.ended, key=self.sequences.index) == self.sequences
         for sequence in self.sequences:
             prompt, output = (

@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the families that take the adapter, laid out as real ones are."""
+"""Tiny random checkpoints of the families that are not Llama-like, laid out as real ones are."""
 
 import json
 import math
@@ -119,8 +119,50 @@ def make_config(family, tok):
             text_config=text, vision_config=dict(tower, num_position_embeddings=16), **vision_ids
         )
 
+    def gemma4(**extra):
+        sizes = dict(wide, **mixed, global_head_dim=48, hidden_size_per_layer_input=0)
+        return tf.Gemma4TextConfig(**sizes | extra)
+
+    def deepseek(**extra):
+        sizes = {"kv_lora_rank": 16, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8}
+        routing = {"n_routed_experts": 8, "num_experts_per_tok": 2, "routed_scaling_factor": 1.5}
+        return tf.DeepseekV3Config(
+            **mha | sizes | routing | extra,
+            num_key_value_heads=4,
+            v_head_dim=12,
+            moe_intermediate_size=32,
+            first_k_dense_replace=1,
+        )
+
+    yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
     return {
         "qwen3_moe": lambda: tf.Qwen3MoeConfig(**wide, **moe, norm_topk_prob=True),
+        "qwen3_moe_sparse": lambda: tf.Qwen3MoeConfig(**wide, **moe, decoder_sparse_step=2),
+        "mixtral": lambda: tf.MixtralConfig(**gqa, num_local_experts=5, sliding_window=WINDOW),
+        "gemma3_with_vision": lambda: tf.Gemma3Config(
+            text_config=dict(wide, **mixed, tie_word_embeddings=True),
+            vision_config={"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1},
+        ),
+        "gemma4": lambda: tf.Gemma4Config(
+            text_config=gemma4(
+                enable_moe_block=True,
+                num_experts=4,
+                top_k_experts=2,
+                moe_intermediate_size=24,
+                attention_k_eq_v=True,
+                num_global_key_value_heads=1,
+                final_logit_softcapping=5.0,
+                tie_word_embeddings=True,
+            ),
+        ),
+        "gemma4_dense": gemma4,
+        "gemma4_edge": lambda: gemma4(
+            hidden_size_per_layer_input=8,
+            vocab_size_per_layer_input=len(tok),
+            num_hidden_layers=4,
+            num_kv_shared_layers=2,
+            layer_types=mixed["layer_types"] * 2,
+        ),
         "gemma2": lambda: tf.Gemma2Config(
             **wide,
             **mixed,
@@ -147,24 +189,19 @@ def make_config(family, tok):
         "gpt_oss": lambda: tf.GptOssConfig(
             **dict(wide, max_position_embeddings=131072),
             **mixed,
+            swiglu_limit=1.5,
             num_local_experts=4,
             num_experts_per_tok=2,
         ),
-        "deepseek_v3": lambda: tf.DeepseekV3Config(
-            **mha,
-            num_key_value_heads=4,
-            q_lora_rank=32,
-            kv_lora_rank=16,
-            qk_nope_head_dim=16,
-            qk_rope_head_dim=8,
-            v_head_dim=12,
-            n_routed_experts=8,
-            n_group=2,
+        "deepseek_v3": lambda: deepseek(q_lora_rank=32, n_group=2, topk_group=1),
+        "deepseek_v3_lite": lambda: deepseek(
+            q_lora_rank=None,
+            n_group=1,
             topk_group=1,
-            num_experts_per_tok=2,
-            moe_intermediate_size=32,
-            first_k_dense_replace=1,
-            routed_scaling_factor=1.5,
+            n_shared_experts=2,
+            rope_interleave=False,
+            attention_bias=True,
+            rope_parameters=yarn | {"rope_theta": 100.0, "mscale": 0.7, "mscale_all_dim": 1.0},
         ),
         "qwen3_next": lambda: tf.Qwen3NextConfig(**hybrid_moe, **rope(partial_rotary_factor=0.25)),
         "qwen3_5": lambda: qwen35(tf.Qwen3_5Config, hybrid),
@@ -188,7 +225,12 @@ def make_config(family, tok):
 
 OMNI = ["qwen2_5_omni", "qwen3_omni"]
 VISION = ["qwen3_5", "qwen3_5_moe", *OMNI]
-MTP = ["deepseek_v3", "qwen3_next", "qwen3_5", "qwen3_5_moe"]
+HYBRID = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
+MTP = ["deepseek_v3", *HYBRID]
+WINDOWED = ["mixtral", "gemma2", "gemma3", "gemma4", "gpt_oss"]
+NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI]
+VARIANTS = ["qwen3_moe_sparse", "deepseek_v3_lite", "gemma3_with_vision", "gemma4_dense"]
+ADAPTED = ["gpt2", "gpt_neox", "phi3", "olmo2", "granite", "cohere", "gemma4_edge"]
 
 
 @torch.no_grad()
@@ -208,6 +250,8 @@ def randomize(model, gain=1.0):
             p.copy_(torch.linspace(0.02, 0.2, len(p)).log())
         elif leaf == "dt_bias":
             p.copy_(0.3 * noise - 1)
+        elif leaf in ("layer_scalar", "scale", "per_expert_scale"):
+            p.copy_((8 if leaf == "scale" else 1) * (1 + 0.2 * noise))
         elif leaf == "sinks":
             p.copy_(noise + 1)
         elif "bias" in leaf:

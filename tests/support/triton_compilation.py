@@ -4,6 +4,7 @@ Its argument is a compute capability, such as 90. It needs a process of its own,
 that is defined for the interpreter cannot be compiled.
 """
 
+import dataclasses
 import functools
 import json
 import logging.handlers
@@ -26,7 +27,9 @@ from microengine.scheduler.sequence import Sequence
 from microengine.worker.batch_builder import build_batch
 from microengine_kernels import Norm, cuda, select_backend
 from microengine_kernels.cuda import tile_table
-from microengine_kernels.delta_rule import delta_rule
+from microengine_kernels.formats import Int8Weight
+from microengine_kernels.interface import Projection
+from microengine_kernels.settings import GELU, DeltaNet, Gate, HeadNorms, Routing, Scoring
 from microengine_kernels.transfer import HOST
 
 BLOCK_SIZE = 16
@@ -117,22 +120,86 @@ def run_step(spans, backend=exact_backend, heads=16, kv_heads=8, head_dim=128, *
     matrix = functools.partial(packed, backend)
     norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
     head_norm = Norm(torch.ones(head_dim), 1e-6)
-    qk_norm = None if options else (head_norm, head_norm)
+    norms = None if options else HeadNorms(head_norm, head_norm)
     cache = backend.new_cache(1, BLOCK_SIZE, kv_heads, head_dim, torch.bfloat16)
 
     def forward(ops):
         hidden = ops.embed(matrix(HIDDEN_SIZE))
         qkv = ops.linear(hidden, matrix((heads + 2 * kv_heads) * head_dim), norm=norm)
         rotary = ops.rotary(torch.ones(head_dim // 2), 1.0)
-        attended = ops.attention(qkv, rotary, cache, qk_norm=qk_norm, **options)
+        attended = ops.attention(qkv, rotary, cache, norms=norms, scoring=Scoring(**options))
         hidden = ops.linear(attended, matrix(HIDDEN_SIZE, inputs=heads * head_dim), add_to=hidden)
         return ops.select_outputs(ops.linear(hidden, matrix(4992, 4992, gated=True), norm=norm))
 
+    launch_step(backend, forward, spans)
+
+
+@functools.cache
+def stack(count, outputs, inputs, gated=False, biased=False, quantized=False):
+    weight = torch.zeros(outputs, inputs, dtype=torch.bfloat16)
+    weights = [Int8Weight.quantize(weight) if quantized else weight] * (1 + gated)
+    bias = torch.zeros(outputs * (1 + gated)) if biased else None
+    return exact_backend.pack_stack([Projection(weights, bias)] * count, gated=gated)
+
+
+def zeros(rows, width):
+    return torch.zeros(rows, width, dtype=torch.bfloat16)
+
+
+def run_experts(ops, rows, count=128, gate=GELU, groups=(1, 1), **layout):
+    ones = torch.ones(count)
+    routing = Routing(8, groups != (1, 1), True, ones, ones, *groups)
+    gate_up = stack(count, 64, HIDDEN_SIZE, gated=True, **layout)
+    down = stack(count, HIDDEN_SIZE, 64, **layout)
+    hidden = zeros(rows, HIDDEN_SIZE).float()
+    norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
+    logits = zeros(rows, count)
+    return ops.experts(hidden, logits, routing, gate_up, down, norm=norm, add_to=hidden, gate=gate)
+
+
+def run_other_layers(spans):
+    """Launches experts, Qwen3.5's DeltaNet, DeepSeek's attention and the pointwise ops."""
+    rows = sum(end - start for start, end, _ in spans)
+    ones = torch.ones(32)
+    layer = DeltaNet(16, 32, 128, 128, torch.ones(4, 8192), ones, ones, Norm(torch.ones(128), 1e-6))
+    latents = torch.zeros(1, BLOCK_SIZE, 576, dtype=torch.float16)
+    latent_norm = Norm(torch.ones(512), 1e-6)
+
+    def forward(ops):
+        inputs = zeros(rows, layer.prepared_width + layer.value_width)
+        recalled = ops.delta_net(inputs, layer, torch.zeros(1, layer.state_size))
+        ops.soft_cap(ops.scale(ops.sigmoid_gate(recalled, zeros(rows, 1)), 2.0), 30.0)
+        queries = ops.linear_by_head(zeros(rows, 16 * 192), stack(16, 576, 192))
+        rotary = ops.rotary(ones, 1.0, axes=ones.int())
+        ops.latent_attention(queries, zeros(rows, 576), rotary, latents, latent_norm, 0.1)
+        return run_experts(ops, rows)
+
+    batch = build_batch(plan_of(spans), BLOCK_SIZE, HOST)
+    exact_backend.compile(forward)(dataclasses.replace(batch, rope_positions=torch.zeros(3, rows)))
+
+
+def run_variants(ops):
+    """Launches gpt-oss's and DeepSeek's experts, and heads that turn in part."""
+    for rows in (2, 200):
+        run_experts(ops, rows, count=32, gate=Gate(1.702, limit=7.0, offset=1.0), biased=True)
+        run_experts(ops, rows, count=256, groups=(8, 4), quantized=True)
+    norm = Norm(torch.ones(256), 1e-6)
+    cache = exact_backend.new_cache(1, BLOCK_SIZE, 2, 256, torch.bfloat16)
+    norms = HeadNorms(norm, norm, values=True)
+    return ops.attention(zeros(2, 20 * 256), torch.zeros(2, 64), cache, norms=norms)
+
+
+def plan_of(spans):
     plan = []
     for start, end, known in spans:
         sequence = Sequence([0] * end, end + 1)
         sequence.blocks = [0] * (end // BLOCK_SIZE + 1)
         plan.append(Span(sequence, start, end, known))
+    return plan
+
+
+def launch_step(backend, forward, spans):
+    plan = plan_of(spans)
     state = SamplingState(SamplingParams(repetition_penalty=2), range(len(plan)))
     work = sampler.prepare([(state, ()) for span in plan for _ in span.drawn])
     batch = build_batch(plan, BLOCK_SIZE, HOST, work.uploads)
@@ -140,15 +207,15 @@ def run_step(spans, backend=exact_backend, heads=16, kv_heads=8, head_dim=128, *
 
 
 def every_state(rows, length, **shape):
-    """Launches a step with a prefill, a decode step, a step with drafts, and the delta rule."""
-    run_step([(0, length, length)] + [(1, 2, 2)] * (rows - 1), **shape)
-    run_step([(length, length + 1, length + 1)] * rows, **shape)
-    run_step([(length, length + 3, length + 1)] * rows, **shape)
-
-    inputs = torch.zeros(rows, 8256)
-    runs = torch.zeros(rows, 4, dtype=torch.int32)
-    states = torch.zeros(1, 32, 128, 128)
-    delta_rule(inputs, runs, states, 16, 1, None)
+    """Launches a step with a prefill, a decode step and a step with drafts."""
+    for spans in (
+        [(0, length, length)] + [(1, 2, 2)] * (rows - 1),
+        [(length, length + 1, length + 1)] * rows,
+        [(length, length + 3, length + 1)] * rows,
+    ):
+        run_step(spans, **shape)
+        if not shape:
+            run_other_layers(spans)
 
 
 def count_variants():
@@ -163,8 +230,10 @@ for rows, length in [(1, 2), (3, 16), (16, 33), (17, 256), (64, 15), (256, 7)]:
     every_state(rows, length)
 report["at other sizes"] = count_variants()
 
-every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4)
+every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4, sinks=torch.ones(9))
 every_state(2, 5, heads=8, kv_heads=1, head_dim=256, softcap=50.0)
+every_state(2, 5, heads=16, kv_heads=2, head_dim=512, scale=1.0)
+exact_backend.compile(run_variants)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 run_step([(0, 5, 5)], vendor_backend)
 for dtype in (torch.float16, torch.float32):  # packing launches each default tile
     odd = torch.zeros(1001, 75, dtype=dtype)

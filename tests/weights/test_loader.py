@@ -25,8 +25,8 @@ def test_each_matrix_is_where_the_loader_says(tiny, shard, quantization):
 
     stored = load_file(checkpoint.weight_files[0])
     assert loader.destinations.keys() == {name for name in stored if stored[name].dim() == 2}
-    for name, place in loader.destinations.items():
-        expected = stored[name][place.rows, place.columns]
+    for name, (place,) in loader.destinations.items():
+        expected = place.cut.of(stored[name])
         actual = place.matrix.weight[place.first_channel :][: len(expected)]
         half_a_step = float(expected.abs().max()) / 250 if quantization else 0
         torch.testing.assert_close(actual, expected, atol=half_a_step, rtol=0)

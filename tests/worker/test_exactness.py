@@ -70,14 +70,14 @@ def test_a_faulty_matmul_gives_way_to_the_vendors(start, monkeypatch, spoil, cau
 
 
 def test_attention_that_follows_the_batch_is_reported(start, monkeypatch):
-    plant(monkeypatch, "backend", "attend", follows_the_batch)
+    plant(monkeypatch, "ops", "attend", follows_the_batch)
     engine, log = start()
     assert "The engine is not exact on cpu" in log and ", not exact" in log
     assert not engine._core._speculator
 
 
 def test_a_tall_attention_tile_that_differs_gives_way_to_the_short_one(start, monkeypatch):
-    backend = pytest.importorskip("microengine_kernels.cuda.backend")
+    backend = pytest.importorskip("microengine_kernels.cuda.ops")
     attend = backend.attend
 
     def tall_differs(qkv, cache, paging, *args, uniform_tiles, **options):
@@ -86,7 +86,7 @@ def test_a_tall_attention_tile_that_differs_gives_way_to_the_short_one(start, mo
 
     monkeypatch.setattr(backend, "attend", tall_differs)
     _, log = start()
-    assert "prompts take the slower, short one" in log and ", exact" in log
+    assert "prompts take the slower, short ones" in log and ", exact" in log
 
 
 def test_exact_false_never_runs_our_matmul(start, monkeypatch):

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,10 +14,12 @@ from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
 from microengine.batch import AttentionState
 from microengine.cli.main import main
 from microengine.engine.core import EngineCore
+from microengine.models.cache import PagedRows
 from microengine.sampling.sampler import PendingSamples
 from microengine.scheduler.plan import Span
 from microengine.scheduler.sequence import Sequence
 from microengine.worker import memory
+from microengine.worker.pools import Pools
 from microengine.worker.worker import Worker
 from microengine_kernels import cuda
 
@@ -216,9 +219,11 @@ def test_the_pool_is_what_the_profile_leaves(monkeypatch):
             memory, "device_memory", lambda device: memory.DeviceMemory(free_now << 20, 1000 << 20)
         )
         at_start = memory.DeviceMemory(free_at_start << 20, 1000 << 20)
-        return memory.count_kv_blocks(
-            EngineConfig(**options), torch.device("meta"), 1 << 20, 4096, at_start, kept_back << 20
-        )
+        config = EngineConfig(**options)
+        model = SimpleNamespace(cache_specs=[PagedRows(width=1 << 16, dtype=torch.int8)])
+        pools = Pools(config, [model], context=4096, budget=512, num_sharing=1)  # 1 MiB a block
+        device = torch.device("meta")
+        return memory.size_pools(config, device, pools, at_start, kept_back << 20).num_blocks
 
     assert blocks(1000, 700) == 600
     assert blocks(1000, 700, gpu_memory_utilization=0.5) == 200

@@ -1,17 +1,18 @@
 """The backend that runs a model on the C++ kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from ..formats import Weight
-from ..interface import Attender, Batch, Ops
+from ..interface import Attender, Batch, Ops, Projection
 from .eager import EagerAttender, EagerOps
 from .layouts import PackedMatrix, PagedCache, pack_matrix
 from .native import CpuKernels
 from .pages import Arena, reserve
-from .recording import Buffer, Replay
+from .recording import Buffer
+from .replay import Replay
 
 # The start of each layer's cache is on small pages, so that one short request takes little memory.
 _CACHE_BYTES_ON_SMALL_PAGES = 1 << 20
@@ -34,6 +35,11 @@ class CpuBackend:
     ) -> PackedMatrix:
         """Joins `[outputs, inputs]` tensors into one matrix, in the kernels' layout."""
         return pack_matrix(self._kernels, self._arena, weights, bias, gated=gated)
+
+    def pack_stack(
+        self, projections: Iterable[Projection], *, gated: bool = False
+    ) -> list[PackedMatrix]:
+        return [self.pack(each.weights, each.bias, gated=gated) for each in projections]
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Returns the 16-bit type of the KV cache that goes with such weights."""

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ..interface import Batch
 from ..reference.backend import no_rotation
-from .layouts import PackedMatrix, PagedCache, native_step, padded_width
-from .native import CpuKernels, NativeObject, address
+from ..settings import Scoring
+from .layouts import PackedMatrix, PagedCache, native_scoring, native_step, padded_width
+from .native import CpuKernels, NativeObject
 
 _CPU = torch.device("cpu")
 
@@ -29,17 +30,12 @@ class EagerOps:
 
         out = self._new_output(num_rows, layout.outputs)
         self._program.clear()
-        self._program.linear(
-            out=self._rows(out),
-            x=self._rows(x),
-            matrix=layout,
-            bias=address(matrix.bias, torch.float32),
-        )
+        self._program.linear(out=self._rows(out), x=self._rows(x), matrix=layout)
         self._program.run(self._pool, self._module.Step(num_tokens=num_rows))
         return out
 
     def attention(
-        self, step: NativeObject, qkv: Tensor, rotary: Tensor, cache: PagedCache, window: int | None
+        self, step: NativeObject, qkv: Tensor, rotary: Tensor, cache: PagedCache, scoring: Scoring
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to the cache, and attends over it."""
         qkv = qkv.float().contiguous()
@@ -52,7 +48,8 @@ class EagerOps:
             qkv=self._rows(qkv),
             rotary=self._rows(rotary),
             cache=cache.layout,
-            window=window or 0,
+            norms=self._module.HeadNorms(),
+            scoring=native_scoring(self._module, scoring),
         )
         self._program.run(self._pool, step)
         return out
@@ -73,19 +70,9 @@ class EagerAttender:
         self._step = native_step(kernels.module, batch)
         self._no_rotations: dict[int, Tensor] = {}  # by head size
 
-    def __call__(
-        self,
-        qkv: Tensor,
-        cache: PagedCache,
-        head_dim: int,
-        window: int | None,
-        softcap: float | None,
-    ) -> Tensor:
-        if softcap:
-            raise ValueError("the C++ attention has no softcap")
-
+    def __call__(self, qkv: Tensor, cache: PagedCache, head_dim: int, scoring: Scoring) -> Tensor:
         # Queries and keys arrive rotated, so the kernel turns them by an angle of 0.
         if head_dim not in self._no_rotations:
             # Expanding gives the row a stride of 0, so that it serves every token.
             self._no_rotations[head_dim] = no_rotation(1, head_dim, _CPU).expand(2, -1)
-        return self._ops.attention(self._step, qkv, self._no_rotations[head_dim], cache, window)
+        return self._ops.attention(self._step, qkv, self._no_rotations[head_dim], cache, scoring)

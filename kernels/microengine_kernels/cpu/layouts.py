@@ -1,4 +1,4 @@
-"""Weights, caches and batches in the forms that the C++ kernels read."""
+"""Weights, caches, settings and batches in the forms that the C++ kernels read."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..formats import Weight, split_scales
-from ..interface import Batch
+from ..interface import Batch, Pages, pages_of
+from ..settings import DeltaNet, HeadNorms, Norm, Routing, Scoring
 from .native import CpuKernels, NativeObject, address
 from .pages import Arena
 
@@ -16,7 +17,7 @@ from .pages import Arena
 class PackedMatrix(NamedTuple):
     """Holds a weight matrix in the layout of csrc/matrix.h, and keeps its memory alive."""
 
-    layout: NativeObject  # the C++ `Matrix`, which points into `memory` and `scales`
+    layout: NativeObject  # the C++ `Matrix`, which points into the tensors below
     memory: Tensor
     bias: Tensor | None  # in the layout's column order
     scales: Tensor | None  # likewise; only where the kernels multiply in integers
@@ -60,15 +61,15 @@ def pack_matrix(
     elif layout.integer_sums():
         scales = torch.zeros(num_columns, dtype=torch.float32)  # `fill` works them out
 
+    if bias is not None:
+        bias = _by_column(bias, layout, num_columns)
+
     memory = arena.take(layout.bytes())
-    layout.place(data=memory.data_ptr(), scales=address(scales, torch.float32))
+    layout.place(data=memory.data_ptr(), scales=floats(scales), bias=floats(bias))
     first_channel = 0
     for part in parts:
         layout.fill(first_channel=first_channel, rows=address(part, dtype), count=len(part))
         first_channel += len(part)
-
-    if bias is not None:
-        bias = _by_column(bias, layout, num_columns)
     return PackedMatrix(layout=layout, memory=memory, bias=bias, scales=scales)
 
 
@@ -89,22 +90,95 @@ def padded_width(module: ModuleType, width: int) -> int:
     return width + padding
 
 
+def floats(tensor: Tensor | None) -> int:
+    return address(tensor, torch.float32)
+
+
+def ints(tensor: Tensor | None) -> int:
+    return address(tensor, torch.int32)
+
+
+# Each of the objects below is valid while the tensors that it was made from live.
+
+
+def native_norm(module: ModuleType, norm: Norm | None) -> NativeObject:
+    if norm is None:
+        return module.Norm()
+    return module.Norm(weight=floats(norm.weight), eps=norm.eps)
+
+
+def native_head_norms(module: ModuleType, norms: HeadNorms | None) -> NativeObject:
+    if norms is None:
+        return module.HeadNorms()
+    return module.HeadNorms(
+        query=floats(norms.query.weight),
+        key=floats(norms.key.weight),
+        values=norms.values,
+        eps=norms.query.eps,
+    )
+
+
+def native_scoring(module: ModuleType, scoring: Scoring) -> NativeObject:
+    return module.Scoring(
+        window=scoring.window or 0,
+        scale=scoring.scale or 0,
+        softcap=scoring.softcap or 0,
+        sinks=floats(scoring.sinks),
+    )
+
+
+def native_routing(module: ModuleType, routing: Routing) -> NativeObject:
+    addresses = {"scales": floats(routing.scales), "choice_bias": floats(routing.choice_bias)}
+    return module.Routing(**routing._asdict() | addresses)
+
+
+def native_delta_net(module: ModuleType, layer: DeltaNet, states: Tensor) -> NativeObject:
+    return module.DeltaNet(
+        key_heads=layer.key_heads,
+        value_heads=layer.value_heads,
+        key_dim=layer.key_dim,
+        value_dim=layer.value_dim,
+        num_taps=len(layer.convolution),
+        convolution=floats(layer.convolution),
+        decay_rates=floats(layer.decay_rates),
+        decay_biases=floats(layer.decay_biases),
+        norm=native_norm(module, layer.norm),
+        states=floats(states),
+        num_slots=len(states),
+        state_size=layer.state_size,
+        history_start=layer.history_start,
+        drafts_start=layer.drafts_start,
+        count_index=layer.count_index,
+    )
+
+
 def native_step(module: ModuleType, batch: Batch) -> NativeObject:
-    """Returns the `Step` of csrc/op.h for a batch. It is valid while the batch's tensors live."""
     attention = batch.attention
-    num_seqs, table_width = attention.block_tables.shape
     return module.Step(
         num_tokens=batch.token_ids.numel(),
-        token_ids=address(batch.token_ids, torch.int32),
-        positions=address(batch.positions, torch.int32),
-        slot_mapping=address(attention.slot_mapping, torch.int32),
+        token_ids=ints(batch.token_ids),
+        positions=ints(batch.positions),
+        seq_indices=ints(attention.seq_indices),
+        rope_positions=floats(batch.rope_positions),
         num_outputs=batch.output_rows.numel(),
-        output_rows=address(batch.output_rows, torch.int32),
-        num_seqs=num_seqs,
-        query_start_loc=address(attention.query_start_loc, torch.int32),
-        table_width=table_width,
-        block_tables=address(attention.block_tables, torch.int32),
+        output_rows=ints(batch.output_rows),
+        next_slots=ints(batch.next_slots),
+        num_seqs=attention.seq_lens.numel(),
+        query_start_loc=ints(attention.query_start_loc),
+        known_lens=ints(attention.known_lens),
+        state_slots=ints(attention.state_slots),
+        pages=_native_pages(module, pages_of(attention, window=None)),
+        window_pages=_native_pages(module, pages_of(attention, window=1)),
         num_media=batch.media_rows.numel(),
-        media_rows=address(batch.media_rows, torch.int32),
-        media=address(batch.media, torch.float32),
+        media_width=batch.media.shape[1],
+        media_rows=ints(batch.media_rows),
+        media=floats(batch.media),
+    )
+
+
+def _native_pages(module: ModuleType, pages: Pages) -> NativeObject:
+    return module.Pages(
+        slot_mapping=ints(pages.slot_mapping),
+        table_width=pages.block_tables.shape[1],
+        block_tables=ints(pages.block_tables),
     )

@@ -1,20 +1,19 @@
-"""Records a model's ops once, over static buffers, and replays them in one native call a step."""
+"""Records a model's ops once, as a C++ program over static buffers."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..interface import AllReduce, Batch, Norm, Ops
-from .layouts import PackedMatrix, PagedCache, native_step, padded_width
-from .native import CpuKernels, NativeObject, address
+from ..interface import AllReduce, Batch
+from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
+from . import layouts
+from .layouts import PackedMatrix, PagedCache, floats, ints, padded_width
+from .native import CpuKernels, NativeObject
 from .pages import reserve
 
-_FIRST_MAX_TOKENS = 512
-_FIRST_MAX_OUTPUTS = 32
 _CACHE_LINE_FLOATS = 16
 
 
@@ -40,7 +39,7 @@ class Buffer:
         self._free.append(self._memory)
 
 
-def _rows_in_use(batch: Batch, outputs_only: bool) -> int:
+def rows_in_use(batch: Batch, outputs_only: bool) -> int:
     """Returns how many rows of a buffer a batch fills."""
     if outputs_only:
         return batch.output_rows.numel()
@@ -58,7 +57,7 @@ class _Reduction(NamedTuple):
 
     def run(self, batch: Batch) -> None:
         """Computes the sum, on the rows that the batch fills."""
-        num_rows = _rows_in_use(batch, self.outputs_only)
+        num_rows = rows_in_use(batch, self.outputs_only)
         total = self.all_reduce(self.terms[:num_rows])
         if self.add_to is None:
             self.terms[:num_rows] = total
@@ -66,15 +65,17 @@ class _Reduction(NamedTuple):
             self.add_to[:num_rows] += total
 
 
-class _Recorder:
+class Recorder:
     """Implements `Ops` by appending each op to a C++ program, and computes nothing."""
 
-    def __init__(self, module: ModuleType, max_tokens: int, max_outputs: int) -> None:
+    def __init__(self, kernels: CpuKernels, max_tokens: int, max_outputs: int) -> None:
+        module = kernels.module
         self.max_tokens = max_tokens
         self.max_outputs = max_outputs
         self.program: NativeObject = module.Program(max_tokens=max_tokens, max_outputs=max_outputs)
         self.reductions: list[_Reduction] = []
         self._module = module
+        self._dtypes = kernels.dtypes
         # The memory of dropped buffers, by their width and `outputs_only`.
         self._free: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self._kept_alive: list[object] = []  # the program holds only their addresses
@@ -85,9 +86,16 @@ class _Recorder:
         self.program.embed(out=out.rows, table=table.layout)
         return out
 
-    def rotary(self, frequencies: Tensor, scale: float) -> Buffer:
+    def place_media(self, x: Buffer, part: int) -> Buffer:
+        self.program.place_media(x=x.rows, part=part)
+        return x
+
+    def rotary(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Buffer:
         out = self._new_buffer(2 * len(frequencies))
-        self.program.rotary(out=out.rows, frequencies=self._keep_floats(frequencies), scale=scale)
+        self._kept_alive += [frequencies, axes]
+        self.program.rotary(
+            out=out.rows, frequencies=floats(frequencies), axes=ints(axes), scale=scale
+        )
         return out
 
     def linear(
@@ -97,33 +105,43 @@ class _Recorder:
         *,
         norm: Norm | None = None,
         add_to: Buffer | None = None,
+        gate: Gate = SILU,
     ) -> Buffer:
         layout = matrix.layout
-        out = add_to or self._new_buffer(layout.outputs, outputs_only=x.outputs_only)
-        widths_fit = x.width == layout.inputs and out.width == layout.outputs
-        if not widths_fit or out.outputs_only != x.outputs_only:
-            raise ValueError(
-                f"a {layout.outputs}x{layout.inputs} matrix "
-                f"cannot map width {x.width} to {out.width}"
-            )
-
-        norm_weight = None
-        eps = 0.0
-        if norm is not None:
-            norm_weight = norm.weight
-            eps = norm.eps
-
-        self._kept_alive.append(matrix)
+        out = self._output(x, add_to, layout.inputs, layout.outputs)
+        self._kept_alive += [matrix, norm]
         self.program.linear(
             out=out.rows,
             x=x.rows,
             matrix=layout,
-            bias=self._keep_floats(matrix.bias),
-            norm=self._keep_floats(norm_weight),
-            eps=eps,
+            norm=layouts.native_norm(self._module, norm),
+            gate=self._module.Gate(**gate._asdict()),
             add_to_out=add_to is not None,
         )
         return out
+
+    def norm(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
+        out = self._output(x, add_to, len(norm.weight), x.width)
+        self._kept_alive.append(norm)
+        self.program.norm(
+            out=out.rows,
+            x=x.rows,
+            norm=layouts.native_norm(self._module, norm),
+            add_to_out=add_to is not None,
+        )
+        return out
+
+    def scale(self, x: Buffer, factor: float) -> Buffer:
+        self.program.scale(x=x.rows, factor=factor)
+        return x
+
+    def soft_cap(self, x: Buffer, cap: float) -> Buffer:
+        self.program.soft_cap(x=x.rows, cap=cap)
+        return x
+
+    def sigmoid_gate(self, x: Buffer, gates: Buffer) -> Buffer:
+        self.program.sigmoid_gate(x=x.rows, gates=gates.rows)
+        return x
 
     def attention(
         self,
@@ -131,31 +149,109 @@ class _Recorder:
         rotary: Buffer,
         cache: PagedCache,
         *,
-        qk_norm: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
+        norms: HeadNorms | None = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> Buffer:
-        query_weight = None
-        key_weight = None
-        eps = 0.0
-        if qk_norm is not None:
-            query_norm, key_norm = qk_norm
-            query_weight = query_norm.weight
-            key_weight = key_norm.weight
-            eps = query_norm.eps
-
         out = self._new_buffer(qkv.width - 2 * cache.kv_width)
-        self._kept_alive.append(cache)
+        self._kept_alive += [cache, norms, scoring]
         self.program.attention(
             out=out.rows,
             qkv=qkv.rows,
             rotary=rotary.rows,
             cache=cache.layout,
-            query_norm=self._keep_floats(query_weight),
-            key_norm=self._keep_floats(key_weight),
-            eps=eps,
-            window=window or 0,
+            norms=layouts.native_head_norms(self._module, norms),
+            scoring=layouts.native_scoring(self._module, scoring),
         )
         return out
+
+    def latent_attention(
+        self,
+        queries: Buffer,
+        latents: Buffer,
+        rotary: Buffer,
+        cache: Tensor,
+        norm: Norm,
+        scale: float,
+    ) -> Buffer:
+        num_blocks, block_size, width = cache.shape
+        value_dim = len(norm.weight)
+        out = self._new_buffer(queries.width // width * value_dim)
+        self._kept_alive += [cache, norm]
+        self.program.latent_attention(
+            out=out.rows,
+            queries=queries.rows,
+            latents=latents.rows,
+            rotary=rotary.rows,
+            cache=self._module.LatentCache(
+                data=cache.data_ptr(),
+                dtype=self._dtypes[cache.dtype],
+                num_blocks=num_blocks,
+                block_size=block_size,
+                width=width,
+                value_dim=value_dim,
+            ),
+            norm=layouts.native_norm(self._module, norm),
+            scale=scale,
+        )
+        return out
+
+    def linear_by_head(self, x: Buffer, matrices: list[PackedMatrix]) -> Buffer:
+        layout = matrices[0].layout
+        out = self._output(x, None, len(matrices) * layout.inputs, len(matrices) * layout.outputs)
+        self._kept_alive.append(matrices)
+        self.program.linear_by_head(
+            out=out.rows, x=x.rows, matrices=[matrix.layout for matrix in matrices]
+        )
+        return out
+
+    def experts(
+        self,
+        x: Buffer,
+        logits: Buffer,
+        routing: Routing,
+        gate_up: list[PackedMatrix],
+        down: list[PackedMatrix],
+        *,
+        norm: Norm,
+        add_to: Buffer | None = None,
+        gate: Gate = SILU,
+    ) -> Buffer:
+        out = self._output(x, add_to, gate_up[0].layout.inputs, down[0].layout.outputs)
+        self._kept_alive += [routing, gate_up, down, norm]
+        self.program.experts(
+            out=out.rows,
+            x=x.rows,
+            logits=logits.rows,
+            routing=layouts.native_routing(self._module, routing),
+            gate_up=[matrix.layout for matrix in gate_up],
+            down=[matrix.layout for matrix in down],
+            norm=layouts.native_norm(self._module, norm),
+            gate=self._module.Gate(**gate._asdict()),
+            add_to_out=add_to is not None,
+        )
+        return out
+
+    def delta_net(self, x: Buffer, layer: DeltaNet, states: Tensor) -> Buffer:
+        out = self._output(x, None, layer.prepared_width + layer.value_width, layer.value_width)
+        prepared = self._new_buffer(layer.prepared_width)
+        self._kept_alive += [layer, states]
+        self.program.delta_net(
+            out=out.rows,
+            x=x.rows,
+            prepared=prepared.rows,
+            layer=layouts.native_delta_net(self._module, layer, states),
+        )
+        return out
+
+    def load_rows(self, cache: Tensor) -> Buffer:
+        out = self._new_buffer(cache.shape[-1])
+        self._copy_rows(out, cache, to_cache=False)
+        return out
+
+    def store_rows(self, x: Buffer, cache: Tensor, *, in_next_slots: bool = False) -> None:
+        if in_next_slots != x.outputs_only:
+            raise ValueError("the outputs, and only they, go to their next slots")
+        self._copy_rows(x, cache, to_cache=True)
 
     def select_outputs(self, x: Buffer) -> Buffer:
         out = self._new_buffer(x.width, outputs_only=True)
@@ -174,6 +270,25 @@ class _Recorder:
         self.reductions.append(reduction)
         return add_to or x
 
+    def _copy_rows(self, x: Buffer, cache: Tensor, to_cache: bool) -> None:
+        num_slots, width = cache.flatten(0, 1).shape
+        self._kept_alive.append(cache)
+        self.program.copy_rows(
+            rows=x.rows,
+            cache=self._module.Rows(data=floats(cache), width=width, stride=width),
+            num_slots=num_slots,
+            to_cache=to_cache,
+        )
+
+    def _output(self, x: Buffer, add_to: Buffer | None, inputs: int, outputs: int) -> Buffer:
+        """Returns the buffer for an op that maps one width to another, if the widths fit."""
+        out = add_to or self._new_buffer(outputs, outputs_only=x.outputs_only)
+        if (x.width, out.width, x.outputs_only) != (inputs, outputs, out.outputs_only):
+            raise ValueError(
+                f"a {outputs}x{inputs} matrix cannot map width {x.width} to {out.width}"
+            )
+        return out
+
     def _new_buffer(self, width: int, *, outputs_only: bool = False) -> Buffer:
         """Returns a buffer, on the memory of a dropped one of the same shape if there is one."""
         free = self._free[width, outputs_only]
@@ -189,49 +304,3 @@ class _Recorder:
         memory = reserve(num_rows * stride * torch.float32.itemsize)
         self._kept_alive.append(memory)
         return memory.view(torch.float32).view(num_rows, stride)
-
-    def _keep_floats(self, tensor: Tensor | None) -> int:
-        """Keeps a float32 tensor alive, and returns its address."""
-        self._kept_alive.append(tensor)
-        return address(tensor, torch.float32)
-
-
-class Replay:
-    """Runs a recorded forward pass, and records it again when a batch outgrows the buffers."""
-
-    def __init__(self, kernels: CpuKernels, forward: Callable[[Ops], Buffer]) -> None:
-        self._kernels = kernels
-        self._forward = forward
-        self._record(max_tokens=_FIRST_MAX_TOKENS, max_outputs=_FIRST_MAX_OUTPUTS)
-
-    def __call__(self, batch: Batch) -> Tensor:
-        """Returns the result for a batch, which is valid until the next call."""
-        self._make_room(batch)
-        program = self._recorder.program
-        pool = self._kernels.pool
-        step = native_step(self._kernels.module, batch)
-
-        next_op = 0
-        for reduction in self._recorder.reductions:
-            program.run(pool, step, first_op=next_op, end_op=reduction.ops_before)
-            reduction.run(batch)
-            next_op = reduction.ops_before
-        program.run(pool, step, first_op=next_op)
-
-        return self._result.values[: _rows_in_use(batch, self._result.outputs_only)]
-
-    def _make_room(self, batch: Batch) -> None:
-        """Records again on larger buffers, if the batch does not fit."""
-        num_tokens = batch.token_ids.numel()
-        num_outputs = batch.output_rows.numel()
-        recorder = self._recorder
-        if num_tokens > recorder.max_tokens or num_outputs > recorder.max_outputs:
-            self._record(
-                max_tokens=max(recorder.max_tokens, 2 * num_tokens),
-                max_outputs=max(recorder.max_outputs, 2 * num_outputs),
-            )
-
-    def _record(self, max_tokens: int, max_outputs: int) -> None:
-        recorder = _Recorder(self._kernels.module, max_tokens, max_outputs)
-        self._result = self._forward(recorder)
-        self._recorder = recorder

@@ -15,7 +15,8 @@ import torch
 import triton
 from torch import Tensor
 
-from ..interface import PagedAttention
+from ..interface import PagedAttention, pages_of
+from ..settings import Scoring
 from .attention_kernels import attention_kernel, merge_kernel
 from .chain import compute_capability, launch_options
 
@@ -84,8 +85,7 @@ def attend(
     qkv: Tensor,
     cache: Tensor,
     paging: PagedAttention,
-    window: int | None,
-    softcap: float | None,
+    scoring: Scoring,
     *,
     uniform_tiles: bool = False,
 ) -> Tensor:
@@ -99,7 +99,8 @@ def attend(
     """
     _, block_size, _, kv_heads, head_dim = cache.shape
     num_tokens = qkv.shape[0]
-    num_seqs, table_width = paging.block_tables.shape
+    block_tables = pages_of(paging, scoring.window).block_tables
+    num_seqs, table_width = block_tables.shape
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     group_size = heads // kv_heads
     padded_dim = max(_MIN_SIDE, triton.next_power_of_2(head_dim))
@@ -126,6 +127,7 @@ def attend(
     attention_kernel[(num_tiles * kv_heads, num_splits)](
         qkv=qkv,
         cache=cache,
+        sinks=scoring.sinks,
         out=out,
         part_counts=parts.counts,
         part_bests=parts.bests,
@@ -133,8 +135,8 @@ def attend(
         part_results=parts.results,
         query_start_loc=paging.query_start_loc,
         seq_lens=paging.seq_lens,
-        block_tables=paging.block_tables,
-        table_stride=paging.block_tables.stride(0),
+        block_tables=block_tables,
+        table_stride=block_tables.stride(0),
         num_seqs=num_seqs,
         max_parts=max_parts,
         GROUP_SIZE=group_size,
@@ -142,8 +144,9 @@ def attend(
         HEAD_DIM=head_dim,
         BLOCK_SIZE=block_size,
         PIECE_SIZE=piece_size,
-        WINDOW=window or 0,
-        SOFTCAP=softcap or 0.0,
+        SCALE=scoring.scale or head_dim**-0.5,
+        WINDOW=scoring.window or 0,
+        SOFTCAP=scoring.softcap or 0.0,
         ONE_TOKEN_EACH=paging.one_token_each,
         SHORT_QUERIES=paging.short_queries,
         TILE_ROWS=tile.rows,
@@ -154,6 +157,7 @@ def attend(
     )
     if is_split:
         merge_kernel[(num_tokens, heads)](
+            sinks=scoring.sinks,
             out=out,
             part_counts=parts.counts,
             part_bests=parts.bests,

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .chain import wait_for_inputs
-from .softmax import Softmax, empty_softmax, fold, output_of, scores_of, softmax_of
+from .softmax import Softmax, empty_softmax, fold, output_of, scores_of, softmax_of, with_sinks
 
 _EDGE_STAGES = tl.constexpr(2)  # an edge has few pieces, and a deeper pipeline takes registers
 _MERGE_STAGES = tl.constexpr(8)  # the folds must be in order, but the loads can run ahead
@@ -157,6 +157,7 @@ def _store_part(
 def attention_kernel(
     qkv: tl.tensor,
     cache: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     part_counts: tl.tensor,
     part_bests: tl.tensor,
@@ -173,6 +174,7 @@ def attention_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     PIECE_SIZE: tl.constexpr,
+    SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ONE_TOKEN_EACH: tl.constexpr,
@@ -192,7 +194,7 @@ def attention_kernel(
         head_dim=HEAD_DIM,
         block_size=BLOCK_SIZE,
         piece_size=PIECE_SIZE,
-        scale=HEAD_DIM**-0.5,
+        scale=SCALE,
         window=WINDOW,
         softcap=SOFTCAP,
     )
@@ -263,6 +265,8 @@ def attention_kernel(
         heads = kv_head * GROUP_SIZE + rows % GROUP_SIZE
         out_heads = (rows // GROUP_SIZE).to(tl.int64) * HEADS + heads
         mask = (rows[:, None] < end_row) & (dims < HEAD_DIM)
+        if sinks is not None:
+            softmax = with_sinks(softmax, tl.load(sinks + heads))
         output = output_of(softmax).to(out.dtype.element_ty)
         tl.store(out + out_heads[:, None] * HEAD_DIM + dims, output, mask=mask)
     else:
@@ -285,6 +289,7 @@ def attention_kernel(
 
 @triton.jit(do_not_specialize=["query_start_loc", "num_seqs", "max_parts"])
 def merge_kernel(
+    sinks: tl.tensor,
     out: tl.tensor,
     part_counts: tl.tensor,
     part_bests: tl.tensor,
@@ -316,5 +321,7 @@ def merge_kernel(
             result=tl.load(result_pointers, mask=dims < HEAD_DIM, other=0.0),
         )
         softmax = fold(softmax, later)
+    if sinks is not None:
+        softmax = with_sinks(softmax, tl.load(sinks + tl.program_id(1) + tl.arange(0, 1)))
     output = output_of(softmax).to(out.dtype.element_ty)
     tl.store(out + out_head * HEAD_DIM + dims, output, mask=dims < HEAD_DIM)

@@ -1,7 +1,7 @@
 """A matmul whose rows do not depend on each other.
 
 Each output has one float32 accumulator, which walks the inputs in order whatever the tile. The
-bias, the SiLU gate and the residual are applied to that sum before it is rounded.
+bias, the gate and the residual are applied to that sum before it is rounded.
 
 The sizes are not compile-time constants. So matrices share their compiled kernels, and the compiler
 cannot unroll a loop of one step and then start the accumulator from the bias.
@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..settings import SILU, Gate
 from . import multiprocessor_count
 from .chain import ALIGNMENT, aligned, launch_options, prefetch, wait_for_inputs
+from .pointwise import apply_gate
 from .tiles import Tile
 
 _BAND = tl.constexpr(8)  # token tiles that run side by side, and so share weights in the L2 cache
@@ -47,6 +49,7 @@ def _finish(
     num_tokens: tl.tensor,
     num_outputs: tl.tensor,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
 ) -> None:
     """Applies the bias, the gate and the residual to `[tokens, channels]` sums, and stores them."""
     TOKENS: tl.constexpr = sums.shape[0]
@@ -58,8 +61,8 @@ def _finish(
         channels = first_channel + tl.arange(0, CHANNELS)
         sums += tl.load(bias + channels, mask=channels < num_outputs * PER_OUTPUT)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(sums, (TOKENS, OUTPUTS, 2)))
-        sums = gate * tl.sigmoid(gate) * up
+        gates, ups = tl.split(tl.reshape(sums, (TOKENS, OUTPUTS, 2)))
+        sums = apply_gate(gates, ups, GATE)
 
     rows = tl.arange(0, TOKENS)[:, None]
     outputs = tl.multiple_of(first_channel // PER_OUTPUT, OUTPUTS) + tl.arange(0, OUTPUTS)[None, :]
@@ -83,6 +86,7 @@ def _linear_kernel(
     num_inputs: tl.tensor,
     prefetch_bytes: tl.tensor,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -117,7 +121,9 @@ def _linear_kernel(
             values = tl.load(x_rows + inputs, mask=(tokens < num_tokens) & inside, other=0.0)
             weights = tl.load(weight_rows + inputs, mask=inside, other=0.0)
         sums = tl.dot(values, tl.trans(weights), sums, input_precision="ieee")
-    _finish(sums, bias, residual, out, first_token, first_channel, num_tokens, num_outputs, GATED)
+    _finish(
+        sums, bias, residual, out, first_token, first_channel, num_tokens, num_outputs, GATED, GATE
+    )
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -131,6 +137,7 @@ def _persistent_linear_kernel(
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -156,8 +163,10 @@ def _persistent_linear_kernel(
 
         # Finishing in halves takes fewer registers and less shared memory.
         left, right = tl.split(tl.permute(tl.reshape(sums, (TOKENS, 2, HALF)), (0, 2, 1)))
-        _finish(left, bias, residual, out, token, channel, num_tokens, num_outputs, GATED)
-        _finish(right, bias, residual, out, token, channel + HALF, num_tokens, num_outputs, GATED)
+        _finish(left, bias, residual, out, token, channel, num_tokens, num_outputs, GATED, GATE)
+        _finish(
+            right, bias, residual, out, token, channel + HALF, num_tokens, num_outputs, GATED, GATE
+        )
 
 
 def linear(
@@ -167,6 +176,7 @@ def linear(
     *,
     bias: Tensor | None = None,
     gated: bool = False,
+    gate: Gate = SILU,
     residual: Tensor | None = None,
     persistent_programs: int | None = None,
 ) -> Tensor:
@@ -200,6 +210,7 @@ def linear(
         "num_outputs": num_outputs,
         "num_inputs": num_inputs,
         "GATED": gated,
+        "GATE": gate if gated else SILU,
         "TOKENS": tile.tokens,
         "CHANNELS": tile.channels,
         "DEPTH": tile.depth,

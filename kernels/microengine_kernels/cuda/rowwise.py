@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Norm
+from ..settings import HeadNorms, Norm
 from .chain import aligned, launch_options, wait_for_inputs
 
 _MAX_NORM_TILE_FOR_FOUR_WARPS = 2048
@@ -56,11 +56,13 @@ def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions"])
+@triton.jit(do_not_specialize=["positions", "num_tokens"])
 def _rotary_kernel(
     positions: tl.tensor,
     frequencies: tl.tensor,
+    axes: tl.tensor,
     out: tl.tensor,
+    num_tokens: tl.tensor,
     scale: tl.tensor,
     HALF_DIM: tl.constexpr,
     TILE: tl.constexpr,
@@ -71,21 +73,33 @@ def _rotary_kernel(
     mask = pairs < HALF_DIM
     wait_for_inputs(CHAINED)
 
-    position = tl.load(positions + token).to(tl.float32)
+    if axes is None:
+        position = tl.load(positions + token).to(tl.float32)
+    else:
+        position = tl.load(
+            positions + tl.load(axes + pairs, mask=mask, other=0) * num_tokens + token
+        )
     angles = position * tl.load(frequencies + pairs, mask=mask, other=0.0)
     tl.store(out + 2 * token * HALF_DIM + pairs, tl.cos(angles) * scale, mask=mask)
     tl.store(out + (2 * token + 1) * HALF_DIM + pairs, tl.sin(angles) * scale, mask=mask)
 
 
-def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """Returns the scaled cosines, and then sines, of each position's angles."""
-    num_tokens = positions.shape[0]
+def rotary_table(
+    positions: Tensor, frequencies: Tensor, scale: float, axes: Tensor | None
+) -> Tensor:
+    """Returns the scaled cosines, and then sines, of each position's angles.
+
+    With `axes`, `positions` has a row for each axis, and each frequency follows one of them.
+    """
+    num_tokens = positions.shape[-1]
     half_dim = frequencies.shape[0]
     out = frequencies.new_empty((num_tokens, 2 * half_dim), dtype=torch.float32)
     _rotary_kernel[(num_tokens,)](
         positions=positions.contiguous(),
         frequencies=aligned(frequencies),
+        axes=axes,
         out=out,
+        num_tokens=num_tokens,
         scale=float(scale),
         HALF_DIM=half_dim,
         TILE=triton.next_power_of_2(half_dim),
@@ -112,7 +126,7 @@ def _add_norm_kernel(
     wait_for_inputs(CHAINED)
     weights = tl.load(weight + columns, mask=mask, other=0.0)
 
-    x = tl.load(residual + offsets, mask=mask, other=0.0)
+    x = tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
     if delta is not None:
         x += tl.load(delta + offsets, mask=mask, other=0.0).to(tl.float32)
         tl.debug_barrier()  # several threads may load one element
@@ -126,7 +140,7 @@ def _add_norm_kernel(
 def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
     """Adds `delta` to the float32 `residual` stream in place, and returns the sum's RMS norm.
 
-    The stream must be `aligned`.
+    The stream must be `aligned`. With no `delta`, it may have any type.
     """
     if delta is not None:
         delta = aligned(delta)
@@ -147,37 +161,6 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
     return out
 
 
-@triton.jit
-def _silu_gate_kernel(
-    gate_up: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    mask = columns < WIDTH
-    wait_for_inputs(CHAINED)
-
-    gate = tl.load(gate_up + 2 * row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-    result = gate * tl.sigmoid(gate) * up
-    tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), mask=mask)
-
-
-def silu_gate(gate_up: Tensor) -> Tensor:
-    """Returns `silu(gate) * up`, for rows that hold `gate` and `up` side by side."""
-    num_rows = gate_up.shape[0]
-    width = gate_up.shape[1] // 2
-    out = gate_up.new_empty(num_rows, width)
-    grid = (num_rows, triton.cdiv(width, _COLUMN_TILE))
-    _silu_gate_kernel[grid](
-        gate_up=gate_up, out=out, WIDTH=width, TILE=_COLUMN_TILE, **launch_options()
-    )
-    return out
-
-
 @triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rope_kernel(
     qkv: tl.tensor,
@@ -190,6 +173,8 @@ def _rope_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF_DIM: tl.constexpr,
+    TURNING_PAIRS: tl.constexpr,
+    NORM_VALUES: tl.constexpr,
     CACHE_MAX: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
@@ -197,7 +182,8 @@ def _rope_kernel(
 ) -> None:
     """Handles a few of one token's heads, which are numbered queries first, then keys, then values.
 
-    The rotation pairs each element of a head's low half with the same one of its high half.
+    A head is taken as pairs of a low and a high element. The pairs that turn come from the two
+    halves of the head's start, and the others from the two halves of the rest.
     """
     ALL_HEADS: tl.constexpr = HEADS + 2 * KV_HEADS
     HEAD_DIM: tl.constexpr = 2 * HALF_DIM
@@ -210,43 +196,57 @@ def _rope_kernel(
     mask = (heads < ALL_HEADS) & pair_mask
     wait_for_inputs(CHAINED)
 
-    source = qkv + (token * ALL_HEADS + heads) * HEAD_DIM + pairs
-    low = tl.load(source, mask=mask, other=0.0).to(tl.float32)
-    high = tl.load(source + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
+    turns = pairs < TURNING_PAIRS
+    if TURNING_PAIRS == HALF_DIM:
+        lows = pairs
+        highs = pairs + HALF_DIM
+    else:
+        lows = tl.where(turns, pairs, pairs + TURNING_PAIRS)
+        highs = tl.where(turns, pairs + TURNING_PAIRS, pairs + HALF_DIM)
+    source = qkv + (token * ALL_HEADS + heads) * HEAD_DIM
+    low = tl.load(source + lows, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source + highs, mask=mask, other=0.0).to(tl.float32)
 
     # Normalise and rotate every head, but keep the result only for queries and keys.
     x = low
     y = high
     if query_norm is not None:
         inverse_rms = tl.rsqrt(tl.sum(x * x + y * y, axis=1) / HEAD_DIM + eps)[:, None]
-        query_weight = tl.load(query_norm + pairs, mask=pair_mask)
-        key_weight = tl.load(key_norm + pairs, mask=pair_mask)
+        query_weight = tl.load(query_norm + lows, mask=pair_mask)
+        key_weight = tl.load(key_norm + lows, mask=pair_mask)
         x *= inverse_rms * tl.where(is_query, query_weight, key_weight)
-        query_weight = tl.load(query_norm + HALF_DIM + pairs, mask=pair_mask)
-        key_weight = tl.load(key_norm + HALF_DIM + pairs, mask=pair_mask)
+        query_weight = tl.load(query_norm + highs, mask=pair_mask)
+        key_weight = tl.load(key_norm + highs, mask=pair_mask)
         y *= inverse_rms * tl.where(is_query, query_weight, key_weight)
-    cos = tl.load(rotary + 2 * token * HALF_DIM + pairs, mask=pair_mask, other=0.0)
-    sin = tl.load(rotary + (2 * token + 1) * HALF_DIM + pairs, mask=pair_mask, other=0.0)
+        if NORM_VALUES:
+            low *= inverse_rms
+            high *= inverse_rms
+    cos = tl.load(rotary + 2 * token * TURNING_PAIRS + pairs, mask=turns, other=1.0)
+    sin = tl.load(rotary + (2 * token + 1) * TURNING_PAIRS + pairs, mask=turns, other=0.0)
     low = tl.where(is_query_or_key, x * cos - y * sin, low)
     high = tl.where(is_query_or_key, y * cos + x * sin, high)
 
     # Queries go back where they came from.
     tl.debug_barrier()  # several threads may load one element
-    tl.store(source, low.to(qkv.dtype.element_ty), mask=mask & is_query)
-    tl.store(source + HALF_DIM, high.to(qkv.dtype.element_ty), mask=mask & is_query)
+    tl.store(source + lows, low.to(qkv.dtype.element_ty), mask=mask & is_query)
+    tl.store(source + highs, high.to(qkv.dtype.element_ty), mask=mask & is_query)
 
     # Keys and values go to the cache.
     slot = tl.load(slots + token).to(tl.int64)
-    target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * HEAD_DIM + pairs
+    target = cache + (slot * (2 * KV_HEADS) + heads - HEADS) * HEAD_DIM
     cache_mask = mask & (heads >= HEADS)
-    low = tl.clamp(low, -CACHE_MAX, CACHE_MAX, propagate_nan=tl.PropagateNan.ALL)
-    high = tl.clamp(high, -CACHE_MAX, CACHE_MAX, propagate_nan=tl.PropagateNan.ALL)
-    tl.store(target, low.to(cache.dtype.element_ty), mask=cache_mask)
-    tl.store(target + HALF_DIM, high.to(cache.dtype.element_ty), mask=cache_mask)
+    store_saturated(target + lows, low, cache_mask, CACHE_MAX)
+    store_saturated(target + highs, high, cache_mask, CACHE_MAX)
+
+
+@triton.jit
+def store_saturated(to: tl.tensor, x: tl.tensor, mask: tl.tensor, LARGEST: tl.constexpr) -> None:
+    x = tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    tl.store(to, x.to(to.dtype.element_ty), mask=mask)
 
 
 def rope_and_cache(
-    qkv: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, qk_norm: tuple[Norm, Norm] | None
+    qkv: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, norms: HeadNorms | None
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to their slots.
 
@@ -258,11 +258,10 @@ def rope_and_cache(
     query_weight = None
     key_weight = None
     eps = 0.0
-    if qk_norm is not None:
-        query_norm, key_norm = qk_norm
-        query_weight = aligned(query_norm.weight)
-        key_weight = aligned(key_norm.weight)
-        eps = query_norm.eps
+    if norms is not None:
+        query_weight = aligned(norms.query.weight)
+        key_weight = aligned(norms.key.weight)
+        eps = norms.query.eps
 
     grid = (qkv.shape[0], triton.cdiv(all_heads, _ROPE_TILE_HEADS))
     _rope_kernel[grid](
@@ -276,6 +275,8 @@ def rope_and_cache(
         HEADS=all_heads - 2 * kv_heads,
         KV_HEADS=kv_heads,
         HALF_DIM=head_dim // 2,
+        TURNING_PAIRS=rotary.shape[1] // 2,
+        NORM_VALUES=norms is not None and norms.values,
         CACHE_MAX=torch.finfo(cache.dtype).max,
         TILE_HEADS=_ROPE_TILE_HEADS,
         TILE_PAIRS=triton.next_power_of_2(head_dim // 2),

@@ -37,6 +37,17 @@ def empty_softmax(ROWS: tl.constexpr, DIM: tl.constexpr) -> Softmax:
 
 
 @triton.jit
+def with_sinks(softmax: Softmax, sinks: tl.tensor) -> Softmax:
+    """Returns the softmax with one more key in each row, which has this score and the value 0."""
+    sink = Softmax(
+        best=sinks * _LOG2_E,
+        total=tl.full(sinks.shape, 1.0, tl.float32),
+        result=tl.zeros(softmax.result.shape, tl.float32),
+    )
+    return fold(softmax, sink)
+
+
+@triton.jit
 def scores_of(
     queries: tl.tensor, keys: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
 ) -> tl.tensor:

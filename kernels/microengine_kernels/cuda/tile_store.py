@@ -16,7 +16,7 @@ from .tiles import BUCKETS, Shape, Tile
 
 _log = logging.getLogger(__name__)
 
-_SOURCES = ("chain.py", "linear.py", "tiles.py")
+_SOURCES = ("chain.py", "linear.py", "pointwise.py", "tiles.py")
 _DIGEST_BYTES = 12
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ..reference.backend import DenseMatrix
+from ..reference.matrices import DenseMatrix
 from .chain import HOPPER, INTERPRETER, compute_capability
 
 # A step takes the tile of the first bucket that holds its tokens, or else that of the last.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..interface import PagedAttention
+from ..settings import Scoring
 
 # These bound the memory that one group takes.
 _MAX_GATHERED_KEYS = 1 << 16
@@ -20,7 +21,7 @@ class SequenceGroup(NamedTuple):
     """
 
     rows: Tensor  # [seqs, queries]: each query's row in the batch
-    block_tables: Tensor  # [seqs, blocks]
+    seqs: Tensor  # [seqs]: each one's index in the batch
     seq_lens: Tensor  # [seqs, 1]
     max_keys: int
 
@@ -54,7 +55,7 @@ def group_sequences(paging: PagedAttention) -> Iterator[SequenceGroup]:
         last_rows = starts[seqs + 1, None] - 1
         yield SequenceGroup(
             rows=torch.minimum(starts[seqs, None] + offsets, last_rows),
-            block_tables=paging.block_tables[seqs].long(),
+            seqs=seqs,
             seq_lens=seq_lens[seqs, None],
             max_keys=max(size.keys for size in sizes[first:end]),
         )
@@ -77,43 +78,56 @@ def _group_end(sizes: Sequence[_Size], first: int) -> int:
     return len(sizes)
 
 
-def write_cache(cache: Tensor, slots: Tensor, keys: Tensor, values: Tensor) -> None:
-    """Writes each token's keys and values to its slot, saturating at the cache type's range."""
+def write_cache(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """Writes each token's entry to its slot, saturating at the cache type's range."""
     largest = torch.finfo(cache.dtype).max
-    entries = torch.stack([keys, values], dim=1).clamp(-largest, largest).to(cache.dtype)
+    entries = entries.clamp(-largest, largest).to(cache.dtype)
     cache.flatten(0, 1).index_copy_(0, slots.long(), entries)
+
+
+def read_cache(
+    group: SequenceGroup, positions: Tensor, cache: Tensor, block_tables: Tensor, window: int | None
+) -> Tensor:
+    """Returns `[seqs, keys, ...]`, the group's entries. None comes from a block that was freed."""
+    block_size = cache.shape[1]
+    key_positions = torch.arange(group.max_keys, device=cache.device)
+    readable = torch.minimum(key_positions, group.seq_lens - 1)
+    if window:
+        readable = torch.maximum(readable, positions[group.rows[:, :1]] - window + 1)
+    blocks = block_tables[group.seqs].long().gather(1, readable // block_size)
+    return cache[blocks, readable % block_size].float()
 
 
 def attend_group(
     group: SequenceGroup,
     queries: Tensor,
     positions: Tensor,
-    cache: Tensor,
-    window: int | None,
-    softcap: float | None,
+    keys: Tensor,
+    values: Tensor,
+    scoring: Scoring,
 ) -> Tensor:
-    """Returns `[seqs, queries, heads, head_dim]`, the attention output for `group.rows`.
+    """Returns `[seqs, queries, heads, value_dim]`, the attention output for `group.rows`.
 
     `queries` is `[tokens, heads, head_dim]` and `positions` is `[tokens]`, for the whole batch.
+    `keys` and `values` are the group's, as `[seqs, keys, kv_heads, dim]`.
     """
-    _, block_size, _, kv_heads, head_dim = cache.shape
-
-    key_positions = torch.arange(group.max_keys, device=queries.device)
-    readable = torch.minimum(key_positions, group.seq_lens - 1)
-    blocks = group.block_tables.gather(1, readable // block_size)
-    entries = cache[blocks, readable % block_size].float()
-    keys, values = entries.permute(2, 0, 3, 1, 4)  # each [seqs, kv_heads, keys, head_dim]
+    kv_heads, head_dim = keys.shape[2:]
 
     # [seqs, kv_heads, heads per KV head, queries, head_dim]
     grouped = queries[group.rows].unflatten(2, (kv_heads, -1)).permute(0, 2, 3, 1, 4)
-    scaled = grouped.flatten(2, 3) * head_dim**-0.5
-    scores = (scaled @ keys.mT).unflatten(2, grouped.shape[2:4])
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
+    scaled = grouped.flatten(2, 3) * (scoring.scale or head_dim**-0.5)
+    scores = (scaled @ keys.permute(0, 2, 3, 1)).unflatten(2, grouped.shape[2:4])
+    if scoring.softcap:
+        scores = scoring.softcap * (scores / scoring.softcap).tanh()
 
+    key_positions = torch.arange(group.max_keys, device=queries.device)
     distance = positions[group.rows][:, None, None, :, None] - key_positions
-    invisible = (distance < 0) | (distance >= (window or group.max_keys))
-    weights = scores.masked_fill_(invisible, -torch.inf).softmax(-1)
+    invisible = (distance < 0) | (distance >= (scoring.window or group.max_keys))
+    scores.masked_fill_(invisible, -torch.inf)
+    if scoring.sinks is not None:
+        sinks = scoring.sinks.view(kv_heads, -1, 1, 1).expand_as(scores[..., :1])
+        scores = torch.cat([scores, sinks], dim=-1)
+    weights = scores.softmax(-1)[..., : group.max_keys]
 
-    attended: Tensor = (weights.flatten(2, 3) @ values).view(grouped.shape)
-    return attended.permute(0, 3, 1, 2, 4).flatten(2, 3)
+    attended: Tensor = weights.flatten(2, 3) @ values.transpose(1, 2)
+    return attended.unflatten(2, grouped.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2, 3)

@@ -1,51 +1,28 @@
 """The model's ops in plain torch: right on any device, and the oracle for the kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ..cuda import launching_on
-from ..formats import Int8Weight, Weight, split_scales
-from ..interface import AllReduce, Attender, Batch, Norm, Ops
-from .attention import SequenceGroup, attend_group, group_sequences, write_cache
+from ..formats import Weight
+from ..interface import AllReduce, Attender, Batch, Ops, Projection, pages_of
+from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
+from .arithmetic import join_halves, rms_norm, rotate, unit_rms
+from .attention import SequenceGroup, attend_group, group_sequences, read_cache, write_cache
+from .delta_net import DeltaNetStep
+from .experts import route, run_experts
+from .matrices import DenseMatrix
 
 # One thread makes torch's first call of MKL's vector maths. When several make it at once, about
 # one process in 100 gets errors of 1e-4.
 torch.ones(1, device="cpu").cos()
 
 
-class DenseMatrix(NamedTuple):
-    """A linear layer's weights as one row-major tensor, in their own type or as int8."""
-
-    stored: Tensor  # [channels, inputs]
-    scales: Tensor | None  # [channels], if `stored` is int8
-    dtype: torch.dtype  # the type that products are computed in
-    bias: Tensor | None
-    gated: bool
-
-    @property
-    def weight(self) -> Tensor:
-        """The weights in `dtype`."""
-        if self.scales is None:
-            return self.stored
-        return Int8Weight(self.stored, self.scales, self.dtype).dequantize()
-
-
-def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
-    x = x.float()
-    mean_square = x.square().mean(-1, keepdim=True)
-    return x * torch.rsqrt(mean_square + norm.eps) * norm.weight
-
-
-def _rotate(x: Tensor, rotary: Tensor) -> Tensor:
-    """Applies the rotary embedding, which pairs a head's first half with its second."""
-    cos, sin = rotary[:, None].chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+def _add(add_to: Tensor | None, x: Tensor) -> Tensor:
+    return x if add_to is None else add_to.float() + x
 
 
 class ReferenceOps:
@@ -55,24 +32,37 @@ class ReferenceOps:
     stays in the weights' type.
     """
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, most_drafts: int = 0) -> None:
+        """`most_drafts` bounds the drafts of one sequence in any earlier batch."""
         self._batch = batch
+        self._most_drafts = most_drafts
 
     @functools.cached_property
     def _groups(self) -> list[SequenceGroup]:
         return list(group_sequences(self._batch.attention))
 
     def embed(self, table: DenseMatrix) -> Tensor:
-        batch = self._batch
-        embeddings = table.stored.index_select(0, batch.token_ids).float()
+        token_ids = self._batch.token_ids
+        embeddings = table.stored.index_select(0, token_ids).float()
         if table.scales is not None:
-            embeddings *= table.scales.index_select(0, batch.token_ids)[:, None]
-        if batch.media_rows.shape[0]:
-            embeddings.index_copy_(0, batch.media_rows.long(), batch.media)
+            embeddings *= table.scales.index_select(0, token_ids)[:, None]
         return embeddings
 
-    def rotary(self, frequencies: Tensor, scale: float) -> Tensor:
-        angles = self._batch.positions[:, None].float() * frequencies
+    def place_media(self, x: Tensor, part: int) -> Tensor:
+        if self._batch.media_rows.shape[0] == 0:
+            return x
+        rows = self._batch.media_rows.long()
+        media = self._batch.media.split(x.shape[1], dim=1)[part]
+        if part == 0:
+            return x.index_copy_(0, rows, media)
+        return x.index_add_(0, rows, media)
+
+    def rotary(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
+        if axes is None:
+            positions = self._batch.positions[:, None].float()
+        else:
+            positions = self._batch.rope_positions.index_select(0, axes).T
+        angles = positions * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
     def linear(
@@ -82,20 +72,26 @@ class ReferenceOps:
         *,
         norm: Norm | None = None,
         add_to: Tensor | None = None,
+        gate: Gate = SILU,
     ) -> Tensor:
         if norm is not None:
-            x = _rms_norm(x, norm)
-
-        y = functional.linear(x.to(matrix.dtype), matrix.weight)
-        if matrix.bias is not None:
-            y = y + matrix.bias
+            x = rms_norm(x, norm)
+        y = matrix.multiply(x)
         if matrix.gated:
-            gate, up = y.float().chunk(2, dim=-1)
-            y = functional.silu(gate) * up
+            y = join_halves(y, gate)
+        return _add(add_to, y)
 
-        if add_to is None:
-            return y
-        return add_to + y
+    def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        return _add(add_to, rms_norm(x, norm))
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x.float() * factor
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return (x.float() / cap).tanh() * cap
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.float().sigmoid()
 
     def attention(
         self,
@@ -103,36 +99,94 @@ class ReferenceOps:
         rotary: Tensor,
         cache: Tensor,
         *,
-        qk_norm: tuple[Norm, Norm] | None = None,
-        window: int | None = None,
-        softcap: float | None = None,
+        norms: HeadNorms | None = None,
+        scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
         kv_heads, head_dim = cache.shape[-2:]
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         all_heads = qkv.float().unflatten(1, (-1, head_dim))
         queries, keys, values = all_heads.split([heads, kv_heads, kv_heads], dim=1)
 
-        if qk_norm is not None:
-            query_norm, key_norm = qk_norm
-            queries = _rms_norm(queries, query_norm)
-            keys = _rms_norm(keys, key_norm)
-        queries = _rotate(queries, rotary)
-        keys = _rotate(keys, rotary)
-        write_cache(cache, self._batch.attention.slot_mapping, keys, values)
+        if norms is not None:
+            queries = rms_norm(queries, norms.query)
+            keys = rms_norm(keys, norms.key)
+            if norms.values:
+                values = unit_rms(values, norms.key.eps)
+        queries = rotate(queries, rotary)
+        pages = pages_of(self._batch.attention, scoring.window)
+        write_cache(cache, pages.slot_mapping, torch.stack([rotate(keys, rotary), values], dim=1))
 
         positions = self._batch.positions
         attended = queries.new_empty(queries.shape)
         for group in self._groups:
-            attended[group.rows] = attend_group(group, queries, positions, cache, window, softcap)
+            entries = read_cache(group, positions, cache, pages.block_tables, scoring.window)
+            keys, values = entries.unbind(2)
+            attended[group.rows] = attend_group(group, queries, positions, keys, values, scoring)
         return attended.flatten(1)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        norm: Norm,
+        scale: float,
+    ) -> Tensor:
+        paging = self._batch.attention
+        value_dim = len(norm.weight)
+        widths = [value_dim, rotary.shape[1]]
+        values, turning = latents.float()[:, None].split(widths, dim=-1)
+        entries = torch.cat([rms_norm(values, norm), rotate(turning, rotary)], dim=-1)
+        write_cache(cache, paging.slot_mapping, entries[:, 0])
+        still, turning = queries.float().unflatten(1, (-1, sum(widths))).split(widths, dim=-1)
+        queries = torch.cat([still, rotate(turning, rotary)], dim=-1)
+
+        positions = self._batch.positions
+        scoring = Scoring(scale=scale)
+        attended = still.new_empty(still.shape)
+        for group in self._groups:
+            keys = read_cache(group, positions, cache, paging.block_tables, None)[:, :, None]
+            values = keys[..., :value_dim]
+            attended[group.rows] = attend_group(group, queries, positions, keys, values, scoring)
+        return attended.flatten(1)
+
+    def linear_by_head(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+        by_head = x.unflatten(1, (len(matrices.stored), -1)).transpose(0, 1)
+        return matrices.multiply(by_head).transpose(0, 1).flatten(1)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        routing: Routing,
+        gate_up: DenseMatrix,
+        down: DenseMatrix,
+        *,
+        norm: Norm,
+        add_to: Tensor | None = None,
+        gate: Gate = SILU,
+    ) -> Tensor:
+        chosen, weights = route(logits, routing)
+        outputs = run_experts(rms_norm(x, norm), chosen, gate_up, down, gate)
+        return _add(add_to, (outputs * weights[..., None]).sum(1))
+
+    def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
+        return DeltaNetStep(layer, states, self._batch).run(x, self._most_drafts)
+
+    def load_rows(self, cache: Tensor) -> Tensor:
+        return cache.flatten(0, 1).index_select(0, self._batch.attention.slot_mapping)
+
+    def store_rows(self, x: Tensor, cache: Tensor, *, in_next_slots: bool = False) -> None:
+        batch = self._batch
+        slots = batch.next_slots if in_next_slots else batch.attention.slot_mapping
+        cache.flatten(0, 1)[slots.long()] = x.float()  # -1 lands in the spare block
 
     def select_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._batch.output_rows)
 
     def reduce(self, x: Tensor, all_reduce: AllReduce, add_to: Tensor | None = None) -> Tensor:
-        if add_to is None:
-            return all_reduce(x)
-        return add_to + all_reduce(x)
+        return _add(add_to, all_reduce(x))
 
 
 def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:
@@ -142,17 +196,12 @@ def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:
 
 
 def attend_without_rotation(
-    attention: Callable[..., Tensor],
-    qkv: Tensor,
-    cache: Tensor,
-    head_dim: int,
-    window: int | None,
-    softcap: float | None,
+    attention: Callable[..., Tensor], qkv: Tensor, cache: Tensor, head_dim: int, scoring: Scoring
 ) -> Tensor:
     """Runs an attention op on inputs that are already rotated. With the op bound, an `Attender`."""
     rotary = no_rotation(qkv.shape[0], head_dim, qkv.device)
     with launching_on(qkv.device):
-        return attention(qkv, rotary, cache, window=window, softcap=softcap)
+        return attention(qkv, rotary, cache, scoring=scoring)
 
 
 class ReferenceBackend:
@@ -166,23 +215,16 @@ class ReferenceBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self._most_drafts = 0  # of one sequence, in any batch so far
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> DenseMatrix:
-        parts, scales = split_scales(weights)
-        if scales is not None:
-            scales = scales.to(self.device)
-        if bias is not None:
-            bias = bias.float().to(self.device)
+        return DenseMatrix.of(weights, bias, gated, self.device)
 
-        return DenseMatrix(
-            stored=torch.cat(parts).to(self.device),
-            scales=scales,
-            dtype=weights[0].dtype,
-            bias=bias,
-            gated=gated,
-        )
+    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> DenseMatrix:
+        matrices = [DenseMatrix.of(*each, gated, self.device) for each in projections]
+        return DenseMatrix.stack(matrices)
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float16
@@ -200,4 +242,7 @@ class ReferenceBackend:
         return functools.partial(self._run, forward)
 
     def _run(self, forward: Callable[[Ops], Tensor], batch: Batch) -> Tensor:
-        return forward(ReferenceOps(batch))
+        result = forward(ReferenceOps(batch, self._most_drafts))
+        num_drafts = batch.attention.seq_lens_cpu - batch.attention.known_lens_cpu
+        self._most_drafts = max(self._most_drafts, int(num_drafts.max()))
+        return result

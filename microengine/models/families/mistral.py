@@ -3,7 +3,8 @@
 from typing import Any
 
 from ..decoder import DecoderSpec
-from .llama_like import llama_like, sliding_windows
+from .common import sliding_windows
+from .llama_like import llama_like
 
 
 def describe(config: Any) -> DecoderSpec:

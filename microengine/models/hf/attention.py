@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from microengine_kernels import Backend, select_backend
-from microengine_kernels.cpu.backend import CpuBackend
+from microengine_kernels import Backend
+from microengine_kernels.settings import Scoring
 
 from ...batch import Batch
 from ...weights.precision import Precision
@@ -71,8 +71,6 @@ class AttentionModules:
     def __init__(
         self, shapes: Mapping[nn.Module, AttentionShape], backend: Backend, precision: Precision
     ) -> None:
-        if isinstance(backend, CpuBackend) and any(shape.softcap for shape in shapes.values()):
-            backend = select_backend(backend.device, None)  # the C++ attention has no softcap
         self.backend = backend
         self.shapes = shapes
         dtype = precision.cache_dtype(backend)
@@ -98,14 +96,11 @@ class PagedAttention:
         scaling = options.get("scaling")
         if scaling is None:
             scaling = query.shape[-1] ** -0.5
-        # The kernels scale by the cached head size, so any other scale goes into the queries.
-        rescale = scaling * shape.head_dim**0.5
-        if abs(rescale - 1) >= 1e-9:
-            query = query * rescale
+        scoring = Scoring(window=shape.window, scale=scaling, softcap=shape.softcap)
 
         parts = [_by_token(x, shape.head_dim) for x in (query, key, value)]
         qkv = torch.cat(parts, dim=1).contiguous().flatten(1)
-        attended: Tensor = self._attend(qkv, cache, shape.head_dim, shape.window, shape.softcap)
+        attended: Tensor = self._attend(qkv, cache, shape.head_dim, scoring)
         by_head = attended.view(len(qkv), -1, shape.head_dim)
         return by_head[None, ..., : value.shape[-1]].to(query.dtype).contiguous()
 

@@ -1,6 +1,7 @@
 """Loads transformers' own modules from a checkpoint."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,17 +28,26 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_pretrained(checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
-    """Returns transformers' model on the host. Of an Omni model, only the thinker is loaded."""
-    auto_class: Any = transformers.AutoModelForCausalLM
-    if checkpoint.media_kinds:
-        auto_class = transformers.AutoModelForImageTextToText
+def load_language_model(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> Any:
+    """Returns transformers' model on the host, set up to run on `device`."""
+    options = {} if device.type == "cuda" else {"experts_implementation": "eager"}
+    auto_class = transformers.AutoModelForCausalLM
+    return _load(auto_class, checkpoint, checkpoint.config, dtype=dtype, **options)
+
+
+def load_encoders(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Returns a multimodal model without its decoder's layers. Of Omni, that is the thinker."""
+    config = copy.deepcopy(getattr(checkpoint.config, "thinker_config", checkpoint.config))
+    config.get_text_config().num_hidden_layers = 0
+    return _load(transformers.AutoModelForImageTextToText, checkpoint, config, dtype=dtype)
+
+
+def _load(auto_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) -> Any:
     try:
         with quietly():
             model, report = auto_class.from_pretrained(
                 checkpoint.folder,
-                config=getattr(checkpoint.config, "thinker_config", checkpoint.config),
-                dtype=dtype,
+                config=config,
                 output_loading_info=True,
                 trust_remote_code=False,
                 use_safetensors=True,

@@ -2,9 +2,12 @@
 
 from typing import NamedTuple
 
-from microengine_kernels.interface import Activation, Norm
+import torch
 
-from ...weights.loader import Loader
+from microengine_kernels.interface import Activation, Matrix
+from microengine_kernels.settings import HeadNorms, Scoring
+
+from ...weights.loader import Loader, NormStyle
 from ...weights.shard import Channels
 from ..cache import PagedKV
 from .layer import ForwardContext
@@ -16,45 +19,56 @@ class AttentionConfig(NamedTuple):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    norm_eps: float
+    norms: NormStyle
     rope: Rope
-    window: int | None  # how many of the latest tokens a query sees, if not all
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool  # whether each head's queries and keys have an RMS norm
+    window: int | None = None  # how many of the latest tokens a query sees, if not all
+    scale: float | None = None  # of scores, if it is not one over the root of `head_dim`
+    softcap: float | None = None
+    sinks: bool = False  # whether each head has a learned score that takes weight from the keys
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False  # whether each head's queries and keys have an RMS norm
+    value_norm: bool = False  # whether its values then have one too
+    keys_as_values: bool = False  # whether the values come from the keys' projection
+    output_gate: bool = False  # whether each head's queries are followed by gates for its output
+    post_norm: bool = False  # whether the result has a norm before it joins the residual stream
 
 
 class Attention:
     """An RMS norm, then attention with rotary positions, then the output projection."""
 
     def __init__(self, load: Loader, prefix: str, config: AttentionConfig) -> None:
+        width = config.hidden_size
         queries = Channels(config.num_heads, config.head_dim)
         keys = Channels(config.num_kv_heads, config.head_dim)
         name = f"{prefix}.self_attn"
 
-        self.norm = load.norm(f"{prefix}.input_layernorm", config.hidden_size, config.norm_eps)
-        self.qkv = load.column_parallel(
-            name,
-            {"q_proj": queries, "k_proj": keys, "v_proj": keys},
-            config.hidden_size,
-            bias=config.qkv_bias,
-        )
-        self.qk_norm: tuple[Norm, Norm] | None = None
+        self.norm = load.norm(f"{prefix}.input_layernorm", width, config.norms)
+        self.qkv, self.gates = _load_inputs(load, name, config, queries, keys)
+        self.head_norms = None
         if config.qk_norm:
-            self.qk_norm = (
-                load.norm(f"{name}.q_norm", config.head_dim, config.norm_eps),
-                load.norm(f"{name}.k_norm", config.head_dim, config.norm_eps),
+            self.head_norms = HeadNorms(
+                query=load.norm(f"{name}.q_norm", config.head_dim, config.norms),
+                key=load.norm(f"{name}.k_norm", config.head_dim, config.norms),
+                values=config.value_norm,
             )
-        self.output = load.row_parallel(
-            f"{name}.o_proj", queries, config.hidden_size, bias=config.output_bias
-        )
+        self.output = load.row_parallel(f"{name}.o_proj", queries, width, bias=config.output_bias)
+        self.post_norm = None
+        if config.post_norm:
+            self.post_norm = load.norm(f"{prefix}.post_attention_layernorm", width, config.norms)
+
+        sinks = None
+        if config.sinks:
+            own_heads = load.shard.part(Channels(config.num_heads))
+            sinks = load.to_device(load.floats(f"{name}.sinks", config.num_heads)[own_heads])
+        self.scoring = Scoring(config.window, config.scale, config.softcap, sinks)
         self.rope = config.rope.to(load.backend.device)
-        self.window = config.window
         self.kv = PagedKV(
             backend=load.backend,
             kv_heads=len(load.shard.groups(keys)),
             head_dim=config.head_dim,
             dtype=load.precision.cache_dtype(load.backend),
+            window=config.window,
         )
         self.cache_specs = [self.kv]
 
@@ -63,9 +77,35 @@ class Attention:
         rotation = context.rotation(self.rope)
         qkv = ops.linear(hidden, self.qkv, norm=self.norm)
         attended = ops.attention(
-            qkv, rotation, context.caches[self.kv], qk_norm=self.qk_norm, window=self.window
+            qkv, rotation, context.caches[self.kv], norms=self.head_norms, scoring=self.scoring
         )
-        if self is context.last_cached_layer:
-            hidden = ops.select_outputs(hidden)
-            attended = ops.select_outputs(attended)
-        return context.add_projection(hidden, attended, self.output)
+        hidden = context.rows_needed_after(self, hidden)
+        attended = context.rows_needed_after(self, attended)
+        if self.gates is not None:
+            attended = ops.sigmoid_gate(attended, ops.linear(hidden, self.gates, norm=self.norm))
+        return context.add_projection(hidden, attended, self.output, self.post_norm)
+
+
+def _load_inputs(
+    load: Loader, name: str, config: AttentionConfig, queries: Channels, keys: Channels
+) -> tuple[Matrix, Matrix | None]:
+    """Returns the matrix of the queries, keys and values, and that of any output gates."""
+    bias = config.qkv_bias
+    own_queries = load.shard.part(queries)
+    gates = None
+    if config.output_gate:
+        shape = (2 * queries.total, config.hidden_size)
+        rows = torch.arange(shape[0]).view(config.num_heads, 2, config.head_dim)
+        query_rows, gate_rows = rows.transpose(0, 1).flatten(1)[:, own_queries]
+        query = load.projection(f"{name}.q_proj", shape, query_rows, bias=bias)
+        gates = load.matrix(load.projection(f"{name}.q_proj", shape, gate_rows, bias=bias))
+    else:
+        shape = (queries.total, config.hidden_size)
+        query = load.projection(f"{name}.q_proj", shape, own_queries, bias=bias)
+
+    shape = (keys.total, config.hidden_size)
+    key = load.projection(f"{name}.k_proj", shape, load.shard.part(keys), bias=bias)
+    value = key
+    if not config.keys_as_values:
+        value = load.projection(f"{name}.v_proj", shape, load.shard.part(keys), bias=bias)
+    return load.matrix(query, key, value), gates

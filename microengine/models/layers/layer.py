@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from microengine_kernels.interface import Activation, Matrix, Ops
+from microengine_kernels.settings import Norm
 
 from ...weights.loader import Loader
 from ..cache import Caches, CacheSpec
@@ -30,24 +31,41 @@ class ForwardContext:
     """The ops, caches and ranks of one forward pass."""
 
     def __init__(
-        self, ops: Ops, caches: Caches, collectives: Collectives, last_cached_layer: Layer
+        self, ops: Ops, caches: Caches, collectives: Collectives, last_for_all_rows: Layer | None
     ) -> None:
         self.ops = ops
         self.caches = caches
-        # Once this layer has filled its cache, nothing reads any but the output rows.
-        self.last_cached_layer = last_cached_layer
         self._collectives = collectives
+        self._is_split = collectives.shard.size > 1
+        self._last_for_all_rows = last_for_all_rows
         self._rotations: dict[Rope, Activation] = {}
 
     def rotation(self, rope: Rope) -> Activation:
         """Returns the cosines and sines of each token's position, computed once for all layers."""
         if rope not in self._rotations:
-            self._rotations[rope] = self.ops.rotary(rope.frequencies, rope.scale)
+            self._rotations[rope] = self.ops.rotary(rope.frequencies, rope.scale, rope.axes)
         return self._rotations[rope]
 
-    def add_projection(self, hidden: Activation, x: Activation, matrix: Matrix) -> Activation:
-        """Returns `hidden + x @ matrix.T` for a row-parallel matrix, summed over the ranks."""
-        if self._collectives.shard.size == 1:
-            return self.ops.linear(x, matrix, add_to=hidden)
-        partial = self.ops.linear(x, matrix)
-        return self.ops.reduce(partial, self._collectives.all_reduce, add_to=hidden)
+    def rows_needed_after(self, layer: Layer, x: Activation) -> Activation:
+        """Returns `x`, or only its output rows if nothing after `layer` reads the others."""
+        if layer is self._last_for_all_rows:
+            return self.ops.select_outputs(x)
+        return x
+
+    def begin_sum(self, hidden: Activation | None) -> Activation | None:
+        """Returns what this rank's terms of a sum are added to. `end_sum` takes their total."""
+        return None if self._is_split else hidden
+
+    def end_sum(self, hidden: Activation | None, total: Activation) -> Activation:
+        """Returns `hidden` plus every rank's terms."""
+        if not self._is_split:
+            return total
+        return self.ops.reduce(total, self._collectives.all_reduce, add_to=hidden)
+
+    def add_projection(
+        self, hidden: Activation | None, x: Activation, matrix: Matrix, norm: Norm | None = None
+    ) -> Activation:
+        """Returns `hidden + norm(x @ matrix.T)` for a row-parallel matrix, over all ranks."""
+        if norm is not None:
+            return self.ops.norm(self.add_projection(None, x, matrix), norm, add_to=hidden)
+        return self.end_sum(hidden, self.ops.linear(x, matrix, add_to=self.begin_sum(hidden)))

@@ -1,10 +1,11 @@
-"""The gated feed-forward layer (SwiGLU)."""
+"""The gated feed-forward layer, such as SwiGLU."""
 
 from typing import NamedTuple
 
-from microengine_kernels.interface import Activation
+from microengine_kernels.interface import Activation, Matrix
+from microengine_kernels.settings import SILU, Gate
 
-from ...weights.loader import Loader
+from ...weights.loader import Loader, NormStyle
 from ...weights.shard import Channels
 from .layer import ForwardContext
 
@@ -12,28 +13,51 @@ from .layer import ForwardContext
 class MLPConfig(NamedTuple):
     hidden_size: int
     intermediate_size: int
-    norm_eps: float
-    bias: bool
+    norms: NormStyle
+    bias: bool = False
+    gate: Gate = SILU
+    norm_name: str = "post_attention_layernorm"
+    post_norm_name: str | None = None  # of the result's norm, if it has one
+
+
+class MLPWeights(NamedTuple):
+    gate_up: Matrix
+    down: Matrix
+
+    @classmethod
+    def load(
+        cls, load: Loader, name: str, width: int, inner_size: int, bias: bool = False
+    ) -> "MLPWeights":
+        inner = Channels(inner_size)
+        halves = {"gate_proj": inner, "up_proj": inner}
+        return cls(
+            gate_up=load.column_parallel(name, halves, width, bias=bias, gated=True),
+            down=load.row_parallel(f"{name}.down_proj", inner, width, bias=bias),
+        )
 
 
 class GatedMLP:
-    """An RMS norm, then `down(silu(gate(x)) * up(x))`."""
+    """An RMS norm, then `down(activation(gate(x)) * up(x))`."""
 
     cache_specs = ()
 
     def __init__(self, load: Loader, prefix: str, config: MLPConfig) -> None:
         width = config.hidden_size
-        inner = Channels(config.intermediate_size)
-        self.norm = load.norm(f"{prefix}.post_attention_layernorm", width, config.norm_eps)
-        self.gate_up = load.column_parallel(
-            f"{prefix}.mlp",
-            {"gate_proj": inner, "up_proj": inner},
-            width,
-            bias=config.bias,
-            gated=True,
+        self.norm = load.norm(f"{prefix}.{config.norm_name}", width, config.norms)
+        self.weights = MLPWeights.load(
+            load, f"{prefix}.mlp", width, config.intermediate_size, config.bias
         )
-        self.down = load.row_parallel(f"{prefix}.mlp.down_proj", inner, width, bias=config.bias)
+        self.gate = config.gate
+        self.post_norm = None
+        if config.post_norm_name:
+            self.post_norm = load.norm(f"{prefix}.{config.post_norm_name}", width, config.norms)
 
     def forward(self, context: ForwardContext, hidden: Activation) -> Activation:
-        gated = context.ops.linear(hidden, self.gate_up, norm=self.norm)
-        return context.add_projection(hidden, gated, self.down)
+        return self.add_to(hidden, context, hidden)
+
+    def add_to(
+        self, total: Activation | None, context: ForwardContext, hidden: Activation
+    ) -> Activation:
+        """Returns `total` plus this layer's result for `hidden`."""
+        gated = context.ops.linear(hidden, self.weights.gate_up, norm=self.norm, gate=self.gate)
+        return context.add_projection(total, gated, self.weights.down, self.post_norm)

@@ -2,7 +2,6 @@
 #include <cstdio>
 #include <numeric>
 
-#include "delta_rule.h"
 #include "program.h"
 #include "sampler.h"
 using namespace ISA;
@@ -77,7 +76,7 @@ void run_model(ThreadPool& pool, DType dtype) {
       .head_dim = kHeadDim,
   };
 
-  constexpr int kBuffers = 5;
+  constexpr int kBuffers = 12;
   std::vector<float> buffers(kBuffers * kTokens * kStride);
   const auto buffer = [&](int index, int width) {
     return Rows{
@@ -95,26 +94,87 @@ void run_model(ThreadPool& pool, DType dtype) {
 
   Program program(/*max_tokens=*/kTokens, /*max_outputs=*/kTokens);
   program.embed(embedded, matrix);
-  program.rotary(rotary, frequencies.data(), /*scale=*/1);
-  program.linear(qkv, embedded, matrix, /*bias=*/nullptr, norm.data(), /*eps=*/1e-6f,
-                 /*add_to_out=*/false);
-  program.linear(activated, qkv, gated, /*bias=*/nullptr, /*norm=*/nullptr, /*eps=*/0,
-                 /*add_to_out=*/false);
-  program.attention(attended, qkv, rotary, cache, /*query_norm=*/nullptr, /*key_norm=*/nullptr,
-                    /*eps=*/0, /*window=*/0);
+  program.rotary(rotary, frequencies.data(), /*axes=*/nullptr, /*scale=*/1);
+  const Norm rms{.weight = norm.data(), .eps = 1e-6f};
+  program.linear(qkv, embedded, matrix, rms, Gate{}, /*add_to_out=*/false);
+  program.linear(activated, qkv, gated, Norm{}, Gate{}, /*add_to_out=*/false);
+  program.attention(attended, qkv, rotary, cache, HeadNorms{},
+                    Scoring{.softcap = 3, .sinks = norm.data()});
+
+  // One expert, whose first matrix is the gated one.
+  Matrix down{.dtype = dtype, .outputs = kWidth, .inputs = kWidth / 2};
+  std::vector<float> down_scales(kWidth, kInt8Scale);
+  std::vector<char> down_packed(down.bytes());
+  down.data = down_packed.data();
+  down.scales = down_scales.data();
+  down.fill(/*first_channel=*/0, convert(weights, dtype).data(), kWidth);
+  const Routing routing{
+      .top_k = 1,
+      .sigmoid = true,
+      .normalize = false,
+      .scales = norm.data(),
+      .choice_bias = norm.data(),
+      .num_groups = 1,
+      .top_groups = 1,
+  };
+  const Gate gate{.slope = 1.6f, .cubic = 0.07f, .limit = 2, .offset = 1};
+  program.experts(buffer(5, kWidth), embedded, buffer(6, 1), routing, {gated}, {down}, rms, gate,
+                  /*add_to_out=*/false);
+
+  // Two heads and one latent, from copies of the normalised embeddings.
+  constexpr int kRank = kWidth / 2 - kHeadDim;
+  std::vector<float> latents(kBlocks * kBlockSize * kWidth / 2);
+  const LatentCache latent_cache{
+      .data = latents.data(),
+      .dtype = DType::float32,
+      .num_blocks = kBlocks,
+      .block_size = kBlockSize,
+      .width = kWidth / 2,
+      .value_dim = kRank,
+  };
+  program.norm(buffer(7, kWidth), embedded, rms, /*add_to_out=*/false);
+  program.norm(buffer(8, kWidth), embedded, rms, /*add_to_out=*/false);
+  program.latent_attention(buffer(9, 2 * kRank), buffer(7, kWidth), buffer(8, kWidth / 2), rotary,
+                           latent_cache, rms, /*scale=*/0.2f);
+
+  constexpr int kStateSize = 4096;
+  std::vector<float> state(kStateSize);
+  const std::vector<float> rates(1, 0.1f);
+  const DeltaNet layer{
+      .key_heads = 1,
+      .value_heads = 1,
+      .key_dim = 6,
+      .value_dim = 9,
+      .num_taps = 4,
+      .convolution = norm.data(),
+      .decay_rates = rates.data(),
+      .decay_biases = rates.data(),
+      .norm = rms,
+      .states = state.data(),
+      .num_slots = 1,
+      .state_size = kStateSize,
+      .history_start = 6 * 32,
+      .drafts_start = kStateSize / 2,
+      .count_index = kStateSize - 1,
+  };
+  program.delta_net(buffer(10, layer.value_width()), buffer(7, kWidth),
+                    buffer(11, layer.prepared_width()), layer);
 
   int32_t counting[kTokens];
   std::iota(counting, counting + kTokens, 0);
+  const int32_t zeros[kTokens] = {};
   const int32_t query_start_loc[] = {0, kTokens};
+  const int32_t known_lens[] = {kTokens - 2};
   const Step step{
       .num_tokens = kTokens,
       .token_ids = counting,
       .positions = counting,
-      .slot_mapping = counting,
+      .seq_indices = zeros,
       .num_seqs = 1,
       .query_start_loc = query_start_loc,
-      .table_width = kBlocks,
-      .block_tables = counting,
+      .known_lens = known_lens,
+      .state_slots = zeros,
+      .pages = {.slot_mapping = counting, .table_width = kBlocks, .block_tables = counting},
   };
   program.run(pool, step);
   print(buffers);
@@ -149,38 +209,10 @@ void run_sampler() {
   }
 }
 
-// Runs the delta rule on one head of one sequence, and prints its state and outputs.
-void run_delta_rule(ThreadPool& pool) {
-  constexpr int kRows = 5;
-  constexpr int kKeyDim = 6;
-  constexpr int kValueDim = 9;
-  constexpr int kInputWidth = 2 * kKeyDim + kValueDim + 2;
-
-  const std::vector<float> inputs = random_floats(kRows * kInputWidth, 0.5f);
-  std::vector<float> state = random_floats(kKeyDim * kValueDim, 1);
-  std::vector<float> out(kRows * kValueDim);
-  const DeltaRun run{.first_row = 0, .num_rows = kRows, .num_kept = 3, .state_slot = 0};
-  DeltaRule rule({
-      .inputs = inputs.data(),
-      .states = state.data(),
-      .out = out.data(),
-      .runs = &run,
-      .num_seqs = 1,
-      .key_heads = 1,
-      .value_heads = 1,
-      .key_dim = kKeyDim,
-      .value_dim = kValueDim,
-  });
-  pool.run({&rule});
-  print(state);
-  print(out);
-}
-
 int main() {
   ThreadPool pool(2);
   for (DType dtype : {DType::float32, DType::float16, DType::bfloat16, DType::int8}) {
     run_model(pool, dtype);
   }
   run_sampler();
-  run_delta_rule(pool);
 }

@@ -1,7 +1,7 @@
 """One mixed run of a family, and the media to ask it about.
 
 As a script, it takes pairs of a folder and a mode, runs each on the simulated device, and prints
-the tokens and logprobs as JSON.
+the tokens, the logprobs and the number of waits for the device as JSON.
 """
 
 import base64
@@ -135,10 +135,24 @@ def tokens_and_logprobs(folder, mode, **options):
 
 
 if __name__ == "__main__":
-    import simulated_device  # noqa: F401
+    import simulated_device
     from microengine.media import decode
+    from microengine.worker.worker import Worker
 
+    forward = Worker.forward
+    waits = []
+
+    def watched(worker, batch):
+        """Counts a forward pass's waits and read-backs."""
+        before = simulated_device.traffic.copy()
+        logits = forward(worker, batch)
+        waits.extend((simulated_device.traffic - before).keys() & {"sync", "to_host"})
+        return logits
+
+    Worker.forward = watched
     torch.set_num_threads(1)
     decode.MAX_AUDIO_SECONDS = decode.MAX_VIDEO_SECONDS = 3  # keeps the start-up profile short
     for folder, mode in zip(sys.argv[1::2], sys.argv[2::2], strict=True):
-        print(json.dumps(tokens_and_logprobs(folder, mode, device="sim", sampler_device="model")))
+        waits.clear()
+        result = tokens_and_logprobs(folder, mode, device="sim", sampler_device="model")
+        print(json.dumps([*result, len(waits)]))

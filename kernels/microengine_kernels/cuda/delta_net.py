@@ -1,0 +1,288 @@
+"""Gated DeltaNet in three kernels. `settings.DeltaNet` describes its input and its state.
+
+Prompts, replies and drafts all go through one loop of one compiled kernel, a token at a time, so
+they get the same bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Batch
+from ..settings import MAX_STATE_DRAFTS, STATE_COLUMNS, DeltaNet
+from .chain import aligned, launch_options, wait_for_inputs
+
+_MAX_DRAFTS = tl.constexpr(MAX_STATE_DRAFTS)
+_TILE_COLUMNS = tl.constexpr(STATE_COLUMNS)
+_LENGTH_EPS = tl.constexpr(1e-6)
+_SOFTPLUS_THRESHOLD = tl.constexpr(20.0)  # above it, softplus(x) rounds to x
+_PAGING = ["positions", "seq_indices", "query_start_loc", "known_lens", "state_slots"]
+
+
+class _Sizes(NamedTuple):
+    """A layer's sizes, as `settings.DeltaNet` names them, and the tiles that hold a head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    num_taps: int
+    value_width: int
+    mixed_width: int
+    prepared_width: int
+    history_length: int
+    history_start: int
+    drafts_start: int
+    count_index: int
+    state_size: int
+    key_tile: int
+    head_tile: int  # for a query, a key or a value
+
+
+@triton.jit
+def _head_columns(head: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a head's columns and their mask. Heads count queries, then keys, then values."""
+    value_head = head - 2 * SIZES.key_heads
+    values_start = SIZES.mixed_width - SIZES.value_width
+    first = tl.where(
+        value_head < 0, head * SIZES.key_dim, values_start + value_head * SIZES.value_dim
+    )
+    dims = tl.arange(0, SIZES.head_tile)
+    return first + dims, dims < tl.where(value_head < 0, SIZES.key_dim, SIZES.value_dim)
+
+
+@triton.jit(do_not_specialize=_PAGING)
+def _prepare_kernel(
+    x: tl.tensor,
+    prepared: tl.tensor,
+    states: tl.tensor,
+    convolution: tl.tensor,
+    decay_rates: tl.tensor,
+    decay_biases: tl.tensor,
+    positions: tl.tensor,
+    seq_indices: tl.tensor,
+    query_start_loc: tl.tensor,
+    known_lens: tl.tensor,
+    state_slots: tl.tensor,
+    SIZES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Makes one head of one token ready for the matrices."""
+    INPUT_WIDTH: tl.constexpr = SIZES.prepared_width + SIZES.value_width
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    columns, mask = _head_columns(head, SIZES)
+    wait_for_inputs(CHAINED)
+
+    seq = tl.load(seq_indices + token)
+    position = tl.load(positions + token)
+    rows_before = token - tl.load(query_start_loc + seq) + tl.zeros_like(columns)
+    history = states + tl.load(state_slots + seq).to(tl.int64) * SIZES.state_size
+    history += SIZES.history_start + columns
+
+    # An earlier input is in the batch or in the history, or else is 0.
+    total = tl.zeros((SIZES.head_tile,), tl.float32)
+    for tap in tl.static_range(SIZES.num_taps):
+        back = SIZES.num_taps - 1 - tap
+        in_batch = back <= rows_before
+        recent = tl.load(
+            x + (token - back) * INPUT_WIDTH + columns, mask=mask & in_batch, other=0.0
+        )
+        ring_row = tl.maximum(position - back, 0) % SIZES.history_length
+        in_history = mask & (rows_before < tl.where(back <= position, back, 0))
+        earlier = tl.load(history + ring_row * SIZES.mixed_width, mask=in_history, other=0.0)
+        weights = tl.load(convolution + tap * SIZES.mixed_width + columns, mask=mask, other=0.0)
+        total = tl.fma(tl.where(in_batch, recent.to(tl.float32), earlier), weights, total)
+    total *= tl.sigmoid(total)
+
+    row = prepared + token * SIZES.prepared_width
+    value_head = head - 2 * SIZES.key_heads
+    if value_head < 0:
+        length = tl.where(head < SIZES.key_heads, SIZES.key_dim**-0.5, 1.0)
+        total *= tl.rsqrt(tl.sum(total * total) + _LENGTH_EPS) * length
+    else:
+        given = x + token * INPUT_WIDTH + SIZES.mixed_width + SIZES.value_width + value_head
+        step = tl.load(given + SIZES.value_heads).to(tl.float32) + tl.load(
+            decay_biases + value_head
+        )
+        softplus = tl.where(step > _SOFTPLUS_THRESHOLD, step, tl.log(1 + tl.exp(step)))
+        decay = tl.exp(-tl.load(decay_rates + value_head) * softplus)
+        tl.store(row + SIZES.mixed_width + value_head, tl.sigmoid(tl.load(given).to(tl.float32)))
+        tl.store(row + SIZES.mixed_width + SIZES.value_heads + value_head, decay)
+    tl.store(row + columns, total, mask=mask)
+
+
+@triton.jit(do_not_specialize=_PAGING)
+def _scan_kernel(
+    prepared: tl.tensor,
+    recalled: tl.tensor,
+    states: tl.tensor,
+    positions: tl.tensor,
+    seq_indices: tl.tensor,
+    query_start_loc: tl.tensor,
+    known_lens: tl.tensor,
+    state_slots: tl.tensor,
+    SIZES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Takes some columns of one head's matrix, in registers, through one sequence's rows."""
+    PADDED_DIM: tl.constexpr = SIZES.history_start // (SIZES.value_heads * SIZES.key_dim)
+    KEY_WIDTH: tl.constexpr = SIZES.key_heads * SIZES.key_dim
+    seq = tl.program_id(0)
+    head = tl.program_id(1)
+    wait_for_inputs(CHAINED)
+
+    first_row = tl.load(query_start_loc + seq).to(tl.int64)
+    num_rows = (tl.load(query_start_loc + seq + 1) - first_row).to(tl.int32)
+    if num_rows == 0:
+        return
+    start = tl.load(positions + first_row)
+    last_kept = tl.load(known_lens + seq) - start - 1  # drafts must not change the stored state
+    state = states + tl.load(state_slots + seq).to(tl.int64) * SIZES.state_size
+    behind = start - tl.load(state + SIZES.count_index)
+    num_accepted = tl.where((start > 0) & (behind > 0), tl.minimum(behind, _MAX_DRAFTS), 0)
+    num_accepted = num_accepted.to(tl.int32)
+
+    key_dims = tl.arange(0, SIZES.key_tile)
+    value_dims = tl.program_id(2) * _TILE_COLUMNS + tl.arange(0, _TILE_COLUMNS)
+    key_mask = key_dims < SIZES.key_dim
+    value_mask = value_dims < SIZES.value_dim
+    query_columns = head // (SIZES.value_heads // SIZES.key_heads) * SIZES.key_dim + key_dims
+    value_columns = head * SIZES.value_dim + value_dims
+    stored = state + (head * SIZES.key_dim + key_dims[:, None]) * PADDED_DIM + value_dims[None, :]
+    rows_to_load = tl.where(start > 0, SIZES.key_dim, 0)
+    matrix = tl.load(stored, mask=key_dims[:, None] < rows_to_load, other=0.0)
+
+    # The drafts that stood come first, at negative offsets.
+    for offset in range(-num_accepted, num_rows):
+        set_aside = state + SIZES.drafts_start + (offset + num_accepted) * SIZES.prepared_width
+        row = tl.where(
+            offset < 0, set_aside, prepared + (first_row + offset) * SIZES.prepared_width
+        )
+        query = tl.load(row + query_columns, mask=key_mask, other=0.0)
+        key = tl.load(row + KEY_WIDTH + query_columns, mask=key_mask, other=0.0)
+        value = tl.load(row + 2 * KEY_WIDTH + value_columns, mask=value_mask, other=0.0)
+
+        matrix *= tl.load(row + SIZES.mixed_width + SIZES.value_heads + head)
+        error = value - tl.sum(matrix * key[:, None], axis=0)
+        change = error * tl.load(row + SIZES.mixed_width + head)
+        matrix = tl.fma(key[:, None], change[None, :], matrix)
+
+        result = tl.sum(matrix * query[:, None], axis=0)
+        out_row = recalled + (first_row + offset) * SIZES.value_width
+        if offset >= 0:
+            tl.store(out_row + value_columns, result, mask=value_mask)
+        if offset == last_kept:
+            tl.store(stored, matrix, mask=key_mask[:, None])
+
+
+@triton.jit(do_not_specialize=_PAGING)
+def _finish_kernel(
+    x: tl.tensor,
+    prepared: tl.tensor,
+    recalled: tl.tensor,
+    out: tl.tensor,
+    states: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    positions: tl.tensor,
+    seq_indices: tl.tensor,
+    query_start_loc: tl.tensor,
+    known_lens: tl.tensor,
+    state_slots: tl.tensor,
+    SIZES: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Writes what later steps need of one head of one token, and applies the gated norm."""
+    INPUT_WIDTH: tl.constexpr = SIZES.prepared_width + SIZES.value_width
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    value_head = head - 2 * SIZES.key_heads
+    columns, mask = _head_columns(head, SIZES)
+    wait_for_inputs(CHAINED)
+
+    seq = tl.load(seq_indices + token)
+    position = tl.load(positions + token)
+    known = tl.load(known_lens + seq)
+    state = states + tl.load(state_slots + seq).to(tl.int64) * SIZES.state_size
+    given = x + token * INPUT_WIDTH
+
+    # A later step starts at `known` or after it, and looks a few positions back.
+    if position > known - SIZES.num_taps:
+        history = state + SIZES.history_start + position % SIZES.history_length * SIZES.mixed_width
+        tl.store(history + columns, tl.load(given + columns, mask=mask).to(tl.float32), mask=mask)
+    if position >= known:
+        row = prepared + token * SIZES.prepared_width
+        draft = state + SIZES.drafts_start + (position - known) * SIZES.prepared_width
+        tl.store(draft + columns, tl.load(row + columns, mask=mask), mask=mask)
+        if value_head >= 0:
+            rate_and_decay = SIZES.mixed_width + value_head + tl.arange(0, 2) * SIZES.value_heads
+            tl.store(draft + rate_and_decay, tl.load(row + rate_and_decay))
+    if (head == 0) & (token == tl.load(query_start_loc + seq)):
+        tl.store(state + SIZES.count_index, known.to(tl.float32))
+
+    if value_head >= 0:
+        dims = tl.arange(0, SIZES.head_tile)
+        own = value_head * SIZES.value_dim + dims
+        result = tl.load(recalled + token * SIZES.value_width + own, mask=mask, other=0.0)
+        gates = tl.load(given + SIZES.mixed_width + own, mask=mask, other=0.0).to(tl.float32)
+        result *= tl.rsqrt(tl.sum(result * result) / SIZES.value_dim + eps)
+        result *= tl.load(norm + dims, mask=mask, other=0.0) * gates * tl.sigmoid(gates)
+        tl.store(out + token * SIZES.value_width + own, result.to(out.dtype.element_ty), mask=mask)
+
+
+def _sizes_of(layer: DeltaNet) -> _Sizes:
+    tiles = {
+        "num_taps": len(layer.convolution),
+        "key_tile": triton.next_power_of_2(layer.key_dim),
+        "head_tile": triton.next_power_of_2(max(layer.key_dim, layer.value_dim)),
+    }
+    named = {name: getattr(layer, name) for name in _Sizes._fields if name not in tiles}
+    return _Sizes(**named, **tiles)
+
+
+def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> Tensor:
+    paging = batch.attention
+    num_tokens = x.shape[0]
+    x = aligned(x)
+    prepared = x.new_empty((num_tokens, layer.prepared_width), dtype=torch.float32)
+    recalled = prepared.new_empty(num_tokens, layer.value_width)
+    out = x.new_empty(num_tokens, layer.value_width)
+    shared = {
+        "prepared": prepared,
+        "states": states,
+        "positions": batch.positions,
+        "seq_indices": paging.seq_indices,
+        "query_start_loc": paging.query_start_loc,
+        "known_lens": paging.known_lens,
+        "state_slots": paging.state_slots,
+        "SIZES": _sizes_of(layer),
+        **launch_options(),
+    }
+
+    by_head = (num_tokens, 2 * layer.key_heads + layer.value_heads)
+    _prepare_kernel[by_head](
+        x=x,
+        convolution=layer.convolution,
+        decay_rates=layer.decay_rates,
+        decay_biases=layer.decay_biases,
+        num_warps=1,
+        **shared,
+    )
+    column_tiles = triton.cdiv(layer.value_dim, STATE_COLUMNS)
+    _scan_kernel[(len(paging.state_slots), layer.value_heads, column_tiles)](
+        recalled=recalled, **shared
+    )
+    _finish_kernel[by_head](
+        x=x,
+        recalled=recalled,
+        out=out,
+        norm=layer.norm.weight,
+        eps=layer.norm.eps,
+        num_warps=1,
+        **shared,
+    )
+    return out

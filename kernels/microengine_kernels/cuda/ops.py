@@ -1,0 +1,220 @@
+"""The model's ops on CUDA, for one batch."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..interface import AllReduce, Batch, pages_of
+from ..reference.backend import ReferenceOps
+from ..reference.matrices import DenseMatrix
+from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
+from . import linear, stack
+from .attention import attend
+from .chain import aligned
+from .delta_net import run_delta_net
+from .experts import mix_experts
+from .latent_attention import attend_to_latents
+from .pointwise import Change, change_values, join_halves
+from .rowwise import add_norm, embed, rope_and_cache, rotary_table
+from .tile_table import TileTable
+from .tiles import Shape
+
+
+@dataclass
+class _Residual:
+    """The float32 residual stream, and a term that has yet to be added to it.
+
+    The addition waits so that the next norm's kernel can do it on the way.
+    """
+
+    stream: Tensor
+    delta: Tensor | None = None
+
+
+_Activation = Tensor | _Residual
+
+
+@dataclass
+class _Normalized:
+    """The latest norm that a matmul asked for. A layer's other matmuls often want it too."""
+
+    source: _Activation
+    norm: Norm
+    result: Tensor
+
+
+def as_tensor(x: _Activation) -> Tensor:
+    """Returns the value of `x`, first doing any addition that is waiting."""
+    if not isinstance(x, _Residual):
+        return x
+    if x.delta is not None:
+        x.stream = x.stream + x.delta
+        x.delta = None
+    return x.stream
+
+
+def _add_later(residual: _Activation | None, delta: Tensor) -> _Activation:
+    """Returns `residual + delta` with the addition left waiting, or else just `delta`."""
+    if residual is None:
+        return delta
+    return _Residual(stream=aligned(as_tensor(residual).float()), delta=delta)
+
+
+def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
+    """Returns the norm of `x`. The same kernel does any addition that is waiting."""
+    if not isinstance(x, _Residual):
+        return add_norm(aligned(x), None, norm, dtype)
+    normalized = add_norm(x.stream, x.delta, norm, dtype)
+    x.delta = None
+    return normalized
+
+
+def _vendor_linear(x: Tensor, matrix: DenseMatrix, gate: Gate) -> Tensor:
+    y = functional.linear(x, matrix.weight, matrix.bias)
+    if matrix.gated:
+        return join_halves(y, gate)
+    return y
+
+
+class TritonOps:
+    """Implements `Ops`. With no `tiles`, the plain matmuls are those of cuBLAS."""
+
+    def __init__(self, batch: Batch, tiles: TileTable | None, short_tiles: bool) -> None:
+        self._batch = batch
+        self._tiles = tiles
+        self._short_tiles = short_tiles
+        self._copies = ReferenceOps(batch)  # for the ops that only move values
+        self._latest: _Normalized | None = None
+        self._expert_counts: dict[int, Tensor] = {}  # by the number of experts
+
+    def embed(self, table: DenseMatrix) -> Tensor:
+        return embed(self._batch.token_ids, table.stored, table.scales)
+
+    def place_media(self, x: _Activation, part: int) -> _Activation:
+        if self._batch.media_rows.shape[0] == 0:
+            return x
+        self._latest = None
+        return self._copies.place_media(as_tensor(x), part)
+
+    def rotary(self, frequencies: Tensor, scale: float, axes: Tensor | None = None) -> Tensor:
+        positions = self._batch.positions if axes is None else self._batch.rope_positions
+        return rotary_table(positions, frequencies, scale, axes)
+
+    def linear(
+        self,
+        x: _Activation,
+        matrix: DenseMatrix,
+        *,
+        norm: Norm | None = None,
+        add_to: _Activation | None = None,
+        gate: Gate = SILU,
+    ) -> _Activation:
+        x = self._input(x, norm, matrix.dtype)
+        if self._tiles is None:
+            return _add_later(add_to, _vendor_linear(x, matrix, gate))
+
+        tile = self._tiles.tile(Shape.of(matrix), num_tokens=x.shape[0])
+        weight = matrix.weight
+        if add_to is None or matrix.gated:
+            y = linear.linear(x, weight, tile, bias=matrix.bias, gated=matrix.gated, gate=gate)
+            return _add_later(add_to, y)
+        residual = as_tensor(add_to).float()
+        return linear.linear(x, weight, tile, bias=matrix.bias, residual=residual)
+
+    def norm(self, x: _Activation, norm: Norm, add_to: _Activation | None = None) -> _Activation:
+        return _add_later(add_to, _rms_norm(x, norm, torch.float32))
+
+    def scale(self, x: _Activation, factor: float) -> Tensor:
+        return change_values(as_tensor(x), Change.SCALE, amount=factor)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return change_values(x, Change.SOFT_CAP, amount=cap)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return change_values(x, Change.SIGMOID_GATE, gates=gates)
+
+    def attention(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        *,
+        norms: HeadNorms | None = None,
+        scoring: Scoring = PLAIN_SCORING,
+    ) -> Tensor:
+        paging = self._batch.attention
+        qkv = aligned(qkv)
+        rope_and_cache(qkv, rotary, cache, pages_of(paging, scoring.window).slot_mapping, norms)
+        return attend(qkv, cache, paging, scoring, uniform_tiles=self._short_tiles)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        norm: Norm,
+        scale: float,
+    ) -> Tensor:
+        return attend_to_latents(queries, latents, rotary, cache, norm, scale, self._batch)
+
+    def linear_by_head(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+        tile = stack.choose_tile(len(x), matrices.dtype, self._short_tiles)
+        return stack.multiply_by_head(x.to(matrices.dtype), matrices, tile)
+
+    def experts(
+        self,
+        x: _Activation,
+        logits: Tensor,
+        routing: Routing,
+        gate_up: DenseMatrix,
+        down: DenseMatrix,
+        *,
+        norm: Norm,
+        add_to: _Activation | None = None,
+        gate: Gate = SILU,
+    ) -> Tensor:
+        num_tokens, num_experts = logits.shape
+        if num_experts not in self._expert_counts:
+            self._expert_counts[num_experts] = logits.new_zeros(num_experts, dtype=torch.int32)
+        return mix_experts(
+            self._input(x, norm, gate_up.dtype),
+            logits,
+            routing,
+            gate_up,
+            down,
+            gate=gate,
+            residual=None if add_to is None else as_tensor(add_to).float(),
+            counts=self._expert_counts[num_experts],
+            tile=stack.choose_tile(num_tokens, gate_up.dtype, self._short_tiles),
+        )
+
+    def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
+        return run_delta_net(x, layer, states, self._batch)
+
+    def load_rows(self, cache: Tensor) -> Tensor:
+        return self._copies.load_rows(cache)
+
+    def store_rows(self, x: _Activation, cache: Tensor, *, in_next_slots: bool = False) -> None:
+        self._copies.store_rows(as_tensor(x), cache, in_next_slots=in_next_slots)
+
+    def select_outputs(self, x: _Activation) -> Tensor:
+        return self._copies.select_outputs(as_tensor(x))
+
+    def reduce(
+        self, x: _Activation, all_reduce: AllReduce, add_to: _Activation | None = None
+    ) -> _Activation:
+        return _add_later(add_to, all_reduce(as_tensor(x)))
+
+    def _input(self, x: _Activation, norm: Norm | None, dtype: torch.dtype) -> Tensor:
+        """Returns `norm(x)` in a matmul's type."""
+        if norm is None:
+            return as_tensor(x).to(dtype)
+        latest = self._latest
+        if not (
+            latest and latest.source is x and latest.norm is norm and latest.result.dtype == dtype
+        ):
+            latest = self._latest = _Normalized(x, norm, _rms_norm(x, norm, dtype))
+        return latest.result

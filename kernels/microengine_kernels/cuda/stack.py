@@ -1,0 +1,179 @@
+"""Multiplies rows by a stack of matrices: a layer's experts, or a matrix for each head.
+
+As in `linear.py`, each output has one accumulator, which walks the inputs in order.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.matrices import DenseMatrix
+from ..settings import SILU, Gate
+from .chain import aligned, launch_options, wait_for_inputs
+from .pointwise import apply_gate
+from .tiles import Tile
+
+_SHORT_TILE = Tile(tokens=16, channels=32, depth=128, warps=4, stages=4)
+_TALL_TILE = Tile(tokens=64, channels=64, depth=64, warps=4, stages=4)
+_FLOAT32_TILE = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)
+_TALL_FROM_TOKENS = 128  # the trial at start-up has more, so it compares the two
+_MAX_REGISTERS = 255  # of a thread
+
+
+class Members(NamedTuple):
+    """The choices that fell on each expert, in any order. A choice is `token * top_k + rank`."""
+
+    counts: Tensor  # int32 [experts]
+    choices: Tensor  # int32 [experts, tokens]
+
+
+def choose_tile(num_tokens: int, dtype: torch.dtype, short_only: bool) -> Tile:
+    if dtype == torch.float32:
+        return _FLOAT32_TILE
+    if short_only or num_tokens < _TALL_FROM_TOKENS:
+        return _SHORT_TILE
+    return _TALL_TILE
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _stack_kernel(
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    biases: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    choices: tl.tensor,
+    num_tokens: tl.tensor,
+    num_outputs: tl.tensor,
+    num_inputs: tl.tensor,
+    MATRICES: tl.constexpr,
+    PADDED_MATRICES: tl.constexpr,
+    SHARING: tl.constexpr,
+    GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """Computes some channels of a tile of rows that share a matrix.
+
+    `SHARING` neighbouring rows of `out` read one row of `x`.
+    """
+    PER_OUTPUT: tl.constexpr = 1 + GATED
+    OUTPUTS: tl.constexpr = CHANNELS // PER_OUTPUT
+    num_channels = num_outputs * PER_OUTPUT
+    channel_tiles = tl.cdiv(num_channels, CHANNELS)
+    channel_tile = tl.program_id(0) % channel_tiles
+    row_tile = tl.program_id(0) // channel_tiles
+    wait_for_inputs(CHAINED)
+
+    if counts is None:  # every token has one row for each matrix
+        token_tiles = tl.cdiv(num_tokens, ROWS)
+        matrix = row_tile // token_tiles
+        tokens = row_tile % token_tiles * ROWS + tl.arange(0, ROWS)
+        is_real = tokens < num_tokens
+        rows = tokens * MATRICES + matrix
+    else:  # the experts' tiles are numbered one after another
+        experts = tl.arange(0, PADDED_MATRICES)
+        tiles_each = tl.cdiv(tl.load(counts + experts, mask=experts < MATRICES, other=0), ROWS)
+        is_earlier = tl.cumsum(tiles_each) <= row_tile
+        matrix = tl.sum(is_earlier.to(tl.int32))
+        if matrix >= MATRICES:
+            return
+        places = (row_tile - tl.sum(tl.where(is_earlier, tiles_each, 0))) * ROWS
+        places += tl.arange(0, ROWS)
+        is_real = places < tl.load(counts + matrix)
+        rows = tl.load(choices + matrix * num_tokens + places, mask=is_real, other=0)
+
+    # Channels past the end repeat the last one, and are not stored.
+    channels = tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
+    channels = matrix.to(tl.int64) * num_channels + channels
+    x_rows = x + (rows // SHARING).to(tl.int64)[:, None] * num_inputs
+    weight_rows = weights + channels[:, None] * num_inputs
+
+    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
+    for step in range(tl.cdiv(num_inputs, DEPTH)):
+        inputs = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        inside = inputs < num_inputs
+        values = tl.load(x_rows + inputs, mask=is_real[:, None] & inside, other=0.0)
+        factors = tl.load(weight_rows + inputs, mask=inside, other=0)
+        sums = tl.dot(values, tl.trans(factors.to(values.dtype)), sums, input_precision="ieee")
+
+    if scales is not None:
+        sums *= tl.load(scales + channels)[None, :]
+    if biases is not None:
+        sums += tl.load(biases + channels)[None, :]
+    if GATED:
+        gates, ups = tl.split(tl.reshape(sums, (ROWS, OUTPUTS, 2)))
+        sums = apply_gate(gates, ups, GATE)
+    outputs = channel_tile * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    targets = out + rows.to(tl.int64)[:, None] * num_outputs + outputs
+    tl.store(
+        targets, sums.to(out.dtype.element_ty), mask=is_real[:, None] & (outputs < num_outputs)
+    )
+
+
+def multiply_by_head(x: Tensor, stack: DenseMatrix, tile: Tile) -> Tensor:
+    """Returns the product of each of a row's heads with its own matrix, side by side."""
+    num_tokens = x.shape[0]
+    num_heads, num_outputs, _ = stack.stored.shape
+    out = x.new_empty(num_tokens, num_heads * num_outputs)
+    row_tiles = num_heads * triton.cdiv(num_tokens, tile.tokens)
+    _launch(x, stack, out, tile, row_tiles, num_tokens)
+    return out
+
+
+def multiply_by_expert(
+    x: Tensor, stack: DenseMatrix, members: Members, top_k: int, tile: Tile, gate: Gate
+) -> Tensor:
+    """Returns a row for each choice. `x` has one for each token if the stack is gated."""
+    num_experts, num_tokens = members.choices.shape
+    num_choices = num_tokens * top_k
+    out = x.new_empty(num_choices, stack.stored.shape[1] // (1 + stack.gated))
+    row_tiles = min(num_choices, num_choices // tile.tokens + num_experts)  # for any choices
+    sharing = top_k if stack.gated else 1
+    _launch(x, stack, out, tile, row_tiles, num_tokens, members, sharing, gate)
+    return out
+
+
+def _launch(
+    x: Tensor,
+    stack: DenseMatrix,
+    out: Tensor,
+    tile: Tile,
+    row_tiles: int,
+    num_tokens: int,
+    members: Members | None = None,
+    sharing: int = 1,
+    gate: Gate = SILU,
+) -> None:
+    num_matrices, num_channels, num_inputs = stack.stored.shape
+    _stack_kernel[(row_tiles * triton.cdiv(num_channels, tile.channels),)](
+        x=aligned(x),
+        weights=stack.stored,
+        scales=stack.scales,
+        biases=stack.bias,
+        out=out,
+        counts=members.counts if members else None,
+        choices=members.choices if members else None,
+        num_tokens=num_tokens,
+        num_outputs=num_channels // (1 + stack.gated),
+        num_inputs=num_inputs,
+        MATRICES=num_matrices,
+        PADDED_MATRICES=triton.next_power_of_2(num_matrices),
+        SHARING=sharing,
+        GATED=stack.gated,
+        GATE=gate,
+        ROWS=tile.tokens,
+        CHANNELS=tile.channels,
+        DEPTH=tile.depth,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=_MAX_REGISTERS,
+        **launch_options(),
+    )

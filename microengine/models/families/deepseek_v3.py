@@ -1,0 +1,96 @@
+"""DeepSeek-V3: latent attention, and experts that are chosen by groups."""
+
+import functools
+import math
+from typing import Any
+
+from ...weights.loader import NormStyle
+from ..decoder import DecoderSpec, MtpSpec
+from ..layers.experts import Mixture, MixtureConfig, SharedExpert
+from ..layers.latent_attention import LatentAttention, LatentConfig
+from ..layers.layer import LayerFactory
+from ..layers.mlp import GatedMLP
+from .common import block_prefix, decoder_of, mixture_of, mlp_of
+from .positions import rope_of
+from .support import UnsupportedConfigError, require_positive
+
+_MAX_LATENT_WIDTH = 1024
+
+
+def describe(config: Any) -> DecoderSpec:
+    norms = NormStyle(config.rms_norm_eps)
+    attention = _attention(config, norms)
+    num_blocks = config.num_hidden_layers
+    layers = [layer for index in range(num_blocks) for layer in _block(config, attention, index)]
+
+    extra = block_prefix(num_blocks)  # the MTP head is stored as one more block
+    mtp = MtpSpec(
+        embedding_norm=f"{extra}.enorm",
+        hidden_norm=f"{extra}.hnorm",
+        projection=f"{extra}.eh_proj",
+        final_norm=f"{extra}.shared_head.norm",
+        layers=_block(config, attention, num_blocks),
+    )
+    return decoder_of(config, norms, layers)._replace(mtp=mtp)
+
+
+def _block(config: Any, attention: LatentConfig, index: int) -> list[LayerFactory]:
+    prefix = block_prefix(index)
+    norms = attention.norms
+    first = functools.partial(LatentAttention, prefix=prefix, config=attention)
+    if index < config.first_k_dense_replace:
+        return [first, functools.partial(GatedMLP, prefix=prefix, config=mlp_of(config, norms))]
+    return [first, functools.partial(Mixture, prefix=prefix, config=_mixture(config, norms))]
+
+
+def _attention(config: Any, norms: NormStyle) -> LatentConfig:
+    sizes = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    require_positive(config, *sizes, "qk_rope_head_dim")
+    if config.qk_rope_head_dim % 2:
+        raise ValueError("qk_rope_head_dim must be even")
+    if config.kv_lora_rank + config.qk_rope_head_dim > _MAX_LATENT_WIDTH:
+        raise UnsupportedConfigError(f"its latent is wider than {_MAX_LATENT_WIDTH}")
+    return LatentConfig(
+        hidden_size=config.hidden_size,
+        num_heads=config.num_attention_heads,
+        query_rank=config.q_lora_rank,
+        latent_rank=config.kv_lora_rank,
+        still_dim=config.qk_nope_head_dim,
+        rope_dim=config.qk_rope_head_dim,
+        value_dim=config.v_head_dim,
+        norms=norms,
+        rope=rope_of(config, config.qk_rope_head_dim),
+        rope_interleaved=config.rope_interleave,
+        scale=_score_scale(config),
+        bias=config.attention_bias,
+    )
+
+
+def _score_scale(config: Any) -> float:
+    """With a stretched RoPE, DeepSeek sharpens every channel, and not only those that turn."""
+    scale = 1 / math.sqrt(config.qk_nope_head_dim + config.qk_rope_head_dim)
+    parameters = config.rope_parameters
+    strength = parameters.get("mscale_all_dim")
+    if parameters["rope_type"] == "default" or not strength or parameters["factor"] <= 1:
+        return scale
+    sharpening: float = 1 + 0.1 * strength * math.log(parameters["factor"])
+    return scale * sharpening**2
+
+
+def _mixture(config: Any, norms: NormStyle) -> MixtureConfig:
+    mixture = mixture_of(config, norms, count="n_routed_experts", inner="moe_intermediate_size")
+    require_positive(config, "n_group", "topk_group")
+    group_size, left_over = divmod(config.n_routed_experts, config.n_group)
+    if left_over or group_size < 2 or config.topk_group * group_size < mixture.top_k:
+        raise ValueError("n_group and topk_group must give equal groups with enough experts")
+
+    shared = None
+    if config.n_shared_experts:
+        shared = SharedExpert("shared_experts", config.n_shared_experts * mixture.sizes.inner)
+    return mixture._replace(
+        shared=shared,
+        sigmoid=True,
+        num_groups=config.n_group,
+        top_groups=config.topk_group,
+        scale=config.routed_scaling_factor,
+    )

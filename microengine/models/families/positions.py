@@ -1,0 +1,62 @@
+"""Reads how a config encodes positions, and how many it allows."""
+
+from typing import Any
+
+import torch
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from ..layers.rope import NUM_AXES, Rope
+from .support import require
+
+# The other types change their frequencies with the longest sequence in the batch.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+def rope_of(
+    config: Any, head_dim: int, layer_type: str | None = None, partial: bool = False
+) -> Rope:
+    """Returns a config's RoPE, or that of one of its layer types.
+
+    With `partial`, the family honours `partial_rotary_factor`, and turns only a head's start.
+    """
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    rope_type = parameters["rope_type"]
+    share = parameters.get("partial_rotary_factor", 1)
+    require("rope_type", rope_type, _ROPE_TYPES)
+    if not partial and rope_type != "proportional":  # which gives the rest a frequency of 0
+        require("partial_rotary_factor", share, (1,))
+    if not 0 < share <= 1:
+        raise ValueError(f"partial_rotary_factor is {share}, but must be above 0 and at most 1")
+
+    if rope_type == "default":
+        width = int(head_dim * share)
+        exponents = torch.arange(0, width, 2).float() / width
+        return Rope(1 / parameters["rope_theta"] ** exponents, scale=1.0)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+    return Rope(frequencies.float(), scale)
+
+
+def with_axes_in_runs(rope: Rope, sections: list[int]) -> Rope:
+    """Returns M-RoPE in which runs of frequencies follow time, height and width."""
+    if sum(sections) != len(rope.frequencies):
+        raise ValueError(f"mrope_section must add up to {len(rope.frequencies)}")
+    axes = [index % NUM_AXES for index, length in enumerate(sections) for _ in range(length)]
+    return Rope(rope.frequencies, rope.scale, torch.tensor(axes, dtype=torch.int32))
+
+
+def with_axes_in_turn(rope: Rope, sections: list[int]) -> Rope:
+    """Returns M-RoPE in which the axes take turns until height and width have their sections."""
+    axes = torch.zeros(len(rope.frequencies), dtype=torch.int32)
+    for axis in range(1, NUM_AXES):
+        axes[axis : NUM_AXES * sections[axis] : NUM_AXES] = axis
+    return Rope(rope.frequencies, rope.scale, axes)
+
+
+def max_positions(config: Any) -> int:
+    declared: int = config.max_position_embeddings
+    parameters = config.rope_parameters
+    if parameters.get("rope_type") != "yarn":
+        return declared
+    # Qwen's recipe adds the factor, and leaves max_position_embeddings as it was.
+    extended = parameters["original_max_position_embeddings"] * (parameters["factor"] or 1)
+    return max(declared, int(extended))

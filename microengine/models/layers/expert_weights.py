@@ -1,0 +1,94 @@
+"""Finds a layer's experts, in any of the layouts that checkpoints store them in.
+
+Each rank takes a slice of every expert, so the ranks stay in step whatever the router does.
+"""
+
+from typing import NamedTuple
+
+from microengine_kernels.interface import Stack
+
+from ...weights.loader import Cut, Fused, Loader
+from ...weights.shard import Channels
+
+
+class ExpertSizes(NamedTuple):
+    count: int
+    width: int
+    inner: int
+
+
+class ExpertWeights(NamedTuple):
+    gate_up: Stack
+    down: Stack
+
+
+class _Expert(NamedTuple):
+    gate_up: Fused
+    down: Fused
+
+
+def load_experts(load: Loader, name: str, sizes: ExpertSizes, transposed: bool) -> ExpertWeights:
+    """`transposed` is gpt-oss's layout. The other two are told apart by their names."""
+    own = load.shard.part(Channels(sizes.inner))
+    if transposed:
+        experts = _transposed(load, name, sizes, own)
+    elif f"{name}.gate_up_proj" in load:
+        experts = _stacked(name, sizes, own)
+    else:
+        experts = _separate(load, name, sizes, own)
+    return ExpertWeights(
+        gate_up=load.stack([expert.gate_up for expert in experts], gated=True),
+        down=load.stack([expert.down for expert in experts]),
+    )
+
+
+def _separate(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+    """Each expert has three tensors of its own."""
+    *halves, down = "gate_proj", "up_proj", "down_proj"
+    if f"{name}.0.w1.weight" in load:  # Mixtral's names
+        *halves, down = "w1", "w3", "w2"
+
+    experts = []
+    for index in range(sizes.count):
+        prefix = f"{name}.{index}"
+        gate_up = [
+            Cut(f"{prefix}.{half}.weight", (sizes.inner, sizes.width), own) for half in halves
+        ]
+        cut = Cut(f"{prefix}.{down}.weight", (sizes.width, sizes.inner), columns=own)
+        experts.append(_Expert(Fused(gate_up), Fused([cut])))
+    return experts
+
+
+def _stacked(name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+    """One tensor holds every expert's gate and then its up projection, and another their down."""
+    both = Cut(f"{name}.gate_up_proj", (sizes.count, 2 * sizes.inner, sizes.width))
+    down = Cut(f"{name}.down_proj", (sizes.count, sizes.width, sizes.inner), columns=own)
+    halves = [own, slice(sizes.inner + own.start, sizes.inner + own.stop)]
+    return [
+        _Expert(
+            gate_up=Fused([both._replace(rows=rows, expert=index) for rows in halves]),
+            down=Fused([down._replace(expert=index)]),
+        )
+        for index in range(sizes.count)
+    ]
+
+
+def _transposed(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+    """The tensors are stacked with their inputs first, and gate and up channels alternate."""
+    count, width, inner = sizes
+    both = Cut(f"{name}.gate_up_proj", (count, width, 2 * inner), transposed=True)
+    down = Cut(f"{name}.down_proj", (count, inner, width), columns=own, transposed=True)
+    halves = [slice(2 * own.start + half, 2 * own.stop, 2) for half in range(2)]
+
+    biases = load.floats(f"{name}.gate_up_proj_bias", count, inner * 2).view(count, inner, 2)
+    biases = biases[:, own].mT.flatten(1)
+    down_biases = load.floats(f"{name}.down_proj_bias", count, width)
+    if load.shard.rank > 0:  # the ranks' results are summed
+        down_biases.zero_()
+    return [
+        _Expert(
+            Fused([both._replace(rows=rows, expert=index) for rows in halves], biases[index]),
+            Fused([down._replace(expert=index)], down_biases[index]),
+        )
+        for index in range(count)
+    ]
