@@ -1,7 +1,7 @@
 """Measures the engine on a card, with random weights of Qwen3-0.6B's and Qwen3-8B's shapes.
 
 It needs no network, and prints a Markdown table. It stops within eight minutes, a baseline
-included. Tuning, the tests and each further column add their own time.
+included. Tuning, the tests, each further column and the mixtures' shapes add their own time.
 """
 
 import argparse
@@ -22,7 +22,16 @@ import gpu_workloads as workloads
 from gpu_job import Job, read_reports
 from gpu_limits import Limits, measure_limits
 from gpu_table import END_MARKER, START_MARKER, Figures, Table, docs_have_markers, write_docs
-from random_model import QWEN3_06B, QWEN3_8B, TOY, Shape, save_model
+from random_model import (
+    QWEN3_06B,
+    QWEN3_5_35B_A3B,
+    QWEN3_8B,
+    QWEN3_30B_A3B,
+    Shape,
+    save_model,
+    save_without_weights,
+    toy_of,
+)
 
 BENCH = Path(__file__).resolve().parent
 
@@ -38,6 +47,7 @@ class Model(NamedTuple):
     name: str
     shape: Shape
     shows_overheads: bool  # whether the server and the sampler are measured with it
+    fits_a_disk: bool = True  # or else its weights are drawn in the card's memory, in extra time
 
 
 class Column(NamedTuple):
@@ -52,6 +62,8 @@ class Column(NamedTuple):
 MODELS = {
     "0.6B": Model("Qwen3-0.6B", QWEN3_06B, shows_overheads=True),
     "8B": Model("Qwen3-8B", QWEN3_8B, shows_overheads=False),
+    "30B-A3B": Model("Qwen3-30B-A3B", QWEN3_30B_A3B, shows_overheads=False, fits_a_disk=False),
+    "35B-A3B": Model("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, shows_overheads=False, fits_a_disk=False),
 }
 EXTRA_COLUMNS = {
     "inexact": Column("`exact=False`", NO_SPECULATION | {"exact": False}, is_extra=True),
@@ -124,7 +136,7 @@ def measure_column(runner: Runner, model: Model, column: Column, job: Job) -> Fi
         command = [column.python, str(BENCH / "gpu_transformers.py")]
         decoding = {name: job.workloads[name] for name in (workloads.SINGLE, workloads.BATCH)}
         job = msgspec.structs.replace(job, workloads=decoding)
-    if column.is_extra:
+    if column.is_extra or not model.fits_a_disk:
         return read_reports(runner.run_extra(label, command, job, PART_SECONDS))
     if not model.shows_overheads:
         return read_reports(runner.run(label, command, job))
@@ -144,11 +156,16 @@ def measure_model(
 ) -> dict[str, Figures]:
     """Returns each column's figures. The weights are on disk only while they are needed."""
     with tempfile.TemporaryDirectory() as folder:
-        runner.log(f"{model.name}, writing the weights")
-        save_model(folder, model.shape, arguments.device)
-        torch.cuda.empty_cache()
+        if model.fits_a_disk:
+            runner.log(f"{model.name}, writing the weights")
+            save_model(folder, model.shape, arguments.device)
+            torch.cuda.empty_cache()
+        else:  # which only this commit's engine can start
+            save_without_weights(folder, model.shape)
+            ours = [column for column in columns if column.python == sys.executable]
+            columns = [column for column in ours if column is not EXTRA_COLUMNS["transformers"]]
 
-        if arguments.tune:
+        if arguments.tune and model.fits_a_disk:
             command = [sys.executable, "-m", "microengine", "tune", folder]
             command += ["--seconds", str(arguments.tune), "--device", str(arguments.device)]
             seconds = arguments.tune + TUNER_START_SECONDS
@@ -156,6 +173,7 @@ def measure_model(
 
         job = Job(
             folder=folder,
+            has_weights=model.fits_a_disk,
             vocab_size=model.shape["vocab_size"],
             device=str(arguments.device),
             engine_options={},
@@ -178,9 +196,9 @@ def measure_table(runner: Runner, limits: Limits, arguments: argparse.Namespace)
     for key in arguments.shapes:
         model = MODELS[key]
         if arguments.scale > 1:
-            shape = TOY | {"tie_word_embeddings": model.shape["tie_word_embeddings"]}
-            model = model._replace(name=f"Toy for {model.name}", shape=shape)
-        results = measure_model(runner, model, columns, arguments)
+            model = model._replace(name=f"Toy for {model.name}", shape=toy_of(model.shape))
+        results: dict[str, Figures] = {column.name: {} for column in columns}
+        results |= measure_model(runner, model, columns, arguments)
 
         rows = workloads.model_rows(model.shape, arguments.scale)
         if model.shows_overheads:
@@ -225,7 +243,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--device", type=torch.device, default="cuda:0")
-    add("--shapes", nargs="+", choices=MODELS, default=list(MODELS), help="the models to measure")
+    add("--shapes", nargs="+", choices=MODELS, default=["0.6B", "8B"], help="the models to measure")
     add(
         "--toy",
         dest="scale",

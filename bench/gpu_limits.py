@@ -8,6 +8,7 @@ import torch
 
 from gpu_job import Requests
 from random_model import Shape
+from weight_counts import WeightCounts
 
 VALUE_BYTES = 2  # of a bfloat16
 
@@ -64,21 +65,22 @@ def _best_seconds(call: Callable[[], object], device: torch.device) -> float:
 
 
 def least_work(shape: Shape, requests: Requests) -> Work:
-    """Counts the matmuls and attention, and a read of the weights and KV cache for each step."""
-    num_layers = shape["num_hidden_layers"]
+    """Counts the matmuls and attention, and a read of the weights and KV cache for each step.
+
+    Only one token's experts count as read, so a batch of a mixture's tokens reads more than this.
+    """
+    weights = WeightCounts.of(shape)
+    num_layers = weights.attention_layers
     query_size = shape["num_attention_heads"] * shape["head_dim"]
     key_size = shape["num_key_value_heads"] * shape["head_dim"]
-    channels = 2 * query_size + 2 * key_size + 3 * shape["intermediate_size"]
-    layer_weights = num_layers * channels * shape["hidden_size"]
-    output_weights = shape["vocab_size"] * shape["hidden_size"]
 
-    bytes_read = max(requests.output_lengths) * (layer_weights + output_weights) * VALUE_BYTES
-    flops = 0
+    bytes_read = max(requests.output_lengths) * (weights.in_layers + weights.output) * VALUE_BYTES
+    flops = 0.0
     for prompt, output in zip(requests.prompt_lengths, requests.output_lengths, strict=True):
         computed = prompt + output - 1  # the last token is only sampled
         keys_seen = computed * (computed + 1) // 2
         keys_seen_decoding = keys_seen - prompt * (prompt + 1) // 2
         bytes_read += keys_seen_decoding * num_layers * 2 * key_size * VALUE_BYTES
-        flops += 2 * (computed * layer_weights + output * output_weights)
+        flops += 2 * (computed * weights.in_layers + output * weights.output)
         flops += 4 * keys_seen * num_layers * query_size
     return Work(bytes_read, flops)

@@ -1,8 +1,9 @@
 """Measures the job on its standard input, for bench/gpu.py, and reports times in seconds.
 
-It uses only the engine's public API, so it also runs on an older commit.
+For a model with files, it uses only the engine's public API, so it also runs on an older commit.
 """
 
+import contextlib
 import functools
 import itertools
 import json
@@ -20,6 +21,7 @@ import torch
 import microengine
 from gpu_job import OTHER_LOGPROBS, OTHER_TOKENS, Job, Requests, SamplerCase, report
 from microengine import Engine, SamplingParams
+from random_model import weights_in_memory
 
 SAMPLER_CALLS = 15
 HISTORY_TOKENS = 500
@@ -142,7 +144,8 @@ def main() -> None:
     job = msgspec.json.decode(sys.stdin.read(), type=Job)
     print(f"measuring {Path(microengine.__file__).parent}", file=sys.stderr)
 
-    with Engine(job.folder, device=job.device, **job.engine_options) as engine:
+    weights = contextlib.nullcontext() if job.has_weights else weights_in_memory(job.device)
+    with weights, Engine(job.folder, device=job.device, **job.engine_options) as engine:
         for name, workload in job.workloads.items():
             report(name, workload.median_seconds(functools.partial(generation_seconds, engine)))
         report_differences(engine, job.seeded)

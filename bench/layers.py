@@ -1,0 +1,77 @@
+"""Compares a mixture of experts and a hybrid with a dense model that reads as many bytes a token.
+
+All three have random bfloat16 weights, and take turns at the standard workloads on the CPU.
+"""
+
+import argparse
+import statistics
+import tempfile
+
+from microengine import Engine
+from microengine.bench.throughput import tokens_per_second
+from microengine.bench.workloads import WORKLOADS
+from random_model import Shape, save_without_weights, weights_in_memory
+from weight_counts import WeightCounts
+
+DENSE: Shape = {
+    "num_hidden_layers": 12,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 8192,  # small, so that the layers decide the speed
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+}
+MIXTURE: Shape = DENSE | {
+    "model_type": "qwen3_moe",
+    "num_experts": 64,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 384,
+}
+HYBRID: Shape = DENSE | {
+    "model_type": "qwen3_5_text",
+    "full_attention_interval": 4,
+    "intermediate_size": 1696,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+SHAPES = {"dense": DENSE, "mixture": MIXTURE, "hybrid": HYBRID}
+
+
+def start(shape: Shape) -> Engine:
+    with tempfile.TemporaryDirectory() as folder, weights_in_memory("cpu"):
+        save_without_weights(folder, shape)
+        return Engine(folder, device="cpu", speculation="off", max_num_seqs=32)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "prefill"])
+    arguments = parser.parse_args()
+
+    engines = {}
+    for name, shape in SHAPES.items():
+        engines[name] = start(shape)
+        weights = WeightCounts.of(shape)
+        print(f"{name}: a token reads {2 * (weights.in_layers + weights.output) / 1e6:.0f} MB")
+
+    for workload in arguments.workloads:
+        speeds: dict[str, list[float]] = {name: [] for name in engines}
+        for repeat in range(1 + arguments.repeats):
+            for name, engine in engines.items():
+                speeds[name].append(tokens_per_second(engine, WORKLOADS[workload], repeat))
+        for name, (_, *own) in speeds.items():  # the first run only warms up
+            ratios = [ours / dense for ours, dense in zip(own, speeds["dense"][1:], strict=True)]
+            print(
+                f"{workload}, {name}: {statistics.median(own):.1f} tokens/s, "
+                f"{statistics.median(ratios):.2f} of dense ({min(ratios):.2f} to {max(ratios):.2f})"
+            )
+
+
+if __name__ == "__main__":
+    main()
