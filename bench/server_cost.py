@@ -3,9 +3,9 @@
 A real `microengine serve` answers 256 streams on loopback. Its CPU time is that of all its threads,
 user and system, so it includes the host's share of each step. The model is that of `host_step.py`.
 
-A server that falls behind puts several tokens in one write, which makes each look cheap. So in the
-paced case the steps come no faster than a GPU's would, and the tokens for each write are reported
-too. With `--baseline`, another checkout runs this same script in turn with this one.
+A server that falls behind puts several tokens in one write, which makes each look cheap. So the
+steps are paced, and the tokens for each write are reported too: raise `--step-ms` until they are
+near 1. With `--baseline`, another checkout runs this same script in turn with this one.
 """
 
 import argparse
@@ -220,18 +220,17 @@ def measure_route(server: Server, route: str) -> dict[str, float]:
 
 def measure(step_ms: float) -> dict[str, float]:
     results = {}
-    for pace, milliseconds in (("paced", step_ms), ("unpaced", 0.0)):
-        with running_server(milliseconds) as server:
-            for route in ROUTES:
-                for name, value in measure_route(server, route).items():
-                    results[f"{route}, {pace}, {name}"] = value
+    with running_server(step_ms) as server:
+        for route in ROUTES:
+            for name, value in measure_route(server, route).items():
+                results[f"{route}, {name}"] = value
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     checkouts.add_flags(parser)
-    parser.add_argument("--step-ms", type=float, default=GPU_STEP_MS, help="a paced step's time")
+    parser.add_argument("--step-ms", type=float, default=GPU_STEP_MS, help="a step's least time")
     parser.add_argument("--serve", action="store_true", help="only run the server, for a profiler")
     arguments = parser.parse_args()
     if arguments.serve:
