@@ -93,11 +93,16 @@ struct CopyPagedRows : RowOp {
   }
 
   void plan() override {
-    check_indices("the slots", slots(), num_rows(), num_slots);
+    for (int row = 0; row < num_rows(); row++) {
+      check_indices("the slots", slots() + row, is_padding(row) ? 0 : 1, num_slots);
+    }
     RowOp::plan();
   }
 
   void run_row(int row) override {
+    if (is_padding(row)) {
+      return;
+    }
     if (to_cache) {
       std::copy_n(rows[row], rows.width, cache[slots()[row]]);
     } else {
@@ -106,7 +111,12 @@ struct CopyPagedRows : RowOp {
   }
 
  private:
-  // Returns each row's slot. Steps on the CPU have no padding, so none is -1.
+  // Tells whether a row is an output that only pads the step.
+  bool is_padding(int row) const {
+    return rows.outputs_only && slots()[row] == -1;
+  }
+
+  // Returns each row's slot.
   const int32_t* slots() const {
     return rows.outputs_only ? step->next_slots : step->pages.slot_mapping;
   }

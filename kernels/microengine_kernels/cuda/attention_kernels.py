@@ -95,7 +95,7 @@ def _attend_to_piece(
         if LAYER.window:
             visible &= offsets[None, :] > query_offsets - LAYER.window
         scores = tl.where(visible, scores, float("-inf"))
-    return softmax_of(scores, values)
+    return softmax_of(scores, values)  # type: ignore[no-any-return]
 
 
 @triton.jit
@@ -130,7 +130,8 @@ def _fold_masking_only_edges(
 
     first = end
     end = tl.cdiv(tile.end_key, LAYER.piece_size)
-    return _fold_pieces(softmax, tile, first, end, LAYER, MASKED=True, STAGES=_EDGE_STAGES)
+    softmax = _fold_pieces(softmax, tile, first, end, LAYER, MASKED=True, STAGES=_EDGE_STAGES)
+    return softmax
 
 
 @triton.jit

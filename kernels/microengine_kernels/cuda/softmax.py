@@ -44,7 +44,7 @@ def with_sinks(softmax: Softmax, sinks: tl.tensor) -> Softmax:
         total=tl.full(sinks.shape, 1.0, tl.float32),
         result=tl.zeros(softmax.result.shape, tl.float32),
     )
-    return fold(softmax, sink)
+    return fold(softmax, sink)  # type: ignore[no-any-return]
 
 
 @triton.jit

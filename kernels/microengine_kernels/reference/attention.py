@@ -129,5 +129,6 @@ def attend_group(
         scores = torch.cat([scores, sinks], dim=-1)
     weights = scores.softmax(-1)[..., : group.max_keys]
 
-    attended: Tensor = weights.flatten(2, 3) @ values.transpose(1, 2)
-    return attended.unflatten(2, grouped.shape[2:4]).permute(0, 3, 1, 2, 4).flatten(2, 3)
+    products = weights.flatten(2, 3) @ values.transpose(1, 2)
+    attended: Tensor = products.unflatten(2, grouped.shape[2:4])
+    return attended.permute(0, 3, 1, 2, 4).flatten(2, 3)

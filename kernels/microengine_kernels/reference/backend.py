@@ -144,7 +144,7 @@ class ReferenceOps:
 
         positions = self._batch.positions
         scoring = Scoring(scale=scale)
-        attended = still.new_empty(still.shape)
+        attended: Tensor = still.new_empty(still.shape)
         for group in self._groups:
             keys = read_cache(group, positions, cache, paging.block_tables, None)[:, :, None]
             values = keys[..., :value_dim]

@@ -12,7 +12,7 @@ from ...weights.shard import Channels
 
 
 class ExpertSizes(NamedTuple):
-    count: int
+    num_experts: int
     width: int
     inner: int
 
@@ -49,7 +49,7 @@ def _separate(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_
         *halves, down = "w1", "w3", "w2"
 
     experts = []
-    for index in range(sizes.count):
+    for index in range(sizes.num_experts):
         prefix = f"{name}.{index}"
         gate_up = [
             Cut(f"{prefix}.{half}.weight", (sizes.inner, sizes.width), own) for half in halves
@@ -61,15 +61,15 @@ def _separate(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_
 
 def _stacked(name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
     """One tensor holds every expert's gate and then its up projection, and another their down."""
-    both = Cut(f"{name}.gate_up_proj", (sizes.count, 2 * sizes.inner, sizes.width))
-    down = Cut(f"{name}.down_proj", (sizes.count, sizes.width, sizes.inner), columns=own)
+    both = Cut(f"{name}.gate_up_proj", (sizes.num_experts, 2 * sizes.inner, sizes.width))
+    down = Cut(f"{name}.down_proj", (sizes.num_experts, sizes.width, sizes.inner), columns=own)
     halves = [own, slice(sizes.inner + own.start, sizes.inner + own.stop)]
     return [
         _Expert(
             gate_up=Fused([both._replace(rows=rows, expert=index) for rows in halves]),
             down=Fused([down._replace(expert=index)]),
         )
-        for index in range(sizes.count)
+        for index in range(sizes.num_experts)
     ]
 
 
