@@ -19,7 +19,8 @@ enum class DType {
   float32,
   float16,
   bfloat16,
-  int8
+  int8,
+  uint8  // the codes of a matrix that is quantised in blocks
 };
 
 // Returns the size of one element.
@@ -27,7 +28,7 @@ constexpr int element_bytes(DType dtype) {
   if (dtype == DType::float32) {
     return 4;
   }
-  if (dtype == DType::int8) {
+  if (dtype == DType::int8 || dtype == DType::uint8) {
     return 1;
   }
   return 2;

@@ -1,7 +1,7 @@
 // The ops that copy rows by index: into a forward pass, to and from a cache, and out of it.
 #pragma once
 
-#include "matrix.h"
+#include "block_panel.h"
 #include "op.h"
 
 namespace ISA {
@@ -24,8 +24,14 @@ struct Embed : RowOp {
   }
 
   void run_row(int row) override {
+    const int token = step->token_ids[row];
+    if (table.has_blocks()) {
+      const BlockPanel panel(table, token / kPanel);
+      panel.decode(token % kPanel, table.scales[token], out[row], table.inputs);
+      return;
+    }
     table.with_type([&](auto element) {
-      look_up<decltype(element)>(step->token_ids[row], out[row]);
+      look_up<decltype(element)>(token, out[row]);
     });
   }
 

@@ -2,8 +2,7 @@
 // Each output is one accumulator that walks the inputs in order, whatever the tiling.
 #pragma once
 
-#include "tile.h"
-#include "tiled_input.h"
+#include "byte_tile.h"
 
 namespace ISA {
 
@@ -49,6 +48,13 @@ struct Matmul {
 
   // Starts to fetch the beginning of a panel.
   void warm(int panel) const {
+    if (matrix.has_blocks()) {
+      const BlockPanel view(matrix, panel);
+      for (int unit = 0; unit < kUnitsAhead; unit++) {
+        view.prefetch_unit<8 * sizeof(Bits)>(unit);
+      }
+      return;
+    }
     const char* weights = matrix.panel(panel);
     const int64_t stream_bytes = matrix.stream_bytes();
     for (int64_t i = 0; i < 2 * kPrefetchBytes; i += kCacheLine) {
@@ -60,6 +66,16 @@ struct Matmul {
 
   // Multiplies some tiles by some panels. `kept` is the thread's own room of `kept_words`.
   NOINLINE void run(Rows out, const TiledInput& in, Range tiles, Range panels, float* kept) const {
+    if constexpr (kHasByteProducts) {
+      if (matrix.has_blocks() && matrix.blocks.takes_bytes()) {
+        run_on_bytes(out, in, tiles, panels);
+        return;
+      }
+    }
+    if (matrix.has_blocks()) {
+      run_on_blocks(out, in, tiles, panels, reinterpret_cast<Ints*>(kept));
+      return;
+    }
     matrix.with_type([&](auto element) {
       run_as<decltype(element)>(out, in, tiles, panels, reinterpret_cast<Ints*>(kept));
     });
@@ -108,6 +124,70 @@ struct Matmul {
         });
         for (int row = 0; row < height; row++) {
           finish(out[tile * in.height + row], panel, sums[row]);
+        }
+      }
+    }
+  }
+
+  // Does the work of `run`, for a matrix with blocks.
+  void run_on_blocks(Rows out, const TiledInput& in, Range tiles, Range panels, Ints* kept) const {
+    const Codes codes = matrix.blocks.codes;
+    const bool is_direct = in.num_rows <= kMostDirectRows;
+    for (int panel = panels.first; panel < panels.end; panel++) {
+      const BlockPanel view(matrix, panel);
+      if (in.integer && !is_direct) {
+        with_integer_codes(codes, [&](auto kind) {
+          widen_panel<kind()>(view, kept);
+        });
+      }
+
+      for (int tile = tiles.first; tile < tiles.end; tile++) {
+        const BlockRows rows(in, tile);
+        const int height = in.rows_in(tile);
+        Vec sums[kTileRows][2];
+        with_height(height, [&](auto count) {
+          start_with_minimums<count()>(rows, view, sums);
+          if (!in.integer) {
+            e4m3_tile<count()>(rows, view, sums);
+          } else if (!is_direct) {
+            widened_tile<count()>(rows, view, kept, /*fetches=*/tile == tiles.first, sums);
+          } else if constexpr (count() <= kMostDirectRows) {
+            with_integer_codes(codes, [&](auto kind) {
+              direct_tile<kind(), decltype(count)::value>(rows, view, sums);
+            });
+          }
+        });
+
+        const float* scales = matrix.scales + panel * kPanel;
+        for (int row = 0; row < height; row++) {
+          const int index = tile * in.height + row;
+          const float unit = in.integer ? in.units()[index] : kE4M3Shortfall;
+          sums[row][0] *= load(scales) * unit;
+          sums[row][1] *= load(scales + kLanes) * unit;
+          finish(out[index], panel, sums[row]);
+        }
+      }
+    }
+  }
+
+  // Does the work of `run`, for a matrix with blocks that takes its inputs as bytes.
+  void run_on_bytes(Rows out, const TiledInput& in, Range tiles, Range panels) const {
+    const auto multiply = byte_tiles_for(matrix.blocks, in.num_rows);
+    const int num_parts = ceil_div(tiles.size(), kMostByteTiles);
+    for (int panel = panels.first; panel < panels.end; panel++) {
+      const BlockPanel view(matrix, panel);
+      const float* scales = matrix.scales + panel * kPanel;
+      for (int index = 0; index < num_parts; index++) {
+        const Range part = Range::part(tiles.size(), index, num_parts);
+        const int first = tiles.first + part.first;
+        const int end = tiles.first + part.end;
+        const int num_rows = std::min(in.num_rows, end * in.height) - first * in.height;
+        Vec sums[kMostByteTiles * kTileRows][2];
+        multiply(in, first, end, view, sums);
+        for (int row = 0; row < num_rows; row++) {
+          sums[row][0] *= load(scales);
+          sums[row][1] *= load(scales + kLanes);
+          finish(out[first * in.height + row], panel, sums[row]);
         }
       }
     }

@@ -1,7 +1,7 @@
 // The packed layout of a weight matrix.
 #pragma once
 
-#include "products.h"
+#include "codes.h"
 #include "vector_math.h"
 
 namespace ISA {
@@ -18,6 +18,51 @@ template <class W>
 constexpr bool kIntegerSums =
     std::is_same_v<W, int8_t> || (kBFloatAsIntegers && std::is_same_v<W, BFloat>);
 
+// This is the format of a matrix that is quantised in blocks, and its scales. `BlockWeight` in
+// microengine_kernels/blocks.py describes the fields. Each array is [panel][group or
+// block][column], and may be null but for `block_scales`.
+struct Blocks {
+  Codes codes;
+  int offset;
+  int group;
+  int block;
+  bool byte_inputs;
+  DType scale_dtype;
+  const int8_t* group_scales;
+  const int8_t* group_mins;
+  const void* block_scales;
+  const void* block_mins;
+
+  // Returns how many inputs are summed before a group's scale is applied.
+  int subgroup() const {
+    return std::min(group, kUnitInputs);
+  }
+
+  // Tells whether the inputs are rounded to bytes. That needs groups whose sums fit 16 bits.
+  bool takes_bytes() const {
+    const bool has_room =
+        codes == Codes::bits4 || codes == Codes::bits5 || (bits_of(codes) < 8 && !block_mins);
+    const bool fits = has_room && group == byte_group(codes) && block % kUnitInputs == 0;
+    return kHasByteProducts && byte_inputs && fits;
+  }
+
+  // Returns the size of group that goes with a kind of code and inputs in bytes.
+  static constexpr int byte_group(Codes codes) {
+    return codes == Codes::bits6 ? kUnitInputs / 2 : kUnitInputs;
+  }
+
+  // Returns what such sums take from every code to stay small: its offset, or else its middle.
+  int centre() const {
+    return block_mins && bits_of(codes) > 4 ? 1 << (bits_of(codes) - 1) : offset;
+  }
+
+  // Returns a bound on the size of a code, less the offset, times its group's scale.
+  int largest_factor() const {
+    const int end = codes == Codes::e2m1 ? 2 * kE2M1Offset + 1 : 1 << bits_of(codes);
+    return std::max(offset, end - 1 - offset) * (group_scales ? 128 : 1);
+  }
+};
+
 // A matrix is a view of weights that are packed in the order in which the kernels read them.
 //
 // The output channels are cut into panels. A panel's channels lie across the lanes of two vectors,
@@ -25,6 +70,8 @@ constexpr bool kIntegerSums =
 // [input][channel], or as [channel][input] in bfloat16 and int8. A panel's slices are dealt in turn
 // to kStreams streams, and a round is one slice from each stream. A stream is [panel][round],
 // padded with zeros.
+//
+// The codes of a matrix with `blocks` are dealt to the streams a unit at a time: see codes.h.
 //
 // A gated matrix has gate channels in each panel's first vector and up channels in its second.
 struct Matrix {
@@ -36,7 +83,14 @@ struct Matrix {
   float* scales = nullptr;      // by column, what 1 stands for in integer sums
   const float* bias = nullptr;  // by column; may be null
 
-  // Calls body with a value of the weights' type.
+  Blocks blocks = {};  // if the type is uint8, in which case it has `scales` too
+
+  // Tells whether the matrix is quantised in blocks.
+  bool has_blocks() const {
+    return dtype == DType::uint8;
+  }
+
+  // Calls body with a value of the weights' type, for a matrix without blocks.
   template <class Body>
   INLINE void with_type(Body body) const {
     if (dtype == DType::int8) {
@@ -48,6 +102,9 @@ struct Matrix {
 
   // Tells whether the weights are multiplied as integers, in which case they need `scales`.
   bool integer_sums() const {
+    if (has_blocks()) {
+      return blocks.codes != Codes::e4m3;
+    }
     return dtype == DType::int8 || (kBFloatAsIntegers && dtype == DType::bfloat16);
   }
 
@@ -76,12 +133,25 @@ struct Matrix {
     return int64_t(num_rounds()) * slice_bytes();
   }
 
+  // Returns the number of units in each panel.
+  int num_units() const {
+    return depth() / kUnitInputs;
+  }
+
+  // Returns the size of one unit.
+  int64_t unit_bytes() const {
+    return 2 * bits_of(blocks.codes) * sizeof(Bits);
+  }
+
   // Returns the distance between streams. They start an eighth of a page apart, which keeps them
   // out of each other's cache sets.
   int64_t stream_bytes() const {
     constexpr int kPage = 4096;
     constexpr int kStagger = kPage / kStreams;
-    const int64_t pages = (num_panels() * panel_bytes() - kStagger + kPage - 1) / kPage;
+    const int64_t used = has_blocks()
+                             ? ceil_div(num_panels() * num_units(), kStreams) * unit_bytes()
+                             : num_panels() * panel_bytes();
+    const int64_t pages = (used - kStagger + kPage - 1) / kPage;
     return pages * kPage + kStagger;
   }
 
@@ -134,7 +204,7 @@ struct Matrix {
   }
 
   // Packs `count` rows of a row-major [channels, inputs] tensor, as the channels from
-  // `first_channel` on.
+  // `first_channel` on. A matrix with blocks is filled through `BlockPanel`.
   void fill(int first_channel, const void* rows, int count) const {
     with_type([&](auto element) {
       fill_as(first_channel, static_cast<const decltype(element)*>(rows), count);

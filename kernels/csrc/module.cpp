@@ -33,7 +33,15 @@ void bind_constants(nb::module_& module) {
       .value("float32", DType::float32)
       .value("float16", DType::float16)
       .value("bfloat16", DType::bfloat16)
-      .value("int8", DType::int8);
+      .value("int8", DType::int8)
+      .value("uint8", DType::uint8);
+  nb::enum_<Codes>(module, "Codes")
+      .value("BITS4", Codes::bits4)
+      .value("BITS5", Codes::bits5)
+      .value("BITS6", Codes::bits6)
+      .value("BITS8", Codes::bits8)
+      .value("E2M1", Codes::e2m1)
+      .value("E4M3", Codes::e4m3);
 }
 
 // Binds the view of a buffer of activations.
@@ -94,7 +102,27 @@ void bind_matrix(nb::module_& module) {
     self.bias = at<float>(bias);
   };
   const auto fill = [](Matrix& self, int first_channel, Address rows, int count) {
-    self.fill(first_channel, at<void>(rows), count);
+    if (self.has_blocks()) {
+      fill_blocks(self, first_channel, at<uint8_t>(rows), count);
+    } else {
+      self.fill(first_channel, at<void>(rows), count);
+    }
+  };
+  const auto set_blocks = [](Matrix& self, Codes codes, int offset, int group, int block,
+                             bool byte_inputs, DType scale_dtype, Address group_scales,
+                             Address group_mins, Address block_scales, Address block_mins) {
+    self.blocks = {
+        .codes = codes,
+        .offset = codes == Codes::e2m1 ? kE2M1Offset : offset,
+        .group = group,
+        .block = block,
+        .byte_inputs = byte_inputs,
+        .scale_dtype = scale_dtype,
+        .group_scales = at<int8_t>(group_scales),
+        .group_mins = at<int8_t>(group_mins),
+        .block_scales = at<void>(block_scales),
+        .block_mins = at<void>(block_mins),
+    };
   };
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a)
@@ -104,7 +132,9 @@ void bind_matrix(nb::module_& module) {
       .def("num_panels", &Matrix::num_panels)
       .def("integer_sums", &Matrix::integer_sums)
       .def("bytes", &Matrix::bytes)
-      .def("column", &Matrix::column)
+      .def("depth", &Matrix::depth)
+      .def("set_blocks", set_blocks, "codes"_a, "offset"_a, "group"_a, "block"_a, "byte_inputs"_a,
+           "scale_dtype"_a, "group_scales"_a, "group_mins"_a, "block_scales"_a, "block_mins"_a)
       .def("place", place, "data"_a, "scales"_a, "bias"_a)
       .def("fill", fill, "first_channel"_a, "rows"_a, "count"_a, WithoutGil());
 }

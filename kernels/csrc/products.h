@@ -83,6 +83,49 @@ INLINE Ints add_pair_products(Ints a, Ints b, Ints sum) {
 #endif
 }
 
+// Bytes are multiplied twice as fast as 16-bit integers, where the CPU can do it. Without VNNI a
+// lane then holds two 16-bit sums, which may wrap around as long as each ends within its range.
+#if defined(__AVX2__)
+constexpr bool kHasByteProducts = true;
+#else
+constexpr bool kHasByteProducts = false;
+#endif
+#if defined(__AVX512VNNI__)
+constexpr bool kByteSumsAreSplit = false;
+#else
+constexpr bool kByteSumsAreSplit = true;
+#endif
+
+#if defined(__AVX2__)
+// Keeps the compiler from regrouping a chain of sums, for which it would run out of registers.
+INLINE Ints in_order(Ints sum) {
+  asm("" : "+v"(sum));
+  return sum;
+}
+#endif
+
+// Adds the four products of each lane's unsigned bytes, which are below 128, and its signed ones.
+INLINE Ints add_quad_products(Ints unsigned_bytes, [[maybe_unused]] Ints signed_bytes, Ints sum) {
+#if defined(__AVX512VNNI__)
+  return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)unsigned_bytes, (__m512i)signed_bytes);
+#elif defined(__AVX512F__)
+  const __m512i products = _mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+  return in_order((Ints)_mm512_add_epi16((__m512i)sum, products));
+#elif defined(__AVX2__)
+  const __m256i products = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+  return in_order((Ints)_mm256_add_epi16((__m256i)sum, products));
+#else
+  __builtin_trap();
+#endif
+}
+
+// Returns a sum of such products as floats.
+INLINE Vec finish_quad_products(Ints sum) {
+  constexpr int kPairOfOnes = 0x00010001;
+  const Ints whole = kByteSumsAreSplit ? add_pair_products(sum, Ints{} + kPairOfOnes, Ints{}) : sum;
+  return __builtin_convertvector(whole, Vec);
+}
+
 // Where integer products are faster than float ones and the CPU has no bfloat16 ones, they multiply
 // bfloat16 weights too.
 #if defined(__AVX512F__) ? defined(__AVX512VNNI__) && !defined(__AVX512BF16__) : defined(__AVX2__)

@@ -59,6 +59,17 @@ INLINE void add_float_products(Vec (&sums)[Height][2], const float* x, Vec left,
   }
 }
 
+// Adds one pair of each row's integers, times two vectors of pairs of weights, to the rows' sums.
+template <int Height>
+INLINE void add_pairs(Ints (&sums)[Height][2], const float* x, Ints left, Ints right) {
+  UNROLL
+  for (int row = 0; row < Height; row++) {
+    const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
+    sums[row][0] = add_pair_products(left, pair, sums[row][0]);
+    sums[row][1] = add_pair_products(right, pair, sums[row][1]);
+  }
+}
+
 // Multiplies a tile by a panel in floating point, and writes two vectors of sums for each row.
 template <class W, int Height>
 NOINLINE void float_tile(const float* tile, const Panel& panel, Vec (*out)[2]) {
@@ -111,13 +122,7 @@ NOINLINE void integer_tile(const float* tile, const Panel& panel, Ints* kept, Ve
       kept[1] = right;
     }
     kept += 2;
-
-    UNROLL
-    for (int row = 0; row < Height; row++) {
-      const Ints pair = Ints{} + read<int32_t>(x + row * kLineFloats);
-      sums[row][0] = add_pair_products(left, pair, sums[row][0]);
-      sums[row][1] = add_pair_products(right, pair, sums[row][1]);
-    }
+    add_pairs(sums, x, left, right);
   };
   for_each_slice<W, Height, /*Words=*/1>(tile, panel, add_slice);
 

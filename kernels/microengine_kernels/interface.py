@@ -270,7 +270,7 @@ class Backend(Protocol):
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        """Joins weights of one format, on the host, into one matrix that keeps that format.
+        """Joins weights on the host into one matrix, in which each keeps its format.
 
         A gated matrix is made of two weights, whose products a `Gate` joins.
         """

@@ -19,6 +19,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from block_cases import FORMATS, random_blocks
 from microengine import SamplingParams
 from microengine.sampling.sampler import Sampler
 from microengine.sampling.state import SamplingState
@@ -189,6 +190,21 @@ def run_variants(ops):
     return ops.attention(zeros(2, 20 * 256), torch.zeros(2, 64), cache, norms=norms)
 
 
+def run_blocks(ops):
+    """Launches each quantised format on a few rows and on many, and some as experts."""
+    for name in FORMATS:
+        weight = random_blocks(name, 64, 1024, torch.bfloat16)
+        for rows in (1, 200):
+            ops.linear(zeros(rows, 1024), exact_backend.pack([weight]))
+    ones = torch.ones(32)
+    weight = random_blocks("MXFP4", HIDDEN_SIZE, HIDDEN_SIZE, torch.bfloat16)
+    gate_up = exact_backend.pack_stack([Projection([weight, weight])] * 32, gated=True)
+    down = exact_backend.pack_stack([Projection([weight])] * 32)
+    norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
+    routing = Routing(4, False, True, ones, ones)
+    return ops.experts(zeros(2, HIDDEN_SIZE), zeros(2, 32), routing, gate_up, down, norm=norm)
+
+
 def plan_of(spans):
     plan = []
     for start, end, known in spans:
@@ -234,6 +250,7 @@ every_state(2, 5, heads=9, kv_heads=3, head_dim=64, window=4, sinks=torch.ones(9
 every_state(2, 5, heads=8, kv_heads=1, head_dim=256, softcap=50.0)
 every_state(2, 5, heads=16, kv_heads=2, head_dim=512, scale=1.0)
 exact_backend.compile(run_variants)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
+exact_backend.compile(run_blocks)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 run_step([(0, 5, 5)], vendor_backend)
 for dtype in (torch.float16, torch.float32):  # packing launches each default tile
     odd = torch.zeros(1001, 75, dtype=dtype)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import Weight
+from ..formats import Weight, runs_of_one_kind
 from ..interface import Attender, Batch, Ops, Projection
 from .eager import EagerAttender, EagerOps
-from .layouts import PackedMatrix, PagedCache, pack_matrix
+from .layouts import PackedMatrix, PackedParts, PagedCache, pack_matrix
 from .native import CpuKernels
 from .pages import Arena, reserve
 from .recording import Buffer
@@ -32,14 +32,15 @@ class CpuBackend:
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
-    ) -> PackedMatrix:
-        """Joins `[outputs, inputs]` tensors into one matrix, in the kernels' layout."""
-        return pack_matrix(self._kernels, self._arena, weights, bias, gated=gated)
+    ) -> PackedParts:
+        """Joins `[outputs, inputs]` weights into one matrix, in the kernels' layout."""
+        runs = runs_of_one_kind(weights, bias, gated)
+        return [pack_matrix(self._kernels, self._arena, *run, gated=gated) for run in runs]
 
     def pack_stack(
         self, projections: Iterable[Projection], *, gated: bool = False
     ) -> list[PackedMatrix]:
-        return [self.pack(each.weights, each.bias, gated=gated) for each in projections]
+        return [part for each in projections for part in self.pack(*each, gated=gated)]
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Returns the 16-bit type of the KV cache that goes with such weights."""
@@ -67,9 +68,10 @@ class CpuBackend:
         )
         return PagedCache(layout=layout, memory=memory.view(dtype), kv_width=kv_width)
 
-    def multiply(self, x: Tensor, matrix: PackedMatrix) -> Tensor:
+    def multiply(self, x: Tensor, matrix: PackedParts) -> Tensor:
         """Returns `x @ matrix.T` in float32, at once and not as part of a recording."""
-        return self._eager.multiply(x, matrix)
+        (whole,) = matrix
+        return self._eager.multiply(x, whole)
 
     def attender(self, batch: Batch) -> Attender:
         """Returns a function that attends over `batch`, on plain tensors."""

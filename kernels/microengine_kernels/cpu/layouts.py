@@ -1,5 +1,6 @@
 """Weights, caches, settings and batches in the forms that the C++ kernels read."""
 
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
@@ -7,11 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..blocks import BlockScales, BlockWeight
 from ..formats import Weight, split_scales
 from ..interface import Batch, Pages, pages_of
 from ..settings import DeltaNet, HeadNorms, Norm, Routing, Scoring
 from .native import CpuKernels, NativeObject, address
 from .pages import Arena
+
+_CACHE_LINE = 64  # bytes
 
 
 class PackedMatrix(NamedTuple):
@@ -19,8 +23,11 @@ class PackedMatrix(NamedTuple):
 
     layout: NativeObject  # the C++ `Matrix`, which points into the tensors below
     memory: Tensor
-    bias: Tensor | None  # in the layout's column order
-    scales: Tensor | None  # likewise; only where the kernels multiply in integers
+    by_column: list[Tensor | None]  # the bias and any scales, in the layout's column order
+
+
+# A matrix whose parts differ in format has several, whose outputs lie side by side.
+PackedParts = list[PackedMatrix]
 
 
 class PagedCache(NamedTuple):
@@ -39,12 +46,19 @@ def pack_matrix(
     *,
     gated: bool,
 ) -> PackedMatrix:
-    """Joins `[channels, inputs]` tensors into one packed matrix, in memory from `arena`."""
+    """Joins `[channels, inputs]` weights of one kind into a matrix, in memory from `arena`."""
     inputs = weights[0].shape[1]
     if any(weight.shape[1] != inputs for weight in weights):
         raise ValueError("the parts of a matrix must have the same number of inputs")
 
-    parts, channel_scales = split_scales(weights)
+    blocks = [weight for weight in weights if isinstance(weight, BlockWeight)]
+    if blocks:
+        parts = [weight.codes.contiguous() for weight in blocks]
+        block_scales = BlockScales.join([weight.scales for weight in blocks], torch.cat)
+        channel_scales: Tensor | None = block_scales.row_scales
+    else:
+        parts, channel_scales = split_scales(weights)
+
     channels = sum(len(part) for part in parts)
     dtype = parts[0].dtype
     layout = kernels.module.Matrix(
@@ -53,16 +67,18 @@ def pack_matrix(
         inputs=inputs,
         gated=gated,
     )
-    num_columns = layout.num_panels() * kernels.module.PANEL
+    columns = _Columns(kernels.module.PANEL, layout)
+    by_column: list[Tensor | None] = []
+    if blocks:
+        by_column += _set_blocks(kernels, arena, layout, columns, blocks[0], block_scales)
 
     scales = None
     if channel_scales is not None:
-        scales = _by_column(channel_scales, layout, num_columns)
+        scales = columns.arrange(channel_scales)
     elif layout.integer_sums():
-        scales = torch.zeros(num_columns, dtype=torch.float32)  # `fill` works them out
-
+        scales = torch.zeros(columns.count, dtype=torch.float32)  # `fill` works them out
     if bias is not None:
-        bias = _by_column(bias, layout, num_columns)
+        bias = columns.arrange(bias.float())
 
     memory = arena.take(layout.bytes())
     layout.place(data=memory.data_ptr(), scales=floats(scales), bias=floats(bias))
@@ -70,18 +86,63 @@ def pack_matrix(
     for part in parts:
         layout.fill(first_channel=first_channel, rows=address(part, dtype), count=len(part))
         first_channel += len(part)
-    return PackedMatrix(layout=layout, memory=memory, bias=bias, scales=scales)
+    return PackedMatrix(layout, memory, by_column=[*by_column, scales, bias])
 
 
-def _by_column(values: Tensor, layout: NativeObject, num_columns: int) -> Tensor:
-    """Moves a value for each channel to the column that stores the channel, padding with zeros."""
-    ordered = torch.zeros(num_columns, dtype=torch.float32)
-    if layout.gated:
-        columns = [layout.column(channel) for channel in range(2 * layout.outputs)]
-        ordered[columns] = values.float()
-    else:
-        ordered[: layout.outputs] = values.float()
-    return ordered
+class _Columns:
+    """Says which column of a packed matrix stores each channel."""
+
+    def __init__(self, panel: int, layout: NativeObject) -> None:
+        self.panel = panel
+        self.count: int = layout.num_panels() * panel
+        self._of_channels: slice | Tensor = slice(layout.outputs)
+        if layout.gated:  # each panel has half a panel of gate channels, and then their ups
+            outputs = torch.arange(layout.outputs)
+            gates = outputs + outputs // (panel // 2) * (panel // 2)
+            self._of_channels = torch.cat([gates, gates + panel // 2])
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """Moves each channel's values to its column, padding with zeros."""
+        ordered = values.new_zeros(self.count, *values.shape[1:])
+        ordered[self._of_channels] = values
+        return ordered
+
+
+def _set_blocks(
+    kernels: CpuKernels,
+    arena: Arena,
+    layout: NativeObject,
+    columns: _Columns,
+    like: BlockWeight,
+    scales: BlockScales,
+) -> BlockScales:
+    """Gives a matrix its format and its scales, and returns the tensors that hold those."""
+
+    def by_panel(values: Tensor) -> Tensor:
+        if values.dim() == 1:
+            return values
+        span = like.format.group if values.dtype == torch.int8 else like.format.block
+        shape = (layout.num_panels(), math.ceil(layout.depth() / span), columns.panel)
+        size = math.prod(shape) * values.element_size()
+        packed = arena.take(size + -size % _CACHE_LINE)[:size].view(values.dtype).view(shape)
+        packed[:, : values.shape[1]] = columns.arrange(values).unflatten(0, (-1, columns.panel)).mT
+        return packed
+
+    packed = scales.map(by_panel)
+    dtype = packed.block_scales.dtype
+    layout.set_blocks(
+        codes=kernels.module.Codes[like.format.codes.name],
+        offset=like.format.offset,
+        group=like.format.group,
+        block=like.format.block,
+        byte_inputs=like.format.byte_inputs,
+        scale_dtype=kernels.dtypes[dtype],
+        group_scales=address(packed.group_scales, torch.int8),
+        group_mins=address(packed.group_mins, torch.int8),
+        block_scales=address(packed.block_scales, dtype),
+        block_mins=address(packed.block_mins, dtype),
+    )
+    return packed
 
 
 def padded_width(module: ModuleType, width: int) -> int:

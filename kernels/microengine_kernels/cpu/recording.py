@@ -10,7 +10,7 @@ from torch import Tensor
 from ..interface import AllReduce, Batch
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 from . import layouts
-from .layouts import PackedMatrix, PagedCache, floats, ints, padded_width
+from .layouts import PackedMatrix, PackedParts, PagedCache, floats, ints, padded_width
 from .native import CpuKernels, NativeObject
 from .pages import reserve
 
@@ -29,11 +29,19 @@ class Buffer:
         self.width = width
         self.outputs_only = outputs_only
         self.values = memory[:, :width]
-        self.rows: NativeObject = module.Rows(
-            data=memory.data_ptr(), width=width, stride=memory.stride(0), outputs_only=outputs_only
-        )
+        self._module = module
         self._memory = memory
         self._free = free
+        self.rows = self.rows_from(0)
+
+    def rows_from(self, column: int) -> NativeObject:
+        """Returns the kernels' view of the rows, from one of their columns on."""
+        return self._module.Rows(
+            data=self._memory[:, column:].data_ptr(),
+            width=self.width - column,
+            stride=self._memory.stride(0),
+            outputs_only=self.outputs_only,
+        )
 
     def __del__(self) -> None:
         self._free.append(self._memory)
@@ -80,10 +88,11 @@ class Recorder:
         self._free: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self._kept_alive: list[object] = []  # the program holds only their addresses
 
-    def embed(self, table: PackedMatrix) -> Buffer:
-        out = self._new_buffer(table.layout.inputs)
+    def embed(self, table: PackedParts) -> Buffer:
+        (whole,) = table
+        out = self._new_buffer(whole.layout.inputs)
         self._kept_alive.append(table)
-        self.program.embed(out=out.rows, table=table.layout)
+        self.program.embed(out=out.rows, table=whole.layout)
         return out
 
     def place_media(self, x: Buffer, part: int) -> Buffer:
@@ -101,23 +110,30 @@ class Recorder:
     def linear(
         self,
         x: Buffer,
-        matrix: PackedMatrix,
+        matrix: PackedParts,
         *,
         norm: Norm | None = None,
         add_to: Buffer | None = None,
         gate: Gate = SILU,
     ) -> Buffer:
-        layout = matrix.layout
-        out = self._output(x, add_to, layout.inputs, layout.outputs)
+        if add_to and len(matrix) > 1:
+            raise ValueError("a matrix that is added to a residual must have one format")
+        outputs = sum(part.layout.outputs for part in matrix)
+        out = self._output(x, add_to, matrix[0].layout.inputs, outputs)
         self._kept_alive += [matrix, norm]
-        self.program.linear(
-            out=out.rows,
-            x=x.rows,
-            matrix=layout,
-            norm=layouts.native_norm(self._module, norm),
-            gate=self._module.Gate(**gate._asdict()),
-            add_to_out=add_to is not None,
-        )
+
+        # A part may write past its last output, where the next one then writes over it.
+        first_output = 0
+        for part in matrix:
+            self.program.linear(
+                out=out.rows_from(first_output),
+                x=x.rows,
+                matrix=part.layout,
+                norm=layouts.native_norm(self._module, norm),
+                gate=self._module.Gate(**gate._asdict()),
+                add_to_out=add_to is not None,
+            )
+            first_output += part.layout.outputs
         return out
 
     def norm(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
@@ -299,8 +315,9 @@ class Recorder:
     def _allocate(self, width: int, outputs_only: bool) -> Tensor:
         """Returns new memory for a buffer, which lives as long as the recording."""
         num_rows = self.max_outputs if outputs_only else self.max_tokens
-        # The extra line keeps the rows of a power-of-two width out of each other's cache sets.
-        stride = padded_width(self._module, width) + _CACHE_LINE_FLOATS
+        # A matrix's last part may start anywhere, and write a whole panel from there. The extra
+        # line keeps the rows of a power-of-two width out of each other's cache sets.
+        stride = padded_width(self._module, width) + self._module.PANEL + _CACHE_LINE_FLOATS
         memory = reserve(num_rows * stride * torch.float32.itemsize)
         self._kept_alive.append(memory)
         return memory.view(torch.float32).view(num_rows, stride)

@@ -9,14 +9,14 @@ from torch import Tensor
 from ..formats import Weight
 from ..interface import Attender, Batch, Ops, Projection
 from ..reference.backend import ReferenceBackend, attend_without_rotation
-from ..reference.matrices import DenseMatrix
+from ..reference.matrices import RowMatrix
 from . import launching_on
 from .ops import TritonOps, as_tensor
 from .tile_table import TileTable
 from .tiles import Shape
 
 
-def _interleaved(matrix: DenseMatrix) -> DenseMatrix:
+def _interleaved(matrix: RowMatrix) -> RowMatrix:
     """Returns a gated matrix with its gate and up channels in turn, and any other as it is."""
     if not matrix.gated:
         return matrix
@@ -44,21 +44,12 @@ class TritonBackend(ReferenceBackend):
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
-    ) -> DenseMatrix:
-        matrix = super().pack(weights, bias, gated=gated)
-        if not self.exact:
-            if matrix.bias is None:
-                return matrix
-            # cuBLAS takes the bias only in the weights' type.
-            return matrix._replace(bias=matrix.bias.to(matrix.dtype))
+    ) -> list[RowMatrix]:
+        return list(map(self._adapted, super().pack(weights, bias, gated=gated)))
 
-        with launching_on(self.device):
-            self.tiles.add(Shape.of(matrix))
-        return _interleaved(matrix)
-
-    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> DenseMatrix:
-        matrices = [_interleaved(DenseMatrix.of(*each, gated, self.device)) for each in projections]
-        return DenseMatrix.stack(matrices)
+    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> RowMatrix:
+        matrices = (RowMatrix.parts_of(*each, gated, self.device) for each in projections)
+        return RowMatrix.stack([_interleaved(whole) for (whole,) in matrices])
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         if weights == torch.bfloat16:
@@ -67,6 +58,18 @@ class TritonBackend(ReferenceBackend):
 
     def attender(self, batch: Batch) -> Attender:
         return functools.partial(attend_without_rotation, self._ops(batch).attention)
+
+    def _adapted(self, matrix: RowMatrix) -> RowMatrix:
+        """Returns a matrix in the layout of the matmul that will take it."""
+        if not self.exact:
+            if matrix.bias is None:
+                return matrix
+            # cuBLAS takes the bias only in the weights' type.
+            return matrix._replace(bias=matrix.bias.to(matrix.dtype))
+        if not matrix.is_quantized:
+            with launching_on(self.device):
+                self.tiles.add(Shape.of(matrix))
+        return _interleaved(matrix)
 
     def _run(self, forward: Callable[[Ops], Tensor], batch: Batch) -> Tensor:
         with launching_on(self.device):

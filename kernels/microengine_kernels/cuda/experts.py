@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.matrices import DenseMatrix
+from ..reference.matrices import RowMatrix
 from ..settings import Gate, Routing
 from .chain import aligned, launch_options, wait_for_inputs
 from .stack import Members, multiply_by_expert
@@ -134,8 +134,8 @@ def mix_experts(
     x: Tensor,
     logits: Tensor,
     routing: Routing,
-    gate_up: DenseMatrix,
-    down: DenseMatrix,
+    gate_up: RowMatrix,
+    down: RowMatrix,
     *,
     gate: Gate,
     residual: Tensor | None,

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..interface import AllReduce, Batch, pages_of
-from ..reference.backend import ReferenceOps
-from ..reference.matrices import DenseMatrix
+from ..reference.backend import ReferenceOps, side_by_side
+from ..reference.matrices import RowMatrix
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 from . import linear, stack
 from .attention import attend
@@ -71,8 +71,8 @@ def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
     return normalized
 
 
-def _vendor_linear(x: Tensor, matrix: DenseMatrix, gate: Gate) -> Tensor:
-    y = functional.linear(x, matrix.weight, matrix.bias)
+def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
+    y = functional.linear(x, matrix.weight.to(x.dtype), matrix.bias)
     if matrix.gated:
         return join_halves(y, gate)
     return y
@@ -89,8 +89,11 @@ class TritonOps:
         self._latest: _Normalized | None = None
         self._expert_counts: dict[int, Tensor] = {}  # by the number of experts
 
-    def embed(self, table: DenseMatrix) -> Tensor:
-        return embed(self._batch.token_ids, table.stored, table.scales)
+    def embed(self, table: list[RowMatrix]) -> Tensor:
+        (whole,) = table
+        if whole.blocks:
+            return self._copies.embed(table)
+        return embed(self._batch.token_ids, whole.stored, whole.scales)
 
     def place_media(self, x: _Activation, part: int) -> _Activation:
         if self._batch.media_rows.shape[0] == 0:
@@ -105,23 +108,22 @@ class TritonOps:
     def linear(
         self,
         x: _Activation,
-        matrix: DenseMatrix,
+        matrix: list[RowMatrix],
         *,
         norm: Norm | None = None,
         add_to: _Activation | None = None,
         gate: Gate = SILU,
     ) -> _Activation:
-        x = self._input(x, norm, matrix.dtype)
-        if self._tiles is None:
-            return _add_later(add_to, _vendor_linear(x, matrix, gate))
+        first = matrix[0]
+        is_plain = len(matrix) == 1 and not first.gated and not first.is_quantized
+        if self._tiles and add_to is not None and is_plain:  # this matmul adds the residual itself
+            x = self._input(x, norm, first.dtype)
+            tile = self._tiles.tile(Shape.of(first), num_tokens=len(x))
+            residual = as_tensor(add_to).float()
+            return linear.linear(x, first.stored, tile, bias=first.bias, residual=residual)
 
-        tile = self._tiles.tile(Shape.of(matrix), num_tokens=x.shape[0])
-        weight = matrix.weight
-        if add_to is None or matrix.gated:
-            y = linear.linear(x, weight, tile, bias=matrix.bias, gated=matrix.gated, gate=gate)
-            return _add_later(add_to, y)
-        residual = as_tensor(add_to).float()
-        return linear.linear(x, weight, tile, bias=matrix.bias, residual=residual)
+        products = [self._product(self._input(x, norm, part.dtype), part, gate) for part in matrix]
+        return _add_later(add_to, side_by_side(products))
 
     def norm(self, x: _Activation, norm: Norm, add_to: _Activation | None = None) -> _Activation:
         return _add_later(add_to, _rms_norm(x, norm, torch.float32))
@@ -160,7 +162,7 @@ class TritonOps:
     ) -> Tensor:
         return attend_to_latents(queries, latents, rotary, cache, norm, scale, self._batch)
 
-    def linear_by_head(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: RowMatrix) -> Tensor:
         tile = stack.choose_tile(len(x), matrices.dtype, self._short_tiles)
         return stack.multiply_by_head(x.to(matrices.dtype), matrices, tile)
 
@@ -169,8 +171,8 @@ class TritonOps:
         x: _Activation,
         logits: Tensor,
         routing: Routing,
-        gate_up: DenseMatrix,
-        down: DenseMatrix,
+        gate_up: RowMatrix,
+        down: RowMatrix,
         *,
         norm: Norm,
         add_to: _Activation | None = None,
@@ -207,6 +209,17 @@ class TritonOps:
         self, x: _Activation, all_reduce: AllReduce, add_to: _Activation | None = None
     ) -> _Activation:
         return _add_later(add_to, all_reduce(as_tensor(x)))
+
+    def _product(self, x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
+        if self._tiles is None:
+            return _vendor_linear(x, matrix, gate)
+        if matrix.is_quantized:  # it takes the kernel of stacks, as a stack of one
+            tile = stack.choose_tile(len(x), matrix.dtype, self._short_tiles)
+            return stack.multiply_by_head(x, matrix.map(lambda tensor: tensor[None]), tile, gate)
+        tile = self._tiles.tile(Shape.of(matrix), num_tokens=len(x))
+        return linear.linear(
+            x, matrix.stored, tile, bias=matrix.bias, gated=matrix.gated, gate=gate
+        )
 
     def _input(self, x: _Activation, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         """Returns `norm(x)` in a matmul's type."""

@@ -1,4 +1,4 @@
-"""Multiplies rows by a stack of matrices: a layer's experts, or a matrix for each head.
+"""Multiplies rows by a stack of matrices: a layer's experts, a matrix for each head, or one alone.
 
 As in `linear.py`, each output has one accumulator, which walks the inputs in order.
 """
@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.matrices import DenseMatrix
+from ..blocks import BlockScales
+from ..reference.matrices import RowMatrix
 from ..settings import SILU, Gate
+from .blocks import Layout, block_products
 from .chain import aligned, launch_options, wait_for_inputs
 from .pointwise import apply_gate
 from .tiles import Tile
@@ -38,11 +40,35 @@ def choose_tile(num_tokens: int, dtype: torch.dtype, short_only: bool) -> Tile:
     return _TALL_TILE
 
 
+@triton.jit
+def _products(
+    x_rows: tl.tensor,
+    is_real: tl.tensor,
+    weight_rows: tl.tensor,
+    num_inputs: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Returns float32 `[rows, channels]` products with dense or int8 weights."""
+    sums = tl.zeros((x_rows.shape[0], weight_rows.shape[0]), tl.float32)
+    for step in range(tl.cdiv(num_inputs, DEPTH)):
+        inputs = step * DEPTH + tl.arange(0, DEPTH)[None, :]
+        inside = inputs < num_inputs
+        values = tl.load(x_rows + inputs, mask=is_real[:, None] & inside, other=0.0)
+        factors = tl.load(weight_rows + inputs, mask=inside, other=0)
+        sums = tl.dot(values, tl.trans(factors.to(values.dtype)), sums, input_precision="ieee")
+    return sums
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def _stack_kernel(
     x: tl.tensor,
     weights: tl.tensor,
-    scales: tl.tensor,
+    row_scales: tl.tensor,
+    high_bits: tl.tensor,
+    block_scales: tl.tensor,
+    block_mins: tl.tensor,
+    group_scales: tl.tensor,
+    group_mins: tl.tensor,
     biases: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -50,6 +76,7 @@ def _stack_kernel(
     num_tokens: tl.tensor,
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
     MATRICES: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
     SHARING: tl.constexpr,
@@ -94,18 +121,27 @@ def _stack_kernel(
     channels = tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
     channels = matrix.to(tl.int64) * num_channels + channels
     x_rows = x + (rows // SHARING).to(tl.int64)[:, None] * num_inputs
-    weight_rows = weights + channels[:, None] * num_inputs
+    if block_scales is None:
+        sums = _products(
+            x_rows, is_real, weights + channels[:, None] * num_inputs, num_inputs, DEPTH
+        )
+    else:
+        sums = block_products(
+            x_rows,
+            is_real,
+            channels,
+            num_inputs,
+            weights,
+            high_bits,
+            block_scales,
+            block_mins,
+            group_scales,
+            group_mins,
+            LAYOUT,
+        )
 
-    sums = tl.zeros((ROWS, CHANNELS), tl.float32)
-    for step in range(tl.cdiv(num_inputs, DEPTH)):
-        inputs = step * DEPTH + tl.arange(0, DEPTH)[None, :]
-        inside = inputs < num_inputs
-        values = tl.load(x_rows + inputs, mask=is_real[:, None] & inside, other=0.0)
-        factors = tl.load(weight_rows + inputs, mask=inside, other=0)
-        sums = tl.dot(values, tl.trans(factors.to(values.dtype)), sums, input_precision="ieee")
-
-    if scales is not None:
-        sums *= tl.load(scales + channels)[None, :]
+    if row_scales is not None:
+        sums *= tl.load(row_scales + channels)[None, :]
     if biases is not None:
         sums += tl.load(biases + channels)[None, :]
     if GATED:
@@ -118,18 +154,18 @@ def _stack_kernel(
     )
 
 
-def multiply_by_head(x: Tensor, stack: DenseMatrix, tile: Tile) -> Tensor:
+def multiply_by_head(x: Tensor, stack: RowMatrix, tile: Tile, gate: Gate = SILU) -> Tensor:
     """Returns the product of each of a row's heads with its own matrix, side by side."""
     num_tokens = x.shape[0]
-    num_heads, num_outputs, _ = stack.stored.shape
-    out = x.new_empty(num_tokens, num_heads * num_outputs)
+    num_heads, num_channels, _ = stack.stored.shape
+    out = x.new_empty(num_tokens, num_heads * num_channels // (1 + stack.gated))
     row_tiles = num_heads * triton.cdiv(num_tokens, tile.tokens)
-    _launch(x, stack, out, tile, row_tiles, num_tokens)
+    _launch(x, stack, out, tile, row_tiles, num_tokens, gate=gate)
     return out
 
 
 def multiply_by_expert(
-    x: Tensor, stack: DenseMatrix, members: Members, top_k: int, tile: Tile, gate: Gate
+    x: Tensor, stack: RowMatrix, members: Members, top_k: int, tile: Tile, gate: Gate
 ) -> Tensor:
     """Returns a row for each choice. `x` has one for each token if the stack is gated."""
     num_experts, num_tokens = members.choices.shape
@@ -143,7 +179,7 @@ def multiply_by_expert(
 
 def _launch(
     x: Tensor,
-    stack: DenseMatrix,
+    stack: RowMatrix,
     out: Tensor,
     tile: Tile,
     row_tiles: int,
@@ -152,23 +188,29 @@ def _launch(
     sharing: int = 1,
     gate: Gate = SILU,
 ) -> None:
-    num_matrices, num_channels, num_inputs = stack.stored.shape
+    num_matrices, num_channels, _ = stack.stored.shape
+    blocks = stack.blocks
+    scales = dict.fromkeys(BlockScales._fields) | {"row_scales": stack.scales}
+    if blocks:
+        scales = blocks.scales._asdict()
     _stack_kernel[(row_tiles * triton.cdiv(num_channels, tile.channels),)](
         x=aligned(x),
         weights=stack.stored,
-        scales=stack.scales,
+        high_bits=blocks.high_bits if blocks else None,
+        **scales,
         biases=stack.bias,
         out=out,
         counts=members.counts if members else None,
         choices=members.choices if members else None,
         num_tokens=num_tokens,
         num_outputs=num_channels // (1 + stack.gated),
-        num_inputs=num_inputs,
+        num_inputs=stack.inputs,
+        LAYOUT=Layout.of(blocks) if blocks else None,
         MATRICES=num_matrices,
         PADDED_MATRICES=triton.next_power_of_2(num_matrices),
         SHARING=sharing,
         GATED=stack.gated,
-        GATE=gate,
+        GATE=gate if stack.gated else SILU,
         ROWS=tile.tokens,
         CHANNELS=tile.channels,
         DEPTH=tile.depth,

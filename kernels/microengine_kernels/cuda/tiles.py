@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ..reference.matrices import DenseMatrix
+from ..reference.matrices import RowMatrix
 from .chain import HOPPER, INTERPRETER, compute_capability
 
 # A step takes the tile of the first bucket that holds its tokens, or else that of the last.
@@ -44,7 +44,7 @@ class Shape(NamedTuple):
     has_bias: bool
 
     @classmethod
-    def of(cls, matrix: DenseMatrix) -> "Shape":
+    def of(cls, matrix: RowMatrix) -> "Shape":
         channels, inputs = matrix.stored.shape
         return cls(channels, inputs, matrix.dtype, matrix.gated, matrix.bias is not None)
 

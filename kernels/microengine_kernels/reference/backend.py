@@ -14,7 +14,7 @@ from .arithmetic import join_halves, rms_norm, rotate, unit_rms
 from .attention import SequenceGroup, attend_group, group_sequences, read_cache, write_cache
 from .delta_net import DeltaNetStep
 from .experts import route, run_experts
-from .matrices import DenseMatrix
+from .matrices import RowMatrix
 
 # One thread makes torch's first call of MKL's vector maths. When several make it at once, about
 # one process in 100 gets errors of 1e-4.
@@ -23,6 +23,10 @@ torch.ones(1, device="cpu").cos()
 
 def _add(add_to: Tensor | None, x: Tensor) -> Tensor:
     return x if add_to is None else add_to.float() + x
+
+
+def side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 class ReferenceOps:
@@ -41,12 +45,9 @@ class ReferenceOps:
     def _groups(self) -> list[SequenceGroup]:
         return list(group_sequences(self._batch.attention))
 
-    def embed(self, table: DenseMatrix) -> Tensor:
-        token_ids = self._batch.token_ids
-        embeddings = table.stored.index_select(0, token_ids).float()
-        if table.scales is not None:
-            embeddings *= table.scales.index_select(0, token_ids)[:, None]
-        return embeddings
+    def embed(self, table: list[RowMatrix]) -> Tensor:
+        (whole,) = table
+        return whole.select(self._batch.token_ids)._replace(dtype=torch.float32).weight.float()
 
     def place_media(self, x: Tensor, part: int) -> Tensor:
         if self._batch.media_rows.shape[0] == 0:
@@ -68,7 +69,7 @@ class ReferenceOps:
     def linear(
         self,
         x: Tensor,
-        matrix: DenseMatrix,
+        matrix: list[RowMatrix],
         *,
         norm: Norm | None = None,
         add_to: Tensor | None = None,
@@ -76,8 +77,8 @@ class ReferenceOps:
     ) -> Tensor:
         if norm is not None:
             x = rms_norm(x, norm)
-        y = matrix.multiply(x)
-        if matrix.gated:
+        y = side_by_side([part.multiply(x) for part in matrix])
+        if matrix[0].gated:
             y = join_halves(y, gate)
         return _add(add_to, y)
 
@@ -151,7 +152,7 @@ class ReferenceOps:
             attended[group.rows] = attend_group(group, queries, positions, keys, values, scoring)
         return attended.flatten(1)
 
-    def linear_by_head(self, x: Tensor, matrices: DenseMatrix) -> Tensor:
+    def linear_by_head(self, x: Tensor, matrices: RowMatrix) -> Tensor:
         by_head = x.unflatten(1, (len(matrices.stored), -1)).transpose(0, 1)
         return matrices.multiply(by_head).transpose(0, 1).flatten(1)
 
@@ -160,8 +161,8 @@ class ReferenceOps:
         x: Tensor,
         logits: Tensor,
         routing: Routing,
-        gate_up: DenseMatrix,
-        down: DenseMatrix,
+        gate_up: RowMatrix,
+        down: RowMatrix,
         *,
         norm: Norm,
         add_to: Tensor | None = None,
@@ -219,12 +220,12 @@ class ReferenceBackend:
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
-    ) -> DenseMatrix:
-        return DenseMatrix.of(weights, bias, gated, self.device)
+    ) -> list[RowMatrix]:
+        return RowMatrix.parts_of(weights, bias, gated, self.device)
 
-    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> DenseMatrix:
-        matrices = [DenseMatrix.of(*each, gated, self.device) for each in projections]
-        return DenseMatrix.stack(matrices)
+    def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> RowMatrix:
+        matrices = (RowMatrix.parts_of(*each, gated, self.device) for each in projections)
+        return RowMatrix.stack([whole for (whole,) in matrices])
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float16

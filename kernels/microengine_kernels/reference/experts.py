@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..settings import Gate, Routing
 from .arithmetic import join_halves
-from .matrices import DenseMatrix
+from .matrices import RowMatrix
 
 _TILES_AT_ONCE = 4  # each takes a copy of its expert's weights
 _TINY = 1e-20  # keeps a sum of sigmoids from being 0
@@ -34,7 +34,7 @@ def _best(merits: Tensor, count: int) -> Tensor:
 
 
 def run_experts(
-    x: Tensor, chosen: Tensor, gate_up: DenseMatrix, down: DenseMatrix, gate: Gate
+    x: Tensor, chosen: Tensor, gate_up: RowMatrix, down: RowMatrix, gate: Gate
 ) -> Tensor:
     """Returns `[tokens, top_k, width]`, the output of each token's chosen experts.
 

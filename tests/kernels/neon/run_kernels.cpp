@@ -180,6 +180,55 @@ void run_model(ThreadPool& pool, DType dtype) {
   print(buffers);
 }
 
+// Decodes some rows of a matrix with random codes, and multiplies them by that matrix.
+void run_blocks(ThreadPool& pool, Codes codes, int num_tokens) {
+  constexpr int kGroup = 32;
+  const int num_codes = codes == Codes::e4m3 ? 64 : 1 << bits_of(codes);  // small, and no NaN
+  std::vector<uint8_t> rows(kWidth * kWidth);
+  for (size_t i = 0; i < rows.size(); i++) {
+    rows[i] = mix(i) % num_codes;
+  }
+
+  const bool has_mins = codes == Codes::bits4 || codes == Codes::bits5;
+  const std::vector<float> block_scales = random_floats(kWidth, 1.f / num_codes);
+  const std::vector<float> block_mins = random_floats(kWidth, 0.5f);
+  const std::vector<int8_t> by_group(kWidth * kWidth / kGroup, 3);
+  std::vector<float> scales(kWidth, 1.f / 8);
+  Matrix matrix{
+      .dtype = DType::uint8, .outputs = kWidth, .inputs = kWidth, .scales = scales.data()};
+  matrix.blocks = {
+      .codes = codes,
+      .offset = codes == Codes::e2m1               ? kE2M1Offset
+                : has_mins || codes == Codes::e4m3 ? 0
+                                                   : num_codes / 2,
+      .group = kGroup,
+      .block = kWidth,
+      .byte_inputs = false,
+      .scale_dtype = DType::float32,
+      .group_scales = codes == Codes::e4m3 ? nullptr : by_group.data(),
+      .group_mins = has_mins ? by_group.data() : nullptr,
+      .block_scales = block_scales.data(),
+      .block_mins = has_mins ? block_mins.data() : nullptr,
+  };
+  std::vector<char> packed(matrix.bytes());
+  matrix.data = packed.data();
+  fill_blocks(matrix, /*first_channel=*/0, rows.data(), kWidth);
+
+  std::vector<float> buffers(2 * kTokens * kStride);
+  const Rows embedded{
+      .data = &buffers[0], .width = kWidth, .stride = kStride, .outputs_only = false};
+  Rows product = embedded;
+  product.data += kTokens * kStride;
+  Program program(/*max_tokens=*/kTokens, /*max_outputs=*/kTokens);
+  program.embed(embedded, matrix);
+  program.linear(product, embedded, matrix, Norm{}, Gate{}, /*add_to_out=*/false);
+
+  int32_t counting[kTokens];
+  std::iota(counting, counting + kTokens, 0);
+  program.run(pool, Step{.num_tokens = num_tokens, .token_ids = counting});
+  print(buffers);
+}
+
 // Prints the tokens that one row of logits gives at many positions, with and without a mask and
 // top-k.
 void run_sampler() {
@@ -213,6 +262,11 @@ int main() {
   ThreadPool pool(2);
   for (DType dtype : {DType::float32, DType::float16, DType::bfloat16, DType::int8}) {
     run_model(pool, dtype);
+  }
+  for (Codes codes :
+       {Codes::bits4, Codes::bits5, Codes::bits6, Codes::bits8, Codes::e2m1, Codes::e4m3}) {
+    run_blocks(pool, codes, /*num_tokens=*/1);
+    run_blocks(pool, codes, kTokens);
   }
   run_sampler();
 }
