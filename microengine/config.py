@@ -136,7 +136,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         ),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None, Meta(description="quantise the weights at load")
+        Literal["int8", "int4"] | None, Meta(description="quantise 16-bit weights at load")
     ] = None
     max_model_len: Annotated[
         Count | None,

@@ -173,7 +173,7 @@ def _default_params(checkpoint: Checkpoint) -> SamplingParams:
     try:
         return SamplingParams(**checkpoint.sampling_defaults)
     except InvalidInputError as error:
-        path = checkpoint.folder / "generation_config.json"
+        path = checkpoint.files.generation_path
         raise ModelLoadError(f"{path}: {error}", "model") from error
 
 

@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from ..models.registry import family_of
-from ..weights.hub import read_json
+from ..weights.files import read_json
 
 _LOCAL_ONLY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _COLOR_CHANNELS = 3

@@ -1,21 +1,26 @@
 """Builds a checkpoint's model: on the native decoder if it can, and else on the adapter."""
 
+import functools
+from collections.abc import Callable
+
 from microengine_kernels import Backend
 
 from ..errors import ModelLoadError
 from ..weights.loader import Loader
 from ..weights.precision import Precision
-from ..weights.safetensors import SafetensorsSource
+from ..weights.rehearsal import Rehearsal
+from ..weights.shard import Shard
+from ..weights.source import Source
 from .checkpoint import Checkpoint
 from .collectives import Collectives
-from .decoder import Decoder
+from .decoder import Decoder, DecoderSpec
 from .model import Model
 from .mtp import MtpHead
 
 
 def build_models(
     checkpoint: Checkpoint,
-    source: SafetensorsSource,
+    source: Source,
     precision: Precision,
     backend: Backend,
     collectives: Collectives,
@@ -31,11 +36,20 @@ def build_models(
         # transformers' modelling code takes seconds to import, so only the adapter pays for it.
         from .hf.adapter import Adapter
 
-        weight_bytes = source.num_elements * precision.dtype.itemsize
+        weight_bytes = source.bytes_in_memory(precision.unquantized())
         return [Adapter(checkpoint, precision, backend, weight_bytes)]
 
-    shard = collectives.shard
-    decoder = Decoder(spec, Loader(source, precision, backend, shard), collectives, with_mtp)
-    if mtp and with_mtp:
-        return [decoder, MtpHead(mtp, Loader(source, precision, backend, shard), decoder)]
+    rehearsal = functools.partial(Rehearsal, source, precision, backend, Shard())
+    _native_models(spec, rehearsal, Collectives(), with_mtp)
+    source.check_all_are_used()
+    loader = functools.partial(Loader, source, precision, backend, collectives.shard)
+    return _native_models(spec, loader, collectives, with_mtp)
+
+
+def _native_models(
+    spec: DecoderSpec, new_loader: Callable[[], Loader], collectives: Collectives, with_mtp: bool
+) -> list[Model]:
+    decoder = Decoder(spec, new_loader(), collectives, with_mtp)
+    if spec.mtp and with_mtp:
+        return [decoder, MtpHead(spec.mtp, new_loader(), decoder)]
     return [decoder]

@@ -1,5 +1,6 @@
 """Reads what a model's files declare, and refuses a model that cannot run before it is fetched."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..errors import ModelLoadError, one_line
-from ..weights.hub import ModelFiles, quantised, read_json
+from ..weights.files import Json, ModelFiles
+from ..weights.find import find_files
 from .decoder import DecoderSpec
 from .families.positions import max_positions
 from .families.support import UnsupportedConfigError
@@ -17,15 +19,13 @@ from .registry import FAMILIES, Family, family_of
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")
 
-Json = dict[str, Any]
-
 
 @dataclass(frozen=True)
 class Checkpoint:
     """A model's files, and what their configs say."""
 
     name: str  # as the user gave it
-    folder: Path
+    files: ModelFiles
     config: PreTrainedConfig
     text_config: Any  # that of its decoder
     spec: DecoderSpec | None  # None if it needs the adapter
@@ -34,7 +34,10 @@ class Checkpoint:
     max_positions: int
     eos_token_ids: frozenset[int]
     sampling_defaults: Json
-    weight_files: list[Path]
+
+    @property
+    def folder(self) -> Path:
+        return self.files.folder
 
     @property
     def family(self) -> Family:
@@ -44,6 +47,9 @@ class Checkpoint:
     def media_kinds(self) -> tuple[str, ...]:
         return self.family.media_kinds
 
+    def load_tokenizer(self) -> Any:
+        return self.files.load_tokenizer(self.config)
+
     def unsupported(self, reason: str) -> ModelLoadError:
         """Returns the error that refuses this model."""
         message = f"{self.name} ({self.config.model_type}) is not supported: {reason}"
@@ -51,21 +57,17 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
-    """Opens a folder or a hub model. The weights are downloaded last."""
-    files = ModelFiles(model, revision)
-    raw_config = read_json(files.folder / "config.json")
-    config, spec, why_adapter = _read_config(model, raw_config)
-    files.require_tokenizer()
-
-    generation: Json = {}
-    if (files.folder / "generation_config.json").is_file():
-        generation = read_json(files.folder / "generation_config.json")
+    """Opens a file, a folder or a hub model. The weights are downloaded last."""
+    files = find_files(model, revision)
+    raw_config = files.config()
+    config, spec, why_adapter = _read_config(model, files)
+    generation = files.generation_config()
     # An Omni model keeps the config of its text model inside that of its "thinker".
     text_config = getattr(config, "thinker_config", config).get_text_config()
     raw_text_config = raw_config.get("thinker_config", raw_config).get("text_config") or {}
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name=model,
-        folder=files.folder,
+        files=files,
         config=config,
         text_config=text_config,
         spec=spec,
@@ -74,13 +76,16 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         max_positions=spec.max_positions if spec else _max_positions(model, text_config),
         eos_token_ids=_eos_token_ids(model, [raw_config, raw_text_config, generation]),
         sampling_defaults=_sampling_defaults(generation),
-        weight_files=files.fetch_weights(),
     )
+    files.fetch_weights()
+    return checkpoint
 
 
-def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec | None, str | None]:
-    """Parses the content of config.json. Also returns the native decoder, or why there is none."""
-    _refuse_quantised(model, raw)
+def _read_config(
+    model: str, files: ModelFiles
+) -> tuple[PreTrainedConfig, DecoderSpec | None, str | None]:
+    """Parses the config. Also returns the native decoder, or why there is none."""
+    raw = files.config()
     model_type = raw.get("model_type")
     if model_type not in [*FAMILIES, *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
         raise ModelLoadError(
@@ -90,26 +95,21 @@ def _read_config(model: str, raw: Json) -> tuple[PreTrainedConfig, DecoderSpec |
         )
     _refuse_other_heads(model, raw)
     try:
-        config = AutoConfig.for_model(**raw)
+        config = AutoConfig.for_model(**copy.deepcopy(raw))
         return config, _describe(config), None
     except UnsupportedConfigError as error:
         family = family_of(config.model_type)
         if family.media_kinds and not family.serves_text_alone:  # the adapter takes no media
             raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
+        if not files.is_readable_by_transformers:
+            message = (
+                f"{model} is not supported: a quantised or GGUF model needs our layers, and {error}"
+            )
+            raise ModelLoadError(message, "model") from None
         return config, None, str(error)
     except Exception as error:  # transformers' validation raises many unrelated types
-        message = f"{model} has an invalid config.json: {one_line(error)}"
+        message = f"{model} has an invalid {files.config_name}: {one_line(error)}"
         raise ModelLoadError(message, "model") from error
-
-
-def _refuse_quantised(model: str, raw: Json) -> None:
-    quantization = raw.get("quantization_config") or raw.get("quantization")
-    if not quantization:
-        return
-    method = "unnamed method"
-    if isinstance(quantization, dict):
-        method = str(quantization.get("quant_method") or method)
-    raise quantised(model, f"quantised ({method.upper()})")
 
 
 def _refuse_other_heads(model: str, raw: Json) -> None:

@@ -16,24 +16,30 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ALWAYS_TOKENIZED = 1 << 20  # characters, which take too little time to be worth refusing
 
 
+def load_pretrained(folder: Path, config: PreTrainedConfig | None = None) -> Any:
+    """Returns transformers' tokenizer for the files in a folder."""
+    try:
+        pretrained = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False, local_files_only=True
+        )
+        if not hasattr(pretrained, "backend_tokenizer"):
+            raise TypeError("the tokenizers library cannot run it")
+    except Exception as error:  # the Rust tokenizer raises plain Exception
+        message = f"cannot load the tokenizer in {folder}: {one_line(error)}"
+        raise ModelLoadError(message, "model") from error
+    return pretrained
+
+
 class Tokenizer:
     """A model's tokenizer.
 
     Threads may share it: unlike transformers' wrapper, it never reconfigures its backend.
     """
 
-    def __init__(
-        self, folder: Path, config: PreTrainedConfig | None = None, context: float = math.inf
-    ) -> None:
+    def __init__(self, pretrained: Any, context: float = math.inf) -> None:
         """Text that could never fit in `context` tokens is refused before it is tokenised."""
-        try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
-                folder, config=config, trust_remote_code=False, local_files_only=True
-            )
-            self.backend = self.pretrained.backend_tokenizer
-        except Exception as error:  # the Rust tokenizer raises plain Exception
-            message = f"cannot load the tokenizer in {folder}: {one_line(error)}"
-            raise ModelLoadError(message, "model") from error
+        self.pretrained = pretrained
+        self.backend = pretrained.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
 

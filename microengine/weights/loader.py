@@ -2,28 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from microengine_kernels.formats import Weight
+from microengine_kernels.blocks import BlockWeight
+from microengine_kernels.formats import Weight, kind_of
 from microengine_kernels.interface import Backend, Matrix, Projection, Stack
 from microengine_kernels.settings import Norm
 
+from ..errors import ModelLoadError
 from .precision import Precision
 from .shard import Channels, Shard
+from .source import Source, Stored
 
 _ALL = slice(None)
-
-
-class Source(Protocol):
-    """A checkpoint's tensors, by name."""
-
-    def __contains__(self, name: str) -> bool: ...
-
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Returns a tensor as it is stored. It must have this shape."""
 
 
 class NormStyle(NamedTuple):
@@ -43,7 +37,9 @@ class Cut(NamedTuple):
     expert: int | None = None  # which matrix it is, of a tensor that stacks several
     transposed: bool = False  # whether it is stored as `[inputs, outputs]`
 
-    def of(self, stored: Tensor) -> Tensor:
+    def of(self, stored: Stored) -> Stored:
+        if isinstance(stored, BlockWeight):  # a source gives these one matrix at a time
+            return stored.rows(self.rows).columns(self.columns)
         if self.expert is not None:
             stored = stored[self.expert]
         if self.transposed:
@@ -85,7 +81,10 @@ class Loader:
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """Returns a small tensor on the host in float32, which is how every op uses them."""
-        return self._source.read(name, shape).to(torch.float32, copy=True)
+        stored = self._source.read(name, shape)
+        if isinstance(stored, BlockWeight):
+            return stored.dequantize().view(shape)
+        return stored.to(torch.float32, copy=True)
 
     def to_device(self, tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=torch.contiguous_format).to(self.backend.device)
@@ -117,11 +116,16 @@ class Loader:
     def stack(self, matrices: Sequence[Fused], *, gated: bool = False) -> Stack:
         """Loads matrices of one shape, such as a layer's experts, one at a time."""
         heights: list[int] = []
+        kinds = set()
 
         def projections() -> Iterator[Projection]:
             for fused in matrices:
                 weights = [self._read(cut, self.precision) for cut in fused.cuts]
                 heights[:] = [weight.shape[0] for weight in weights]
+                kinds.add(tuple(map(kind_of, weights)))
+                if len(kinds) > 1:
+                    message = f"{fused.cuts[0].name} is not in the format of the experts before it"
+                    raise ModelLoadError(message, "model")
                 yield Projection(weights, fused.bias)
 
         stack = self.backend.pack_stack(projections(), gated=gated)
@@ -131,7 +135,7 @@ class Loader:
 
     def derived_stack(self, matrices: Iterable[Tensor]) -> Stack:
         """Packs matrices that a layer has worked out from the checkpoint's, without quantising."""
-        weights = [matrix.to(self.precision.dtype).contiguous() for matrix in matrices]
+        weights = [self.precision.unquantized().convert(matrix) for matrix in matrices]
         self.num_bytes += sum(weight.nbytes for weight in weights)
         return self.backend.pack_stack(Projection([weight]) for weight in weights)
 
@@ -168,7 +172,7 @@ class Loader:
         """Loads an embedding or output layer. Each rank keeps some of the tokens."""
         cut = Cut(f"{name}.weight", (vocab_size, width), self.shard.tokens(vocab_size))
         stored = self._source.read(cut.name, cut.shape)
-        weight = self.precision.convert(self.shard.vocabulary_rows(stored))
+        weight = self.precision.for_vocabulary().convert(self.shard.vocabulary_rows(stored))
         matrix = self.backend.pack([weight])
         self.num_bytes += weight.nbytes
         self._record([cut], [weight.shape[0]], matrix, None)
@@ -176,8 +180,10 @@ class Loader:
 
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:
         """Returns whether two matrices of the checkpoint have the same values."""
-        matrices = [self._source.read(f"{name}.weight", shape) for name in (first, second)]
-        return torch.equal(*(matrix.to(self.precision.dtype) for matrix in matrices))
+        one, other = (self._source.read(f"{name}.weight", shape) for name in (first, second))
+        if isinstance(one, BlockWeight) or isinstance(other, BlockWeight):
+            return False
+        return torch.equal(one.to(self.precision.dtype), other.to(self.precision.dtype))
 
     def _read(self, cut: Cut, precision: Precision) -> Weight:
         weight = precision.convert(cut.of(self._source.read(cut.name, cut.shape)))

@@ -12,9 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import ModelLoadError, one_line
-from .hub import quantised
+from .precision import Precision
+from .source import Source, Stored
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 # A multimodal checkpoint keeps its decoder one level down.
 _PLAIN_PREFIXES = {
     "model.text_model.": "model.",
@@ -24,51 +25,83 @@ _PLAIN_PREFIXES = {
 }
 
 
-class _Location(NamedTuple):
+class Entry(NamedTuple):
+    """What a file's header says about one tensor."""
+
     path: Path
     stored_name: str
+    type: str  # by the format's own names, such as BF16
+    shape: list[int]
 
 
-class SafetensorsSource:
+class SafetensorsSource(Source):
     """The named tensors of a checkpoint's safetensors files."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._folder = paths[0].parent
-        self._locations: dict[str, _Location] = {}
-        elements: Counter[str] = Counter()  # by stored type
-        for path in paths:
-            with _open(path) as file:
-                for stored_name in file.keys():  # noqa: SIM118 - it is not a dict
-                    entry = file.get_slice(stored_name)
-                    self._refuse_quantised(stored_name, entry.get_dtype())
-                    elements[entry.get_dtype()] += math.prod(entry.get_shape())
-                    self._locations[_plain_name(stored_name)] = _Location(path, stored_name)
-        self.num_elements = elements.total()
-        self.dtype = _DTYPES[max(_DTYPES, key=elements.__getitem__)]  # that of most elements
+        self.entries = {_plain_name(entry.stored_name): entry for entry in _entries(paths)}
+        self._elements: Counter[str] = Counter()  # by stored type
+        for entry in self.entries.values():
+            self._elements[entry.type] += math.prod(entry.shape)
+        self.dtype = FLOAT_TYPES[max(FLOAT_TYPES, key=self._elements.__getitem__)]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._locations
+        return name in self.entries
 
-    def read(self, name: str, shape: Sequence[int]) -> Tensor:
-        """Returns a tensor as it is stored, and refuses one that is missing or of another shape."""
-        if name not in self:
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        self.expect(name, list(FLOAT_TYPES), shape)
+
+    def read(self, name: str, shape: Sequence[int]) -> Stored:
+        self.check(name, shape)
+        return self.load(name)
+
+    def bytes_in_memory(self, precision: Precision) -> int:
+        total = 0.0
+        for kind, count in self._elements.items():
+            if kind in FLOAT_TYPES:
+                total += count * precision.bytes_per_weight(FLOAT_TYPES[kind])
+            else:  # codes, which are packed into words or bytes
+                total += count * (4 if kind == "I32" else 1)
+        return int(total)
+
+    def check_nothing_is_quantized(self) -> None:
+        for name, entry in self.entries.items():
+            if name.endswith("weight") and entry.type not in FLOAT_TYPES:
+                kind = "FP8" if entry.type.startswith("F8") else entry.type
+                raise self.fault(name, f"is {kind}, but config.json has no quantization_config")
+
+    def entry(self, name: str) -> Entry:
+        if name not in self.entries:
             raise ModelLoadError(f"the checkpoint in {self._folder} has no tensor {name}", "model")
-        location = self._locations[name]
-        # Each tensor has a mapping of its own, which goes when the tensor does.
-        with _open(location.path) as file:
-            tensor: Tensor = file.get_tensor(location.stored_name)
-        if list(tensor.shape) != list(shape):
-            raise ModelLoadError(
-                f"{name} in {self._folder} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}",
-                "model",
+        return self.entries[name]
+
+    def expect(self, name: str, types: Sequence[str], shape: Sequence[int]) -> None:
+        """Refuses a stored tensor unless it has one of these types, and this shape."""
+        entry = self.entry(name)
+        if entry.type not in types:
+            raise self.fault(name, f"has type {entry.type}, but must be {' or '.join(types)}")
+        if entry.shape != list(shape):
+            raise self.fault(
+                name, f"has shape {entry.shape}, but config.json implies {list(shape)}"
             )
+
+    def load(self, name: str) -> Tensor:
+        """Returns a stored tensor. It has a mapping of its own, which goes when the tensor does."""
+        entry = self.entry(name)
+        with _open(entry.path) as file:
+            tensor: Tensor = file.get_tensor(entry.stored_name)
         return tensor
 
-    def _refuse_quantised(self, name: str, stored_type: str) -> None:
-        if name.endswith("weight") and stored_type not in _DTYPES:
-            kind = "FP8" if stored_type.startswith("F8") else stored_type
-            raise quantised(str(self._folder), f"quantised ({kind}, in {name})")
+    def fault(self, name: str, problem: str) -> ModelLoadError:
+        return ModelLoadError(f"{name} in {self._folder} {problem}", "model")
+
+
+def _entries(paths: Sequence[Path]) -> Iterator[Entry]:
+    for path in paths:
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118 - it is not a dict
+                header = file.get_slice(name)
+                yield Entry(path, name, header.get_dtype(), header.get_shape())
 
 
 def _plain_name(stored_name: str) -> str:

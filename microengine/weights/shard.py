@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from microengine_kernels.blocks import BlockWeight
+
 _ROW_ALIGNMENT = 16  # cuBLAS is slow on other sizes
 
 
@@ -46,15 +48,18 @@ class Shard(NamedTuple):
         count = self.tokens_per_rank(vocab_size)
         return slice(self.rank * count, (self.rank + 1) * count)
 
-    def vocabulary_rows(self, table: Tensor) -> Tensor:
+    def vocabulary_rows(self, table: Tensor | BlockWeight) -> Tensor | BlockWeight:
         """Returns this rank's rows of an embedding or output layer.
 
         At least one row of zeros follows them, which stands for the other ranks' tokens.
         """
         if self.size == 1:
             return table
-        own = table[self.tokens(len(table))]
-        num_rows = (self.tokens_per_rank(len(table)) // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
+        tokens = self.tokens(table.shape[0])
+        num_rows = (self.tokens_per_rank(table.shape[0]) // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT
+        if isinstance(table, BlockWeight):
+            return table.rows(tokens).padded(num_rows)
+        own = table[tokens]
         return functional.pad(own, (0, 0, 0, num_rows - len(own)))
 
     def local_ids(self, ids: Tensor, vocab_size: int) -> Tensor:

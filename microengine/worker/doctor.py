@@ -17,6 +17,7 @@ from ..sampling.sampler import Sampler
 from ..weights.loader import Loader
 from ..weights.precision import Precision
 from ..weights.shard import Shard
+from ..weights.source import Source
 from . import exactness
 from .devices import Placement
 from .self_check import Finding, check_model_ops, check_sampler
@@ -60,7 +61,7 @@ def _random_decoder(backend: Backend, precision: Precision) -> Decoder:
     return Decoder(qwen3.describe(config), loader, Collectives())
 
 
-class _RandomSource:
+class _RandomSource(Source):
     """A checkpoint that has every tensor, with values that keep activations near 1."""
 
     def __init__(self) -> None:
@@ -68,6 +69,12 @@ class _RandomSource:
 
     def __contains__(self, name: str) -> bool:
         return True
+
+    def check(self, name: str, shape: abc.Sequence[int]) -> None:
+        """Any name and any shape will do."""
+
+    def bytes_in_memory(self, precision: Precision) -> int:
+        return 0  # nothing is stored
 
     def read(self, name: str, shape: abc.Sequence[int]) -> Tensor:
         noise = torch.randn(*shape, generator=self._generator) / math.sqrt(shape[-1])

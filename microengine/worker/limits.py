@@ -42,7 +42,7 @@ def summary(
     """Returns the lines that an engine logs when it has started."""
     model = worker.model
     placement = worker.placement
-    weights = config.quantization or _name(model.precision.dtype)
+    weights = config.quantization or model.precision.scheme or _name(model.precision.dtype)
     kernels = f"{model.backend.name} kernels"
     if model.path != "native":
         kernels += f" under transformers' modules, since {checkpoint.why_adapter}"

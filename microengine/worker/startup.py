@@ -18,7 +18,6 @@ from ..sampling.sampler import Sampler
 from ..text.chat import ChatEncoder, read_template
 from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
-from ..weights.safetensors import SafetensorsSource
 from . import exactness, memory, trials
 from .devices import place
 from .graphs import GraphLimits
@@ -88,7 +87,7 @@ class _Startup:
         self.context = self._context()
         self.placement = place(config)
         self.device = self.placement.device
-        self.tokenizer = Tokenizer(self.checkpoint.folder, self.checkpoint.config, self.context)
+        self.tokenizer = Tokenizer(self.checkpoint.load_tokenizer(), self.context)
         self.num_tokens = min(self.tokenizer.num_tokens, self.checkpoint.vocab_size)
         self.draft_checkpoint = self._open_draft()
         self.memory_at_start = memory.memory_at_start(config, self.device)
@@ -162,7 +161,7 @@ class _Startup:
         if name is None or not self.is_first_rank:
             return None
         draft = open_checkpoint(name, None)
-        vocabulary = Tokenizer(draft.folder, draft.config).backend.get_vocab()
+        vocabulary = Tokenizer(draft.load_tokenizer()).backend.get_vocab()
         if vocabulary != self.tokenizer.backend.get_vocab():
             problem = "has another tokenizer than the model"
         elif draft.vocab_size < self.num_tokens:
@@ -182,12 +181,16 @@ class _Startup:
 
     def _build(self, checkpoint: Checkpoint, collectives: Collectives) -> list[Model]:
         """Returns a checkpoint's model, followed by its MTP head if that is wanted."""
-        source = SafetensorsSource(checkpoint.weight_files)
-        precision = Precision.of(self.config, source.dtype)
-        element_bytes = precision.dtype.itemsize
-        if precision.quantization == "int8" and checkpoint.spec is not None:
-            element_bytes = 1
-        weight_bytes = source.num_elements * element_bytes // collectives.shard.size
+        source = checkpoint.files.open_weights()
+        if source.quantization and self.config.quantization:
+            raise InvalidInputError(
+                f"quantization={self.config.quantization!r} would round {checkpoint.name} a second "
+                f"time: it is stored as {source.quantization}",
+                "quantization",
+            )
+        precision = Precision.of(self.config, source)
+        at_peak = precision if checkpoint.spec else precision.unquantized()
+        weight_bytes = source.bytes_in_memory(at_peak) // collectives.shard.size
         memory.check_weights_fit(weight_bytes, self.device)
 
         backend = exactness.choose_backend(

@@ -12,6 +12,8 @@ import psutil
 import pytest
 import torch
 
+import tiny_gguf
+import tiny_schemes
 from helpers import descendants, greedy, random_prompts, replies, reply, wait_until
 from microengine import Engine, InvalidInputError, ModelLoadError, SamplingParams
 from on_ranks import run_case
@@ -22,7 +24,14 @@ OTHERS = ["mixtral", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma4"
 
 
 @pytest.fixture(scope="module")
-def cases(tiny, family):
+def cases(tiny, family, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantised")
+    wide = tiny(hidden_size=256, intermediate_size=768)
+    k_types = tiny_gguf.write(wide, folder / "k.gguf", ["Q4_K", "Q6_K", "Q5_K", "Q4_K"])
+    hybrid = tiny_gguf.write(family("qwen3_5_moe"), folder / "hybrid.gguf", ["Q4_0", "MXFP4"])
+    awq = tiny_schemes.rewrite(tiny(), folder / "awq", tiny_schemes.as_awq, tiny_schemes.AWQ)
+    # The C++ kernels round each rank's inputs by themselves, which is not what is tested here.
+    unrounded = DRAFTS | {"cpu_kernels": "reference"}
     odd = tiny("odd_sizes", num_attention_heads=4, hidden_size=76, tie_word_embeddings=True)
     listed = {
         "llama": (tiny(), DRAFTS, {}),
@@ -36,6 +45,9 @@ def cases(tiny, family):
         "llama, on the references": (tiny(), DRAFTS | {"cpu_kernels": "reference"}, {}),
         "llama, with a draft model": (tiny(), DRAFTS | {"draft_model": str(tiny("mistral"))}, {}),
         "biased and tied, at odd sizes": (odd, DRAFTS, {}),
+        "K types": (k_types, unrounded, {}),
+        "a hybrid from GGUF": (hybrid, unrounded | MTP, {}),
+        "AWQ": (awq, unrounded, {}),
         "qwen3_next": (family("qwen3_next"), DRAFTS, {}),
         "qwen3_next, overlapped": (family("qwen3_next"), DRAFTS, {"overlapped": True}),
         "gemma3, padded and overlapped": (

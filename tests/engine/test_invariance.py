@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import tiny_families
+import tiny_gguf
+import tiny_schemes
 from helpers import (
     INSTRUCTION_SETS,
     PLAIN,
@@ -51,6 +53,26 @@ def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
 def test_each_kind_of_layer_on_each_set_of_kernels(family, name, kernels):
     prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
     model = family(name, torch.bfloat16)
+    assert_equal_under_every_schedule(
+        model, prompts, mixed_params(8, 50), 23, lambda turn: [1 + turn % 3], **kernels
+    )
+
+
+@pytest.mark.parametrize("kernels", EXACT_KERNELS)
+@pytest.mark.parametrize("weights", ["K types", "experts", "AWQ", "int4"])
+def test_quantised_weights(tiny, family, tmp_path, weights, kernels):
+    path = tmp_path / "model.gguf"
+    if weights == "K types":
+        wide = tiny(hidden_size=256, intermediate_size=256, num_hidden_layers=1)
+        model = tiny_gguf.write(wide, path, ["Q4_K", "Q6_K", "Q5_K", "Q4_K"])
+    elif weights == "experts":
+        model = tiny_gguf.write(family("gpt_oss"), path, ["MXFP4", "Q5_0", "Q8_0", "Q4_1", "Q4_0"])
+    elif weights == "AWQ":
+        model = tiny_schemes.rewrite(tiny(), tmp_path / "m", tiny_schemes.as_awq, tiny_schemes.AWQ)
+    else:
+        model = tiny("odd_sizes", torch.bfloat16)
+        kernels = kernels | {"quantization": "int4"}
+    prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
     assert_equal_under_every_schedule(
         model, prompts, mixed_params(8, 50), 23, lambda turn: [1 + turn % 3], **kernels
     )

@@ -28,7 +28,7 @@ def run_case(model, options, padded=False, overlapped=False):
     pack = CpuBackend.pack
 
     def counted_pack(self, weights, *args, **kwargs):
-        result["weights"] += sum(weight.numel() for weight in weights)
+        result["weights"] += sum(weight.shape.numel() for weight in weights)
         return pack(self, weights, *args, **kwargs)
 
     def record(work):

@@ -11,7 +11,7 @@ from microengine.outputs import join_deltas
 from microengine.sampling.sampler import Sample
 from microengine.sampling.state import SamplingState
 from microengine.text.chat import ChatEncoder
-from microengine.text.tokenizer import Tokenizer
+from microengine.text.tokenizer import Tokenizer, load_pretrained
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def sentencepiece(tmp_path_factory):
         "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}</s>{% endfor %}"
     )
     pretrained.save_pretrained(folder := tmp_path_factory.mktemp("sentencepiece"))
-    return Tokenizer(folder)
+    return Tokenizer(load_pretrained(folder))
 
 
 def deltas(tokenizer, ids, **params):
@@ -210,4 +210,4 @@ def test_truncation_saved_in_a_tokenizer_does_not_cut_prompts(folder):
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     backend.enable_truncation(3)
     backend.save(str(folder / "tokenizer.json"))
-    assert len(Tokenizer(folder).encode("0123456789")) == 10
+    assert len(Tokenizer(load_pretrained(folder)).encode("0123456789")) == 10

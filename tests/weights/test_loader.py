@@ -9,7 +9,6 @@ from microengine.models.collectives import Collectives
 from microengine.models.decoder import Decoder
 from microengine.weights.loader import Loader
 from microengine.weights.precision import Precision
-from microengine.weights.safetensors import SafetensorsSource
 from microengine.weights.shard import Shard
 from microengine_kernels import select_backend
 
@@ -18,16 +17,17 @@ from microengine_kernels import select_backend
 @pytest.mark.parametrize("quantization", [None, "int8"])
 def test_each_matrix_is_where_the_loader_says(tiny, shard, quantization):
     checkpoint = open_checkpoint(str(tiny("qwen2")), None)
-    source = SafetensorsSource(checkpoint.weight_files)
+    source = checkpoint.files.open_weights()
     backend = select_backend(torch.device("cpu"), None)
     loader = Loader(source, Precision(torch.float32, quantization), backend, shard)
     Decoder(checkpoint.spec, loader, Collectives())
 
-    stored = load_file(checkpoint.weight_files[0])
+    stored = load_file(checkpoint.folder / "model.safetensors")
     assert loader.destinations.keys() == {name for name in stored if stored[name].dim() == 2}
     for name, (place,) in loader.destinations.items():
         expected = place.cut.of(stored[name])
-        actual = place.matrix.weight[place.first_channel :][: len(expected)]
+        (matrix,) = place.matrix
+        actual = matrix.weight[place.first_channel :][: len(expected)]
         half_a_step = float(expected.abs().max()) / 250 if quantization else 0
         torch.testing.assert_close(actual, expected, atol=half_a_step, rtol=0)
-        assert place.matrix.stored.dtype == (torch.int8 if quantization else torch.float32)
+        assert matrix.stored.dtype == (torch.int8 if quantization else torch.float32)

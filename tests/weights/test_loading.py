@@ -1,3 +1,4 @@
+import hashlib
 import http.server
 import json
 import socket
@@ -8,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tiny_gguf
 from helpers import REAL_MODEL, greedy, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.worker import memory
@@ -23,9 +25,7 @@ def assert_refused(model, cause, **options):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised by hqq"),
         ({"model_type": "vit"}, "no causal language model for its model_type 'vit'"),
         ({"model_type": None}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
@@ -77,7 +77,8 @@ def test_weights_in_another_format(folder, name, cause):
 
 
 def test_paths_that_are_not_a_model_folder(folder):
-    assert_refused(folder / "model.gguf", "GGUF")
+    assert_refused(folder / "model.gguf", "there is no file")
+    assert_refused(f"{folder}:Q4_K_M", "has no GGUF file")
     assert_refused(folder / "model.safetensors", "give the folder")
     assert_refused(folder / "absent", "neither a folder nor a hub name")
 
@@ -150,12 +151,10 @@ def hub(tmp_path, monkeypatch):
                     for name, data in files.items()
                 ]
                 return self.send(200, json.dumps(entries).encode())
-            downloads.append(parts[5])
-            self.send(
-                200,
-                files[parts[5]],
-                {"ETag": f'"{parts[5].encode().hex()[:40]:0<40}"', "X-Repo-Commit": commit},
-            )
+            name = "/".join(parts[5:])
+            downloads.append(name)
+            tag = hashlib.sha1(name.encode()).hexdigest()
+            self.send(200, files[name], {"ETag": f'"{tag}"', "X-Repo-Commit": commit})
 
         do_HEAD = do_GET
 
@@ -198,13 +197,33 @@ def test_a_hub_model_downloads_only_what_it_needs(hub, tiny):
     assert not {"consolidated.safetensors", "model.bin"} & set(downloads)
 
 
+def test_a_tag_downloads_its_gguf_files_alone_and_then_needs_no_hub(hub, tiny, tmp_path):
+    repos, downloads = hub
+    (tmp_path / "Q4_0").mkdir()
+    whole = tiny_gguf.write(tiny(), tmp_path / "m.Q8_0.gguf", ["Q8_0"])
+    tiny_gguf.write(tiny(), tmp_path / "Q4_0/m-Q4_0.gguf", ["Q4_0"], split_max_tensors=12)
+    parts = {f"Q4_0/{name}": data for name, data in files_of(tmp_path / "Q4_0").items()}
+    others = ["m-UD-Q8_0.gguf", "mmproj-Q8_0.gguf", "m-IQ4_0.gguf", "a-F16.gguf", "b-F16.gguf"]
+    repos["org/m"] = {whole.name: whole.read_bytes()} | parts | dict.fromkeys(others, b"x")
+    assert_refused("org/m:Q5_0", "no GGUF file for 'Q5_0': give org/m:TAG, .* m-IQ4_0, m-Q4_0")
+    assert_refused("org/m:F16", "several GGUF files for 'F16'")
+
+    local = {"org/m:q8_0": whole, "org/m:Q4_0": tmp_path / "Q4_0"}
+    for _ in range(2):
+        for name, path in local.items():
+            assert reply(Engine(name), "abc", greedy(4)) == reply(Engine(path), "abc", greedy(4))
+        assert set(downloads) == {whole.name, *parts}
+        repos.clear()
+
+
 def test_hub_models_that_are_refused(hub, folder, monkeypatch):
     repos, downloads = hub
-    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 3})
     repos |= {"org/gated": "GatedRepo", "org/awq": files_of(folder), "org/gguf": {"q4.gguf": b"x"}}
     assert_refused("org/absent", "was not found")
     assert_refused("org/gated", "is gated: accept its terms")
-    assert_refused("org/gguf", "GGUF")
+    assert_refused("org/gguf", "holds GGUF files: give org/gguf:TAG, where TAG is one of q4")
+    assert_refused("org/absent:Q4_0", "was not found")
     assert_refused("org/awq", "AWQ")
     assert "config.json" in downloads and "model.safetensors" not in downloads
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)

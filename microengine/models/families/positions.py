@@ -31,8 +31,13 @@ def rope_of(
     if rope_type == "default":
         width = int(head_dim * share)
         exponents = torch.arange(0, width, 2).float() / width
-        return Rope(1 / parameters["rope_theta"] ** exponents, scale=1.0)
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+        frequencies = 1 / parameters["rope_theta"] ** exponents
+        scale = 1.0
+    else:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+    # A GGUF file stores the effect of Llama 3's scaling or Gemma 4's, and not their settings.
+    if hasattr(config, "rope_divisors") and layer_type != "sliding_attention":
+        frequencies = frequencies / torch.tensor(config.rope_divisors)
     return Rope(frequencies.float(), scale)
 
 

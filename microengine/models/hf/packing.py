@@ -8,7 +8,6 @@ from transformers.pytorch_utils import Conv1D
 
 from microengine_kernels import Backend
 from microengine_kernels.cpu.backend import CpuBackend
-from microengine_kernels.formats import Int8Weight
 
 from ...weights.precision import Precision
 
@@ -17,8 +16,8 @@ def move_to_backend(module: nn.Module, backend: Backend, precision: Precision) -
     """Returns the module that takes the place of `module`, which may be changed in place."""
     if isinstance(backend, CpuBackend):
         return _packed(module, backend, precision)
-    if precision.quantization == "int8":
-        _round_to_int8(module)
+    if precision.quantization:
+        _round(module, precision)
     return module.to(backend.device)
 
 
@@ -103,17 +102,21 @@ def _widen_rows(module: nn.Module, inputs: object, rows: Tensor) -> Tensor:
     return rows.float()
 
 
-def _round_to_int8(root: nn.Module) -> None:
-    """Gives the matrices the values that int8 would, since transformers' layers cannot hold it."""
+def _round(root: nn.Module, precision: Precision) -> None:
+    """Gives matrices the values that quantising would, since transformers' layers hold floats."""
     for module in root.modules():
         if not (_is_linear(module) or _are_plain_experts(module)):
             continue
         for name, weight in list(module.named_parameters(recurse=False)):
             if weight.dim() == 1:
                 continue
-            rounded = _rounded(weight.T).T if type(module) is Conv1D else _rounded(weight)
+            if type(module) is Conv1D:
+                rounded = _rounded(weight.T, precision).T
+            else:
+                rounded = _rounded(weight, precision)
             setattr(module, name, nn.Parameter(rounded, requires_grad=False))
 
 
-def _rounded(weight: Tensor) -> Tensor:
-    return Int8Weight.quantize(weight.flatten(0, -2)).dequantize().reshape(weight.shape)
+def _rounded(weight: Tensor, precision: Precision) -> Tensor:
+    values: Tensor = _converted(weight.flatten(0, -2), precision).dequantize()
+    return values.to(weight.dtype).reshape(weight.shape)

@@ -60,4 +60,13 @@ def _load(auto_class: Any, checkpoint: Checkpoint, config: Any, **options: Any) 
     if report["missing_keys"]:  # transformers would fill them at random
         name = min(report["missing_keys"])
         raise ModelLoadError(f"the checkpoint in {checkpoint.folder} has no tensor {name}", "model")
+    # transformers has not been told of any scheme, and would take codes for weights.
+    scaled = {
+        name.partition("_scale")[0] for name in report["unexpected_keys"] if "weight_scale" in name
+    }
+    if quantized := scaled & model.state_dict().keys() - {"lm_head.weight"}:
+        message = (
+            f"{min(quantized)} in {checkpoint.folder} is quantised, which an encoder cannot be"
+        )
+        raise ModelLoadError(message, "model")
     return model.eval().requires_grad_(False)

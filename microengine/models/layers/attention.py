@@ -108,4 +108,5 @@ def _load_inputs(
     value = key
     if not config.keys_as_values:
         value = load.projection(f"{name}.v_proj", shape, load.shard.part(keys), bias=bias)
-    return load.matrix(query, key, value), gates
+    # The softmax would magnify the errors of inputs that were rounded to bytes.
+    return load.matrix(query, key, value, precision=load.precision.with_fine_inputs()), gates

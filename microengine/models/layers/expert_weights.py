@@ -5,6 +5,8 @@ Each rank takes a slice of every expert, so the ranks stay in step whatever the 
 
 from typing import NamedTuple
 
+import torch
+
 from microengine_kernels.interface import Stack
 
 from ...weights.loader import Cut, Fused, Loader
@@ -27,22 +29,24 @@ class _Expert(NamedTuple):
     down: Fused
 
 
-def load_experts(load: Loader, name: str, sizes: ExpertSizes, transposed: bool) -> ExpertWeights:
-    """`transposed` is gpt-oss's layout. The other two are told apart by their names."""
+def load_experts(load: Loader, name: str, sizes: ExpertSizes, biased: bool) -> ExpertWeights:
+    """The layouts are told apart by their names. Only gpt-oss's experts are `biased`."""
     own = load.shard.part(Channels(sizes.inner))
-    if transposed:
+    if f"{name}.gate_up_proj" not in load:
+        experts = _separate(load, name, sizes, own, biased)
+    elif biased:
         experts = _transposed(load, name, sizes, own)
-    elif f"{name}.gate_up_proj" in load:
-        experts = _stacked(name, sizes, own)
     else:
-        experts = _separate(load, name, sizes, own)
+        experts = _stacked(name, sizes, own)
     return ExpertWeights(
         gate_up=load.stack([expert.gate_up for expert in experts], gated=True),
         down=load.stack([expert.down for expert in experts]),
     )
 
 
-def _separate(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+def _separate(
+    load: Loader, name: str, sizes: ExpertSizes, own: slice, biased: bool
+) -> list[_Expert]:
     """Each expert has three tensors of its own."""
     *halves, down = "gate_proj", "up_proj", "down_proj"
     if f"{name}.0.w1.weight" in load:  # Mixtral's names
@@ -55,7 +59,14 @@ def _separate(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_
             Cut(f"{prefix}.{half}.weight", (sizes.inner, sizes.width), own) for half in halves
         ]
         cut = Cut(f"{prefix}.{down}.weight", (sizes.width, sizes.inner), columns=own)
-        experts.append(_Expert(Fused(gate_up), Fused([cut])))
+        if not biased:
+            experts.append(_Expert(Fused(gate_up), Fused([cut])))
+            continue
+        biases = [load.floats(f"{prefix}.{half}.bias", sizes.inner)[own] for half in halves]
+        down_bias = load.floats(f"{prefix}.{down}.bias", sizes.width)
+        if load.shard.rank > 0:  # the ranks' results are summed
+            down_bias.zero_()
+        experts.append(_Expert(Fused(gate_up, torch.cat(biases)), Fused([cut], down_bias)))
     return experts
 
 

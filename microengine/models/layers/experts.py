@@ -29,7 +29,7 @@ class MixtureConfig(NamedTuple):
     gate: Gate = SILU
     shared: SharedExpert | None = None
     router_name: str = "gate"
-    biased: bool = False  # gpt-oss: the router and the experts have biases, and are transposed
+    biased: bool = False  # gpt-oss: the router and the experts have biases
     # DeepSeek's routing is in float32, with sigmoids, a bias on the choice, and groups.
     sigmoid: bool = False
     num_groups: int = 1
@@ -53,7 +53,7 @@ class Mixture:
         precision = load.precision.unquantized()
         choice_bias = torch.zeros(count)
         if config.sigmoid:
-            precision = precision._replace(dtype=torch.float32)
+            precision = precision.in_float32()
             choice_bias = load.floats(f"{router}.e_score_correction_bias", count)
 
         self.norm = load.norm(f"{prefix}.post_attention_layernorm", width, config.norms)

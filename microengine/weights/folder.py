@@ -1,0 +1,120 @@
+"""A model as transformers saves it: config.json, a tokenizer's files, and safetensors."""
+
+from pathlib import Path
+from typing import Any
+
+from ..errors import ModelLoadError
+from ..text.tokenizer import load_pretrained
+from .files import Json, ModelFiles, read_json
+from .gguf.choice import how_to_choose, models_among
+from .hub import Repository
+from .safetensors import SafetensorsSource
+from .schemes.config import read_scheme
+from .schemes.source import QuantizedSource
+from .source import Source
+
+_CONFIG_FILE = "config.json"
+_SINGLE_WEIGHT_FILE = "model.safetensors"
+_WEIGHT_INDEX_FILE = "model.safetensors.index.json"
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
+
+
+class FolderFiles(ModelFiles):
+    """A hub model is downloaded into `folder`. One that is there already needs no network call."""
+
+    config_name = _CONFIG_FILE
+
+    def __init__(self, model: str, place: Path | Repository) -> None:
+        self._model = model
+        self._repository = None
+        if isinstance(place, Repository):
+            self._repository = place
+            self.folder = _whole_in_cache(place) or place.download_top_level(_SMALL_FILE_PATTERNS)
+        else:
+            self.folder = place
+        self.generation_path = self.folder / "generation_config.json"
+
+        self._require(_CONFIG_FILE)
+        self._config = read_json(self.folder / _CONFIG_FILE)
+        self._scheme = read_scheme(model, self.folder, self._config)
+        self.is_readable_by_transformers = self._scheme is None
+
+    def config(self) -> Json:
+        """Leaves the scheme out, so that transformers loads any encoders as plain ones."""
+        return {key: value for key, value in self._config.items() if key != "quantization_config"}
+
+    def generation_config(self) -> Json:
+        return read_json(self.generation_path) if self.generation_path.is_file() else {}
+
+    def load_tokenizer(self, config: Any) -> Any:
+        return load_pretrained(self.folder, config)
+
+    def fetch_weights(self) -> list[Path]:
+        if not _has_tokenizer(self.folder):  # transformers would make an empty one
+            raise self._missing_file_error("tokenizer.json")
+        names = _weight_file_names(self.folder)
+        if self._repository and not _has_all(self.folder, names):
+            self._repository.revision = self.folder.name  # the commit of the other files
+            self._repository.download_top_level(names)
+
+        for name in names:
+            self._require(name)
+        return [self.folder / name for name in names]
+
+    def open_weights(self) -> Source:
+        if self._scheme:
+            return QuantizedSource(self.fetch_weights(), self._scheme)
+        source = SafetensorsSource(self.fetch_weights())
+        source.check_nothing_is_quantized()
+        return source
+
+    def _require(self, name: str) -> None:
+        if not (self.folder / name).is_file():
+            raise self._missing_file_error(name)
+
+    def _missing_file_error(self, name: str) -> ModelLoadError:
+        """Returns the error for a missing file. It names the weights' format if that is why."""
+        present = [path.name for path in self.folder.glob("*")]
+        if self._repository:
+            present = self._repository.file_names()
+
+        suffixes = {Path(file).suffix.lower() for file in present}
+        problem = f"has no {name}"
+        if ".safetensors" not in suffixes:
+            if models := models_among(present):
+                problem = f"holds GGUF files: {how_to_choose(self._model, models)}"
+            elif suffixes & _PICKLE_SUFFIXES:
+                problem = "has only pickled weights; safetensors are required"
+        return ModelLoadError(f"{self._model} {problem}", "model")
+
+
+def _whole_in_cache(repository: Repository) -> Path | None:
+    config = repository.cached(_CONFIG_FILE)
+    if config is None:
+        return None
+    folder = config.parent
+    if _has_tokenizer(folder) and _has_all(folder, _weight_file_names(folder)):
+        return folder
+    return None
+
+
+def _weight_file_names(folder: Path) -> list[str]:
+    """Returns the names of the safetensors files that the model should have."""
+    index = folder / _WEIGHT_INDEX_FILE
+    if (folder / _SINGLE_WEIGHT_FILE).is_file() or not index.is_file():
+        return [_SINGLE_WEIGHT_FILE]
+
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelLoadError(f"{index} has no weight_map", "model")
+    return sorted({str(name) for name in weight_map.values()})
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+
+
+def _has_all(folder: Path, names: list[str]) -> bool:
+    return all((folder / name).is_file() for name in names)

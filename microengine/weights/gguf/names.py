@@ -1,0 +1,126 @@
+"""Finds where a GGUF file keeps what transformers has a name for."""
+
+import enum
+import re
+from typing import NamedTuple
+
+
+class Share(enum.Enum):
+    """Which rows of a stored tensor are meant. Some files join the projections of one input."""
+
+    ALL = enum.auto()
+    FIRST = enum.auto()
+    BEFORE_LAST = enum.auto()  # as many rows follow it as it has
+    LAST = enum.auto()
+
+
+class Place(NamedTuple):
+    tensor: str
+    share: Share = Share.ALL
+    expert: int | None = None
+
+
+_OUTSIDE_BLOCKS = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
+_MTP = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+}
+# Modules within a block. The name of a tensor adds ".weight" or ".bias" on both sides.
+_MODULES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
+    "router.proj": "ffn_gate_inp",
+    "experts.gate_proj": "ffn_gate_exps",
+    "experts.up_proj": "ffn_up_exps",
+    "experts.down_proj": "ffn_down_exps",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+# Where to look for a module that is not under its own name.
+_OTHERWISE = {
+    "post_attention_layernorm": Place("ffn_norm"),  # in a block with only two norms
+    "self_attn.q_proj": Place("attn_qkv", Share.FIRST),
+    "self_attn.k_proj": Place("attn_qkv", Share.BEFORE_LAST),
+    "self_attn.v_proj": Place("attn_qkv", Share.LAST),
+    "linear_attn.in_proj_qkv": Place("attn_qkv_gate", Share.FIRST),
+    "linear_attn.in_proj_z": Place("attn_qkv_gate", Share.LAST),
+    "linear_attn.in_proj_b": Place("ssm_beta_alpha", Share.FIRST),
+    "linear_attn.in_proj_a": Place("ssm_beta_alpha", Share.LAST),
+    "experts.gate_proj": Place("ffn_gate_up_exps", Share.FIRST),
+    "experts.up_proj": Place("ffn_gate_up_exps", Share.LAST),
+}
+# Tensors within a block that belong to no such module.
+_PARAMETERS = {
+    "self_attn.sinks": "attn_sinks.weight",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "layer_scalar": "layer_output_scale.weight",
+}
+
+_IN_BLOCK = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
+_IN_EXPERT = re.compile(r"(?:mlp\.)?experts\.(\d+)\.(.+)")
+
+
+def places_of(name: str, num_blocks: int) -> list[Place]:
+    """Returns where a tensor may be, the usual place first. An MTP head is one more block."""
+    module, _, leaf = name.rpartition(".")
+    if module in _OUTSIDE_BLOCKS:
+        return [Place(f"{_OUTSIDE_BLOCKS[module]}.{leaf}")]
+    if module in _MTP:
+        return [Place(f"blk.{num_blocks}.{_MTP[module]}.{leaf}")]
+    match = _IN_BLOCK.fullmatch(name)
+    if match is None:
+        return []
+    owner, index, rest = match.groups()
+    block = num_blocks + int(index) if owner == "mtp" else int(index)
+    return [place._replace(tensor=f"blk.{block}.{place.tensor}") for place in _in_block(rest)]
+
+
+def _in_block(name: str) -> list[Place]:
+    if name in _PARAMETERS:
+        return [Place(_PARAMETERS[name])]
+    expert = None
+    if match := _IN_EXPERT.fullmatch(name):
+        expert = int(match[1])
+        name = f"experts.{match[2]}"
+
+    module, _, leaf = name.rpartition(".")
+    if module not in _MODULES:
+        return []
+    places = [Place(_MODULES[module])]
+    if module in _OTHERWISE:
+        places.append(_OTHERWISE[module])
+    return [Place(f"{place.tensor}.{leaf}", place.share, expert) for place in places]

@@ -1,0 +1,149 @@
+"""Presents a GGUF file's tensors as transformers has them."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from microengine_kernels.blocks import BlockWeight
+
+from ...errors import ModelLoadError
+from ..precision import Precision
+from ..source import Source, Stored
+from .conversion import restore
+from .header import TensorInfo, damaged
+from .names import Place, Share, places_of
+
+_log = logging.getLogger(__name__)
+
+ROPE_DIVISORS = "rope_freqs.weight"
+
+
+class _Rows(NamedTuple):
+    """Some rows of a stored tensor, counted through all of its outer dimensions."""
+
+    tensor: TensorInfo
+    first: int
+    height: int
+    width: int
+
+
+def read_rows(tensor: TensorInfo, first: int, count: int) -> Stored:
+    """Returns `[count, width]` weights. They are read and not mapped, so they take room once."""
+    raw = torch.empty(count * tensor.row_bytes, dtype=torch.uint8)
+    with tensor.path.open("rb") as file:
+        file.seek(tensor.start + first * tensor.row_bytes)
+        if file.readinto(raw.numpy().data) != len(raw):
+            raise damaged(tensor.path, f"tensor {tensor.name!r} ends after the file does")
+    return tensor.type.decode(raw.view(count, -1, tensor.type.block_bytes))
+
+
+class GgufSource(Source):
+    """`config` is the content that the model's config.json would have."""
+
+    mixes_types = True
+
+    def __init__(self, tensors: dict[str, TensorInfo], config: dict[str, Any]) -> None:
+        self._tensors = tensors
+        self._config = config
+        self._num_blocks: int = config["num_hidden_layers"]
+        self._path = next(iter(tensors.values())).path
+        self._used: defaultdict[str, dict[str, int]] = defaultdict(dict)  # weights, by both names
+
+        weights = Counter[Any]()  # by type
+        for tensor in tensors.values():
+            weights[tensor.type] += math.prod(tensor.shape)
+        commonest = weights.most_common(1)[0][0]
+        # Some models' activations overflow float16.
+        self.dtype = torch.bfloat16 if commonest.is_quantized else commonest.dense_dtype
+        quantized = [kind.name for kind, _ in weights.most_common() if kind.is_quantized]
+        self.quantization = "+".join(quantized) or None
+        if widened := [kind.name for kind in weights if kind.is_widened]:
+            _log.warning(
+                "%s has tensors of type %s, which are widened to floats: "
+                "they will take more memory and time than in a Q4_K_M file",
+                self._path,
+                ", ".join(widened),
+            )
+
+    def __contains__(self, name: str) -> bool:
+        return self._place(name) is not None
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        self._locate(name, shape)
+
+    def read(self, name: str, shape: Sequence[int]) -> Stored:
+        rows = self._locate(name, shape)
+        tensor = rows.tensor
+        if rows.width == 1 and tensor.shape[-1] > 1:  # a part of a vector, or of a stack of them
+            tensor = tensor._replace(shape=(*tensor.shape, 1))
+        stored = read_rows(tensor, rows.first, rows.height)
+        if not isinstance(stored, BlockWeight):
+            stored = stored.view(shape)
+        elif list(stored.shape) != list(shape):
+            stored = stored.dequantize().view(shape)
+        return restore(name, stored, self._config)
+
+    def bytes_in_memory(self, precision: Precision) -> int:
+        total = 0.0
+        for tensor in self._tensors.values():
+            if dtype := tensor.type.dense_dtype:
+                total += math.prod(tensor.shape) * precision.bytes_per_weight(dtype)
+            else:
+                total += tensor.num_bytes
+        return int(total)
+
+    def check_all_are_used(self) -> None:
+        optional = [ROPE_DIVISORS]
+        if "mtp.fc.weight" in self:
+            optional.append(f"blk.{self._num_blocks}.")
+        for name, tensor in self._tensors.items():
+            used = sum(self._used[name].values())
+            if used == math.prod(tensor.shape) or name.startswith(tuple(optional)):
+                continue
+            if used:
+                raise self._fault(tensor, f"has shape {list(tensor.shape)}, which is too large")
+            raise self._fault(tensor, "belongs to no layer that the metadata describes")
+
+    def _place(self, name: str) -> Place | None:
+        places = places_of(name, self._num_blocks)
+        return next((place for place in places if place.tensor in self._tensors), None)
+
+    def _locate(self, name: str, shape: Sequence[int]) -> _Rows:
+        place = self._place(name)
+        if place is None:
+            expected = [each.tensor for each in places_of(name, self._num_blocks)] or [name]
+            raise ModelLoadError(f"{self._path} has no tensor {expected[0]}", "model")
+        tensor = self._tensors[place.tensor]
+
+        # Both sides are seen as matrices. A vector is a column.
+        count = shape[0]
+        width = math.prod(shape[1:])
+        sizes = list(tensor.shape)
+        num_experts = sizes.pop(0) if place.expert is not None else 1
+        if count == 1 and sizes == [width]:  # one row, stored as a vector
+            sizes = [1, width]
+        stored_count = math.prod(sizes[:1])
+        first = {
+            Share.ALL: 0 if stored_count == count else -1,
+            Share.FIRST: 0,
+            Share.BEFORE_LAST: stored_count - 2 * count,
+            Share.LAST: stored_count - count,
+        }[place.share]
+
+        expert = place.expert or 0
+        is_whole_blocks = width % tensor.type.block_weights == 0
+        fits = 0 <= first <= stored_count - count and expert < num_experts and is_whole_blocks
+        if not fits or len(sizes) > 2 or math.prod(sizes[1:]) != width:
+            implied = f"{list(shape)} for {name}"
+            raise self._fault(
+                tensor, f"has shape {list(tensor.shape)}, but the metadata implies {implied}"
+            )
+        self._used[tensor.name][name] = count * width
+        return _Rows(tensor, expert * stored_count + first, count, width)
+
+    def _fault(self, tensor: TensorInfo, problem: str) -> ModelLoadError:
+        return ModelLoadError(f"tensor {tensor.name[:80]!r} in {tensor.path} {problem}", "model")

@@ -1,0 +1,39 @@
+"""What the loader asks of a checkpoint, whatever its files look like."""
+
+import abc
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from microengine_kernels.blocks import BlockWeight
+
+from .precision import Precision
+
+Stored = Tensor | BlockWeight
+
+
+class Source(abc.ABC):
+    """A checkpoint's tensors, by the names that transformers has for them."""
+
+    dtype: torch.dtype  # that the model computes in, unless the user chooses another
+    quantization: str | None = None  # the name of the scheme that it is stored in
+    mixes_types: bool = False  # whether each dense matrix has its type for a reason
+
+    @abc.abstractmethod
+    def __contains__(self, name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        """Refuses a tensor that is missing, or has another shape or an unknown type."""
+
+    @abc.abstractmethod
+    def read(self, name: str, shape: Sequence[int]) -> Stored:
+        """Checks a tensor, and returns it with the values that are stored."""
+
+    @abc.abstractmethod
+    def bytes_in_memory(self, precision: Precision) -> int:
+        """Returns about how much room all the tensors will take."""
+
+    def check_all_are_used(self) -> None:  # noqa: B027 - most formats may hold other things too
+        """Refuses a tensor that the model has not asked for, if that would make it run wrongly."""
