@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from microengine import Engine
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import GREEDY, WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
-from microengine.weights.hub import ModelFiles
+from microengine.weights.find import find_files
 from microengine.worker.host import usable_cores
 
 
@@ -59,7 +60,7 @@ class Peer:
         if setting.name == "transformers":  # the peers' environment pins an older one
             python = Path(sys.executable)
         script = Path(__file__).with_name("peer.py")
-        source = ModelFiles(model, None).folder
+        source = Path(model) if Path(model).is_file() else find_files(model).folder
         cache = environment / "models" / model.replace("/", "--")
         threads = str(usable_cores())
 
@@ -83,13 +84,19 @@ class Peer:
             "lengths": workload.output_lengths,
             "sampling": workload.sampling,
         }
+        return workload.tokens / self._ask(job)
+
+    def perplexity(self, windows: list[list[int]]) -> float:
+        """Scores windows of one length. Only llama.cpp can."""
+        return self._ask({"prompts": windows, "lengths": [], "sampling": {}, "scores": True})
+
+    def _ask(self, job: Mapping[str, object]) -> float:
         assert self._process.stdin and self._process.stdout
         print(json.dumps(job), file=self._process.stdin, flush=True)
-
-        seconds = self._process.stdout.readline()
-        if not seconds:
+        answer = self._process.stdout.readline()
+        if not answer:
             sys.exit(f"a peer failed: see {self._log}")
-        return workload.tokens / float(seconds)
+        return float(answer)
 
 
 @functools.cache
@@ -170,7 +177,9 @@ def take_turns(
 def format_speeds(speeds: list[float] | None) -> str:
     if not speeds:
         return ""
-    return f"{statistics.median(speeds):.0f} ({min(speeds):.0f} to {max(speeds):.0f})"
+    digits = 1 if max(speeds) < 100 else 0
+    middle = statistics.median(speeds)
+    return f"{middle:.{digits}f} ({min(speeds):.{digits}f} to {max(speeds):.{digits}f})"
 
 
 def markdown_table(races: dict[str, Race]) -> str:
@@ -179,9 +188,10 @@ def markdown_table(races: dict[str, Race]) -> str:
     rows = {"Tokens/s, median (range)": list(races), "---": ["---"] * len(races)}
     for engine in dict.fromkeys(engine for race in columns for engine in race.runs):
         rows[engine] = [format_speeds(race.runs.get(engine)) for race in columns]
-    rows["The machine's limit"] = [format_speeds(race.limits) for race in columns]
     rows["microengine / the fastest peer"] = [f"**{race.lead:.2f}x**" for race in columns]
-    rows["microengine / the limit"] = [f"{race.share_of_limit:.0%}" for race in columns]
+    if all(race.limits for race in columns):
+        rows["The machine's limit"] = [format_speeds(race.limits) for race in columns]
+        rows["microengine / the limit"] = [f"{race.share_of_limit:.0%}" for race in columns]
     return "\n".join(f"| {title} | {' | '.join(cells)} |" for title, cells in rows.items())
 
 

@@ -67,6 +67,8 @@ MODELS = {
 }
 EXTRA_COLUMNS = {
     "inexact": Column("`exact=False`", NO_SPECULATION | {"exact": False}, is_extra=True),
+    "int8": Column("int8", NO_SPECULATION | {"quantization": "int8"}, is_extra=True),
+    "int4": Column("int4", NO_SPECULATION | {"quantization": "int4"}, is_extra=True),
     "speculation": Column("Default speculation", {}, is_extra=True),
     "transformers": Column("transformers", {}, is_extra=True),
 }

@@ -6,7 +6,9 @@ Each peer imports only its own library. Those have no types, so their objects ar
 
 import contextlib
 import json
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,11 +22,12 @@ class Job(NamedTuple):
     prompts: list[list[int]]
     lengths: list[int]  # of each request's output
     sampling: dict[str, Any]
+    scores: bool = False  # whether it asks for the prompts' perplexity, and not for a time
 
 
 class Peer(Protocol):
     def run(self, job: Job) -> float:
-        """Runs the job, and returns the seconds that it took."""
+        """Runs the job, and returns the seconds that it took, or the perplexity."""
 
 
 @contextlib.contextmanager
@@ -50,7 +53,7 @@ class LlamaCpp:
 
         from to_gguf import write_gguf
 
-        path = cache / f"{weights}.gguf"
+        path = source if source.is_file() else cache / f"{weights}.gguf"
         if not path.exists():
             with written_whole(path) as scratch:
                 write_gguf(source, scratch, weights)
@@ -63,6 +66,8 @@ class LlamaCpp:
         self._contexts: dict[tuple[int, int], Any] = {}  # by their sequences and tokens
 
     def run(self, job: Job) -> float:
+        if job.scores:
+            return math.exp(-statistics.mean(map(self._mean_logprob, job.prompts)))
         sequences = len(job.prompts)
         prompt_tokens = sum(len(prompt) for prompt in job.prompts)
         context = self._empty_context(sequences, prompt_tokens + sum(job.lengths))
@@ -77,6 +82,26 @@ class LlamaCpp:
         for sampler in samplers:
             self._api.llama_sampler_free(sampler)
         return seconds
+
+    def _mean_logprob(self, prompt: list[int]) -> float:
+        import numpy
+
+        api = self._api
+        context = self._empty_context(1, len(prompt))
+        batch = api.llama_batch_init(len(prompt), 0, 1)
+        self._fill(batch, {0: prompt}, [0])
+        for row in range(len(prompt)):
+            batch.logits[row] = True
+        if api.llama_decode(context, batch):
+            raise RuntimeError("llama_decode failed")
+
+        logprobs = []
+        for row, token in enumerate(prompt[1:]):
+            pointer = api.llama_get_logits_ith(context, row)
+            logits = numpy.ctypeslib.as_array(pointer, (self._vocab_size,)).astype(float)
+            logprobs.append(logits[token] - numpy.log(numpy.exp(logits).sum()))
+        api.llama_batch_free(batch)
+        return float(statistics.mean(logprobs))
 
     def _generate(self, job: Job, context: Any, samplers: list[Any], batch: Any) -> None:
         """Reads all prompts in one step, then decodes the unfinished sequences together."""

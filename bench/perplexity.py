@@ -1,4 +1,4 @@
-"""Compares int8 with 16-bit weights by perplexity on 10,000 tokens of prose."""
+"""Compares int8 and int4 with 16-bit weights by perplexity on 10,000 tokens of prose."""
 
 import argparse
 import math
@@ -13,10 +13,13 @@ WINDOW_TOKENS = 2000
 CHARACTERS = 100_000  # more than enough for those tokens
 
 
-def perplexity(engine: Engine) -> float:
-    """Scores the prose in separate windows, and returns the perplexity over all of them."""
+def prose_windows(engine: Engine, tokens: int) -> list[list[int]]:
     ids = engine._core.inputs.tokenizer.encode(PROSE[:CHARACTERS])
-    windows = [ids[start : start + WINDOW_TOKENS] for start in range(0, TOKENS, WINDOW_TOKENS)]
+    return [ids[start : start + WINDOW_TOKENS] for start in range(0, tokens, WINDOW_TOKENS)]
+
+
+def perplexity(engine: Engine, windows: list[list[int]]) -> float:
+    """Scores each window by itself, and returns the perplexity over all of them."""
     params = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
     logprobs = []
@@ -32,9 +35,14 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     model = parser.parse_args().model
 
-    wide = perplexity(Engine(model))
-    narrow = perplexity(Engine(model, quantization="int8"))
-    print(f"perplexity {wide:.3f} in 16 bits and {narrow:.3f} in int8: {narrow / wide - 1:+.2%}")
+    with Engine(model) as engine:
+        windows = prose_windows(engine, TOKENS)
+        wide = perplexity(engine, windows)
+    print(f"perplexity {wide:.3f} as stored")
+    for quantization in ("int8", "int4"):
+        with Engine(model, quantization=quantization) as engine:
+            narrow = perplexity(engine, windows)
+        print(f"perplexity {narrow:.3f} in {quantization}: {narrow / wide - 1:+.2%}")
 
 
 if __name__ == "__main__":

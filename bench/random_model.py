@@ -13,6 +13,10 @@ import tokenizers
 import torch
 import transformers
 
+from microengine.weights.folder import FolderFiles
+from microengine.weights.precision import Precision
+from microengine.weights.source import Source
+
 Shape = dict[str, Any]  # keywords of a config, whose `model_type` is qwen3 by default
 
 QWEN3_06B: Shape = {
@@ -111,21 +115,26 @@ def save_without_weights(folder: str, shape: Shape) -> None:
 @contextlib.contextmanager
 def weights_in_memory(device: torch.device | str) -> Iterator[None]:
     """Makes each engine that starts meanwhile draw its matrices on `device`, and read no file."""
-    with mock.patch("microengine.worker.startup.SafetensorsSource", lambda _: _Drawn(device)):
+    with mock.patch.object(FolderFiles, "open_weights", lambda _: _Drawn(device)):
         yield
 
 
-class _Drawn:
+class _Drawn(Source):
     """A checkpoint with normal matrices and vectors of one, which are made as they are read."""
 
     dtype = torch.bfloat16
-    num_elements = 0  # so the engine does not check that they will fit
 
     def __init__(self, device: torch.device | str) -> None:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def __contains__(self, name: str) -> bool:
         return False  # so a layer takes its usual names, and a tied model has one table
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        """It has whatever is asked for."""
+
+    def bytes_in_memory(self, precision: Precision) -> int:
+        return 0  # so the engine does not check that they will fit
 
     def read(self, name: str, shape: Sequence[int]) -> torch.Tensor:
         if len(shape) != 2:

@@ -26,8 +26,13 @@ def write_gguf(source: Path, target: Path, weights: str) -> None:
             tensor = _interleave_halves(tensor, config["num_attention_heads"])
         elif "k_proj" in name:
             tensor = _interleave_halves(tensor, config["num_key_value_heads"])
-        _add_tensor(writer, gguf_names.get_name(name, (".weight",)), tensor, weights)
+        gguf_name = gguf_names.get_name(name, (".weight",))
+        assert gguf_name, f"{name} is not one of Llama's tensors"
+        _add_tensor(writer, gguf_name, tensor, weights)
+    finish(writer)
 
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
