@@ -234,7 +234,7 @@ def test_the_command_reports_a_folder_that_it_cannot_write(card, run, tiny, tmp_
 
 
 def test_the_command_refuses_a_model_on_the_adapter(card, run, family):
-    status, _, errors = run("tune", family("gemma2"))
+    status, _, errors = run("tune", family("gpt2"))
     assert status == 2
     assert "nothing to tune" in errors
 

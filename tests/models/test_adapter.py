@@ -56,6 +56,20 @@ def test_what_the_native_layers_lack_takes_the_adapter_and_says_why(
     assert_is_greedy(model, reply(engine, PROMPTS[0], PARAMS), input_ids=torch.tensor(PROMPTS[:1]))
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"hidden_act": "gelu"},
+        {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+)
+def test_a_llama_that_the_native_layers_lack_takes_the_adapter(folder, changes):
+    edit_json(folder / "config.json", **changes)
+    engine = Engine(folder, dtype="float32")
+    model = tiny_families.load(folder, attn_implementation="eager")
+    assert_is_greedy(model, reply(engine, PROMPTS[0], PARAMS), input_ids=torch.tensor(PROMPTS[:1]))
+
+
 def test_what_neither_path_can_run_is_refused(family, tmp_path):
     folder = shutil.copytree(family("qwen3_next"), tmp_path / "m")
     edit_json(folder / "config.json", hidden_act="relu")

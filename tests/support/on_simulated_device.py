@@ -85,6 +85,7 @@ for model in sys.argv[1:]:
 
     sequence = Sequence([1, 2], 4)
     sequence.blocks = [0]
+    sequence.window_blocks = [0]
     metadata = engine._core.worker.build_batch([Span(sequence, 0, 2, 2)]).attention
     report["derived_on"] = [
         str(metadata.query_lens.device),

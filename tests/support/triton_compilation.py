@@ -18,6 +18,7 @@ from collections import defaultdict
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 from block_cases import FORMATS, random_blocks
 from microengine import SamplingParams
@@ -73,7 +74,7 @@ def spilled_bytes(kernel):
     if not stack_bytes(kernel.asm["cubin"]):
         return 0
     ptx = kernel.asm["ptx"]
-    command = [triton.knobs.nvidia.ptxas.path, "--verbose", "--output-file", os.devnull]
+    command = [get_ptxas(kernel.metadata.target.arch).path, "--verbose", "--output-file", os.devnull]
     command += ["--gpu-name", re.search(r"\.target (\w+)", ptx)[1]]
     if not kernel.metadata.enable_fp_fusion:
         command.append("--fmad=false")

@@ -29,11 +29,6 @@ def assert_refused(model, cause, **options):
         ({"model_type": "vit"}, "no causal language model for its model_type 'vit'"),
         ({"model_type": None}, "model_type None"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        (
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            "rope_type is 'dynamic'",
-        ),
         ({"hidden_size": "wide"}, "invalid config.json"),
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_hidden_layers": 0}, "num_hidden_layers"),

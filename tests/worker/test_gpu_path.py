@@ -261,7 +261,7 @@ def test_only_the_cuda_backend_calls_torch_cuda():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_doctor(capsys, flags, dtype):
     assert main(["doctor", "--dtype", dtype, *flags]) == 0
-    num_checks = 10 if "reference" in flags else 11  # the references do not promise exactness
+    num_checks = 13 if "reference" in flags else 14  # the references do not promise exactness
     lines = capsys.readouterr().out.splitlines()
     assert sum(line.startswith("ok ") for line in lines) == num_checks
 
@@ -271,7 +271,7 @@ def test_doctor_finds_a_wrong_op(capsys, monkeypatch):
     assert main(["doctor"]) == 1
     assert [
         line.split()[1] for line in capsys.readouterr().out.splitlines() if "WRONG" in line
-    ] == ["SiLU"]
+    ] == ["DeltaNet"]
 
 
 @pytest.mark.gpu

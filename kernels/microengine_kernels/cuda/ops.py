@@ -163,7 +163,7 @@ class TritonOps:
         return attend_to_latents(queries, latents, rotary, cache, norm, scale, self._batch)
 
     def linear_by_head(self, x: Tensor, matrices: RowMatrix) -> Tensor:
-        tile = stack.choose_tile(len(x), matrices.dtype, self._short_tiles)
+        tile = stack.choose_tile(len(x), matrices, self._short_tiles)
         return stack.multiply_by_head(x.to(matrices.dtype), matrices, tile)
 
     def experts(
@@ -190,7 +190,7 @@ class TritonOps:
             gate=gate,
             residual=None if add_to is None else as_tensor(add_to).float(),
             counts=self._expert_counts[num_experts],
-            tile=stack.choose_tile(num_tokens, gate_up.dtype, self._short_tiles),
+            tile=stack.choose_tile(num_tokens, gate_up, self._short_tiles),
         )
 
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
@@ -214,7 +214,7 @@ class TritonOps:
         if self._tiles is None:
             return _vendor_linear(x, matrix, gate)
         if matrix.is_quantized:  # it takes the kernel of stacks, as a stack of one
-            tile = stack.choose_tile(len(x), matrix.dtype, self._short_tiles)
+            tile = stack.choose_tile(len(x), matrix, self._short_tiles)
             return stack.multiply_by_head(x, matrix.map(lambda tensor: tensor[None]), tile, gate)
         tile = self._tiles.tile(Shape.of(matrix), num_tokens=len(x))
         return linear.linear(

@@ -20,6 +20,8 @@ from .tiles import Tile
 
 _SHORT_TILE = Tile(tokens=16, channels=32, depth=128, warps=4, stages=4)
 _TALL_TILE = Tile(tokens=64, channels=64, depth=64, warps=4, stages=4)
+# Each group's products and scales take registers beside the sums.
+_TALL_BLOCK_TILE = Tile(tokens=64, channels=32, depth=64, warps=8, stages=4)
 _FLOAT32_TILE = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)
 _TALL_FROM_TOKENS = 128  # the trial at start-up has more, so it compares the two
 _MAX_REGISTERS = 255  # of a thread
@@ -32,12 +34,12 @@ class Members(NamedTuple):
     choices: Tensor  # int32 [experts, tokens]
 
 
-def choose_tile(num_tokens: int, dtype: torch.dtype, short_only: bool) -> Tile:
-    if dtype == torch.float32:
+def choose_tile(num_tokens: int, stack: RowMatrix, short_only: bool) -> Tile:
+    if stack.dtype == torch.float32:
         return _FLOAT32_TILE
     if short_only or num_tokens < _TALL_FROM_TOKENS:
         return _SHORT_TILE
-    return _TALL_TILE
+    return _TALL_BLOCK_TILE if stack.blocks else _TALL_TILE
 
 
 @triton.jit

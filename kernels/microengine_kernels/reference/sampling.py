@@ -92,7 +92,10 @@ def logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, Tensor
     ids = tokens.clamp(min=0).long()[:, None]
     if count:
         ids = torch.cat([ids, _best_tokens(logits, count)], dim=1)
-    values = logits.log_softmax(-1, dtype=torch.float32).gather(1, ids)
+    # `sum` adds in pairs, and `log_softmax` in a line, which loses the many light tokens.
+    shifted = logits - logits.amax(-1, keepdim=True).float()
+    values = shifted.gather(1, ids)
+    values -= shifted.exp_().sum(-1, keepdim=True).log_()
     return values, ids[:, 1:].int()
 
 
