@@ -1,6 +1,7 @@
 """Zeroed host memory that takes no room until it is written."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
+_BYTES_BETWEEN_TRIMS = 32 << 20
 
 
 def reserve(size: int, *, huge_from: int | None = None) -> Tensor:
@@ -30,14 +32,27 @@ def reserve(size: int, *, huge_from: int | None = None) -> Tensor:
     return memory[start : start + size]
 
 
+def _trim_heap() -> None:
+    """Returns freed memory to the system. glibc keeps what lies between live allocations."""
+    with contextlib.suppress(AttributeError):  # only glibc has this function
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class Arena:
     """Lays allocations end to end on huge pages, so that small ones share a page."""
 
     def __init__(self) -> None:
         self._unused = torch.empty(0, dtype=torch.uint8)
+        self._taken_since_trim = 0
 
     def take(self, size: int) -> Tensor:
         """Returns `size` zeroed bytes."""
+        # The copies that earlier matrices were packed from would add a seventh to a 4-bit model.
+        self._taken_since_trim += size
+        if self._taken_since_trim > _BYTES_BETWEEN_TRIMS:
+            self._taken_since_trim = 0
+            _trim_heap()
+
         if size > len(self._unused):
             self._unused = reserve(max(size, _ARENA_BYTES), huge_from=0)
 
