@@ -1,0 +1,210 @@
+"""Ways to rewrite a conversation for a template that would refuse it, or lose a part of it.
+
+Each leaves earlier turns as they were when later ones are added, so that the prefix cache holds.
+"""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ..sampling.schemas import Json
+from .forms import NAME, CallForm
+
+Turns = list[Json]
+Content = str | list[Json]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_SHORT_ID_LENGTH = 9
+
+
+def as_parts(content: Content | None) -> list[Json]:
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content or ""}]
+
+
+def joined(contents: Iterable[Content | None], separator: str = "\n\n") -> Content:
+    """Returns several contents as one, which is a string unless there are media."""
+    parts = [part for content in contents for part in as_parts(content) if part.get("text") != ""]
+    merged: list[Json] = []
+    for is_text, run in itertools.groupby(parts, key=lambda part: "text" in part):
+        if is_text:
+            merged += as_parts(separator.join(part["text"] for part in run))
+        else:
+            merged += run
+    if any("text" not in part for part in merged):
+        return merged
+    return "".join(part["text"] for part in merged)
+
+
+def with_instructions(turns: Turns, text: str) -> Turns:
+    """Adds a text to the system turn that starts the conversation, or makes it one."""
+    if turns[0]["role"] != "system":
+        return [{"role": "system", "content": text}, *turns]
+    return [turns[0] | {"content": joined([turns[0]["content"], text])}, *turns[1:]]
+
+
+def call_text(form: CallForm, name: str, arguments: str) -> str:
+    """Writes a call in a form whose arguments are JSON."""
+    head = form.heads[0].replace(NAME, name)
+    return f"{form.opening}{head}{arguments}{form.closing}{form.ending}"
+
+
+def tool_guide(form: CallForm, tools: Sequence[Json]) -> str:
+    """Tells a model which tools it has, and how to call one."""
+    lines = [
+        "You can call these functions:",
+        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        "To call one, write:",
+        call_text(form, "<its name>", "<a JSON object>"),
+    ]
+    return "\n".join(lines)
+
+
+def spell_out_calls(turns: Turns, form: CallForm) -> Turns:
+    """Makes calls a part of the assistant's text, and their results turns of the user's."""
+    plain: Turns = []
+    for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        if not is_result:
+            plain += [_with_calls_as_text(turn, form) for turn in run]
+            continue
+        wrapped = [["<tool_response>", turn["content"], "</tool_response>"] for turn in run]
+        plain.append({"role": "user", "content": joined(itertools.chain(*wrapped), "\n")})
+    return plain
+
+
+def _with_calls_as_text(turn: Json, form: CallForm) -> Json:
+    if "tool_calls" not in turn:
+        return turn
+    texts = [turn["content"]]
+    for call in turn["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        texts.append(call_text(form, call["function"]["name"], arguments))
+    return _without(turn, "tool_calls") | {"content": joined(texts, "\n")}
+
+
+def media_after_results(turns: Turns) -> Turns:
+    """Moves the media of tools' results to a turn of the user's that follows them."""
+    moved: Turns = []
+    for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        media = []
+        for turn in run:
+            if is_result and isinstance(turn["content"], list):
+                media += [part for part in turn["content"] if "text" not in part]
+                turn = turn | {"content": [part for part in turn["content"] if "text" in part]}
+            moved.append(turn)
+        if media:
+            moved.append({"role": "user", "content": media})
+    return moved
+
+
+def _short_ids(turns: Turns) -> Turns:
+    def shortened(holder: Json, key: str) -> Json:
+        digest = hashlib.sha256(holder.get(key, "").encode()).hexdigest()
+        return holder | {key: digest[:_SHORT_ID_LENGTH]}
+
+    def change(turn: Json) -> Json:
+        if "tool_calls" in turn:
+            return turn | {"tool_calls": [shortened(call, "id") for call in turn["tool_calls"]]}
+        return shortened(turn, "tool_call_id") if turn["role"] == "tool" else turn
+
+    return list(map(change, turns))
+
+
+def _one_call_in_a_turn(turns: Turns) -> Turns:
+    """Gives each call a turn of its own, after the result of the call before it."""
+    spread: Turns = []
+    waiting: Turns = []
+    for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        if is_result:
+            places = {turn["tool_calls"][0]["id"]: place for place, turn in enumerate(waiting)}
+            results = sorted(run, key=lambda turn: places.get(turn.get("tool_call_id"), -1))
+            for result, call in itertools.zip_longest(results, waiting):
+                spread += filter(None, [result, call])
+            waiting = []
+            continue
+        for turn in run:
+            first, *others = turn.get("tool_calls") or [None]
+            spread += [*waiting, turn | {"tool_calls": [first]} if others else turn]
+            waiting = [{"role": "assistant", "content": "", "tool_calls": [each]} for each in others]
+    return spread + waiting
+
+
+def _text_apart_from_calls(turns: Turns) -> Turns:
+    apart: Turns = []
+    for turn in turns:
+        if "tool_calls" in turn and turn["content"]:
+            apart.append(_without(turn, "tool_calls", *REASONING_KEYS))
+            turn = turn | {"content": ""}
+        apart.append(turn)
+    return apart
+
+
+def _one_leading_system_turn(turns: Turns) -> Turns:
+    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+    return [_merged(leading), *turns[len(leading) :]] if leading else turns
+
+
+def _no_later_system_turn(turns: Turns) -> Turns:
+    leading = list(itertools.takewhile(lambda turn: turn["role"] == "system", turns))
+    return leading + _no_system_turn(turns[len(leading) :])
+
+
+def _no_system_turn(turns: Turns) -> Turns:
+    """Puts each system turn at the start of the user's next one, or makes it one of the user's."""
+    changed: Turns = []
+    follows_system = False
+    for turn in turns:
+        own = turn | {"role": "user"} if turn["role"] == "system" else turn
+        if follows_system and own["role"] == "user":
+            own = _merged([changed.pop(), own])
+        changed.append(own)
+        follows_system = turn["role"] == "system"
+    return changed
+
+
+def _alternating(turns: Turns) -> Turns:
+    """Merges neighbours of one role, and has the user speak first."""
+    merged: Turns = []
+    # Calls and results each keep their turn.
+    for role, run in itertools.groupby(turns, key=lambda turn: "tool_calls" in turn or turn["role"]):
+        merged += run if role in (True, "tool") else [_merged(list(run))]
+    first = 1 if merged[0]["role"] == "system" else 0
+    if merged[first:] and merged[first]["role"] != "user":
+        merged.insert(first, {"role": "user", "content": ""})
+    return merged
+
+
+def _merged(turns: Turns) -> Json:
+    if len(turns) == 1:
+        return turns[0]
+    return turns[-1] | {"content": joined(turn["content"] for turn in turns)}
+
+
+def _without(turn: Json, *keys: str) -> Json:
+    return {key: value for key, value in turn.items() if key not in keys}
+
+
+class Repair(NamedTuple):
+    """A rewrite, and a conversation that fails under any template which needs it.
+
+    A probe has a letter for each turn: `s`ystem, `u`ser, `a`ssistant, `t`ool result, a `c`all,
+    `b`oth text and a call, or a `p`air of calls.
+    """
+
+    apply: Callable[[Turns], Turns]
+    probe: str
+
+
+SHORT_IDS = Repair(_short_ids, "uct")
+REPAIRS = (
+    SHORT_IDS,
+    Repair(_one_call_in_a_turn, "upttau"),
+    Repair(_text_apart_from_calls, "ubtau"),
+    Repair(_one_leading_system_turn, "ssu"),
+    Repair(_no_later_system_turn, "suasu"),
+    Repair(_no_system_turn, "suau"),
+    Repair(_alternating, "auuaau"),
+)

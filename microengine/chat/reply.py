@@ -1,0 +1,120 @@
+"""What a chat prompt expects of its replies, and the reading of one of them token by token."""
+
+import codecs
+from typing import NamedTuple
+
+from ..outputs import ToolCall, join_calls
+from ..sampling.params import SamplingParams
+from ..text.detokenizer import Detokenizer
+from ..text.tokenizer import Tokenizer
+from .encoder import ChatOptions, RenderedChat
+from .forms import THOUGHTS
+from .parser import Expectation, Piece, Reasoning, ReplyParser
+from .tools import Tool, ToolChoice
+
+_PROMPT_ENDING = 256  # characters, which hold a thought's marker and the whitespace after it
+
+
+class ReplyPlan:
+    """The parts that the replies to one prompt may have."""
+
+    def __init__(self, prompt: RenderedChat, options: ChatOptions, marker_ids: frozenset[int]) -> None:
+        self.choice: ToolChoice = options.tool_choice
+        self.tools: list[Tool] = list(self.choice.among(options.tools))
+        self.marker_ids = marker_ids
+        self.starts_text = not options.continue_final_message
+        self._form = prompt.form
+
+        ending = prompt.text[-_PROMPT_ENDING:].rstrip()
+        opened = next((each for each in THOUGHTS if ending.endswith(each.opening)), None)
+        self._is_thinking = opened is not None and options.add_generation_prompt
+        self._thought = opened if self._is_thinking else prompt.thought
+        if not self.starts_text and not self._is_thinking:
+            self._thought = None
+        self.may_think = self._thought is not None and not ending.endswith(self._thought.closing)
+
+    def expectation(self, params: SamplingParams) -> Expectation:
+        return Expectation(
+            self._thought,
+            self._form,
+            {tool.name: tool.parameters or {} for tool in self.tools},
+            is_thinking=self._is_thinking,
+            # What looks like a call within an answer of a set form is a part of that answer.
+            calls_stand_alone=params.structured_outputs is not None and self.choice.mode == "auto",
+        )
+
+    def needs_grammar(self, params: SamplingParams) -> bool:
+        """Returns whether a grammar must hold the whole reply, and not only an answer."""
+        if params.structured_outputs is not None:
+            return bool(self.tools or self.may_think)
+        is_limited = self.choice.mode == "required" or not self.choice.parallel
+        return any(is_limited or tool.strict for tool in self.tools)
+
+
+class Parts(NamedTuple):
+    """What one token turned out to add."""
+
+    reasoning: str
+    text: str
+    calls: list[ToolCall]
+
+
+class ReplyReader:
+    """Splits one reply into its parts. Only the text is searched for stop strings."""
+
+    def __init__(
+        self, plan: ReplyPlan, expected: Expectation, tokenizer: Tokenizer, params: SamplingParams
+    ) -> None:
+        self._parser = ReplyParser(expected)
+        self._is_plain = expected.thought is None and not expected.schemas
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._may_drop_space = plan.starts_text and tokenizer.drops_leading_space
+        self._special_tokens = tokenizer.special_tokens if params.skip_special_tokens else {}
+        self._marker_ids = frozenset() if self._is_plain else plan.marker_ids
+        self._has_set_form = params.structured_outputs is not None
+        self._unwanted: set[str] = set()  # special tokens that the parser has had to see
+
+    @property
+    def ends_in_calls(self) -> bool:
+        """Whether the reply has calls, and none of them broke off."""
+        return 0 < self._parser.num_calls == self._parser.num_whole_calls
+
+    def push(
+        self, token: int, data: bytes, stops: Detokenizer, *, last: bool, may_stop: bool
+    ) -> Parts:
+        """Takes a token and its bytes. `stops` is given the text."""
+        if token in self._special_tokens:
+            if token not in self._marker_ids:
+                data = b""
+            elif not self._has_set_form:  # a grammar has counted it as text
+                self._unwanted.add(data.decode())
+        text = self._decoder.decode(data, last)
+        if self._may_drop_space and text:
+            self._may_drop_space = False
+            text = text.removeprefix(" ")
+        if self._is_plain:
+            return Parts("", stops.push_text(text, last=last, may_stop=may_stop), [])
+        return self._parts(self._parser.push(text, last=last), stops, last, may_stop)
+
+    def _parts(self, pieces: list[Piece], stops: Detokenizer, last: bool, may_stop: bool) -> Parts:
+        reasoning = ""
+        text = ""
+        calls = []
+        for piece in pieces:
+            if isinstance(piece, Reasoning):
+                reasoning += self._wanted(piece.text)
+            elif isinstance(piece, ToolCall):
+                text += stops.push_text("", last=True, may_stop=False)
+                calls.append(piece)
+            else:
+                text += stops.push_text(self._wanted(piece), may_stop=may_stop)
+                if stops.matched_stop:
+                    break
+        if last and not stops.matched_stop:
+            text += stops.push_text("", last=True, may_stop=False)
+        return Parts(reasoning, text, join_calls(calls))
+
+    def _wanted(self, text: str) -> str:
+        for token in self._unwanted:
+            text = text.replace(token, "")
+        return text
