@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .config import EngineConfig
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
-from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob
+from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob, ToolCall
 from .sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "TokenLogprob",
+    "ToolCall",
     "apply_penalties",
     "sample",
 ]

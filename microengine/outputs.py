@@ -1,11 +1,12 @@
 """What the engine returns."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Literal, TypedDict
 
 import msgspec
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "tool_calls"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True):
@@ -14,6 +15,14 @@ class TokenLogprob(msgspec.Struct, frozen=True):
     token_id: int
     logprob: float
     top_logprobs: dict[int, float]  # of the best ids, best first
+
+
+class ToolCall(msgspec.Struct, frozen=True, kw_only=True):
+    """A call that the model made, or in a stream the part of its arguments that is new."""
+
+    index: int  # which of the reply's calls this is
+    name: str
+    arguments: str  # a JSON object, or the beginning of one if the call broke off
 
 
 class CompletionOutput(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,6 +36,8 @@ class CompletionOutput(msgspec.Struct, frozen=True, kw_only=True):
     finish_reason: FinishReason | None = None  # in a stream, only in the last delta
     stop_reason: str | int | None = None  # the entry of `stop` or `stop_token_ids` that ended it
     error: str | None = None  # the cause, when `finish_reason` is "error"
+    reasoning: str = ""  # in a reply to messages, what the model thought before `text`
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class RequestOutput(msgspec.Struct, frozen=True, kw_only=True):
@@ -62,4 +73,15 @@ def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:
         token_ids=[token for delta in deltas for token in delta.token_ids],
         logprobs=logprobs,
         prompt_logprobs=deltas[0].prompt_logprobs,
+        reasoning="".join([delta.reasoning for delta in deltas]),
+        tool_calls=join_calls(call for delta in deltas for call in delta.tool_calls),
     )
+
+
+def join_calls(parts: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
+    """Joins the parts of each call."""
+    calls = []
+    for (index, name), run in itertools.groupby(parts, key=lambda part: (part.index, part.name)):
+        arguments = "".join([part.arguments for part in run])
+        calls.append(ToolCall(index=index, name=name, arguments=arguments))
+    return tuple(calls)

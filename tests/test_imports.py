@@ -18,6 +18,7 @@ ORDER = [
     "batch",
     "text",
     "sampling",
+    "chat",
     "weights",
     "models",
     "media",
@@ -77,7 +78,7 @@ def test_every_import_points_down():
         ("microengine.models.decoder", "from ..worker.kv_cache import KVCache"),
         ("microengine.scheduler.plan", "from .. import batch"),
         ("microengine.worker.worker", "def late():\n    import microengine.engine.core"),
-        ("microengine.text.chat", "from microengine import Engine"),
+        ("microengine.chat.encoder", "from microengine import Engine"),
         ("microengine_kernels.rows", "from microengine.errors import one_line"),
     ],
 )

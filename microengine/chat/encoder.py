@@ -114,7 +114,7 @@ class ChatEncoder:
         documents = variables.pop("documents", None) or options.documents
         self._check(variables, documents)
 
-        given = [turns, [tool.for_template() for tool in options.tools], list(documents), variables]
+        given = [turns, [tool.declaration for tool in options.tools], list(documents), variables]
         try:
             swapped = self._stand_ins.swap(given)
         except RecursionError:

@@ -100,7 +100,7 @@ class _Calls:
         """Returns a rule for a tool's arguments. Only a strict tool's schema can be refused."""
         style = self._form.arguments
         try:
-            schema = {"type": "object"} | (tool.parameters or {})
+            schema = {"type": "object"} | tool.parameters
             if schema.keys() <= {"type", "required", "description", "title"}:
                 schema = {"properties": {}} | schema
             schema = enforceable(closed(schema))

@@ -9,6 +9,8 @@ import math
 import re
 from typing import Any
 
+import msgspec
+
 from .cursor import Cursor, Emit, Reading
 from .forms import Keywords
 
@@ -193,10 +195,20 @@ def as_json(literal: str) -> str | None:
     return None if cursor.take(1) else "".join(pieces)
 
 
+def is_whole(arguments: str) -> bool:
+    """Returns whether a call's arguments are a JSON object."""
+    return _decoded(arguments) is not None
+
+
 def as_object(arguments: str) -> dict[str, Any]:
     """Returns a call's arguments as an object. Text that is no JSON object is kept under a key."""
+    decoded = _decoded(arguments or "{}")
+    return {"invalid_json": arguments} if decoded is None else decoded
+
+
+def _decoded(arguments: str) -> dict[str, Any] | None:
     try:
-        value = json.loads(arguments or "{}")
+        value = msgspec.json.decode(arguments)
     except (ValueError, RecursionError):
-        value = None
-    return value if isinstance(value, dict) else {"invalid_json": arguments}
+        return None
+    return value if isinstance(value, dict) else None

@@ -98,6 +98,7 @@ class ReplyParser:
     """Parses one reply. It takes a time that is linear in the reply's length."""
 
     def __init__(self, expected: Expectation) -> None:
+        self.is_thinking = False
         self.num_calls = 0
         self.num_whole_calls = 0
         self._expected = expected
@@ -154,6 +155,7 @@ class ReplyParser:
 
     def _thought(self) -> Reading[None]:
         assert self._expected.thought
+        self.is_thinking = True
         self._pass_marker()
         found = yield from self._cursor.until(
             any_of(self._expected.thought.closing), self._add_reasoning
@@ -162,6 +164,7 @@ class ReplyParser:
             self._cursor.take(found.length)
         elif self._space:
             self._pieces.append(Reasoning("".join(self._space)))
+        self.is_thinking = False
         self._pass_marker()
 
     def _part_of_run(self, meaning: Meaning, marker: str) -> Reading[None]:

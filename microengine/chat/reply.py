@@ -37,7 +37,7 @@ class ReplyPlan:
         return Expectation(
             self._thought,
             self._form,
-            {tool.name: tool.parameters or {} for tool in self.tools},
+            {tool.name: tool.parameters for tool in self.tools},
             is_thinking=self._is_thinking,
             # What looks like a call within an answer of a set form is a part of that answer.
             calls_stand_alone=params.structured_outputs is not None and self.choice.mode == "auto",
@@ -56,7 +56,7 @@ class Parts(NamedTuple):
 
     reasoning: str
     text: str
-    calls: list[ToolCall]
+    calls: tuple[ToolCall, ...]
 
 
 class ReplyReader:
@@ -65,6 +65,7 @@ class ReplyReader:
     def __init__(
         self, plan: ReplyPlan, expected: Expectation, tokenizer: Tokenizer, params: SamplingParams
     ) -> None:
+        self.num_reasoning_tokens = 0
         self._parser = ReplyParser(expected)
         self._is_plain = expected.thought is None and not expected.schemas
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -93,8 +94,11 @@ class ReplyReader:
             self._may_drop_space = False
             text = text.removeprefix(" ")
         if self._is_plain:
-            return Parts("", stops.push_text(text, last=last, may_stop=may_stop), [])
-        return self._parts(self._parser.push(text, last=last), stops, last, may_stop)
+            return Parts("", stops.push_text(text, last=last, may_stop=may_stop), ())
+
+        pieces = self._parser.push(text, last=last)
+        self.num_reasoning_tokens += self._parser.is_thinking
+        return self._parts(pieces, stops, last, may_stop)
 
     def _parts(self, pieces: list[Piece], stops: Detokenizer, last: bool, may_stop: bool) -> Parts:
         reasoning = ""

@@ -1,7 +1,7 @@
 """The tools that a model may call, and what the caller allows it to do with them."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Meta
@@ -11,28 +11,27 @@ from ..errors import InvalidInputError
 from ..sampling.schemas import Json
 
 
-class Tool(msgspec.Struct):
-    """A function that the model may call."""
-
+class _Function(msgspec.Struct):
     name: Annotated[str, Meta(min_length=1)]
     description: str | None = None
-    parameters: Json | None = None  # a JSON schema of the arguments
-    strict: bool | None = None  # whether a grammar must hold the arguments to that schema
-
-    def for_template(self) -> Json:
-        """Returns the tool in the shape that chat templates expect."""
-        function = {key: value for key, value in msgspec.to_builtins(self).items() if value is not None}
-        return {"type": "function", "function": function}
+    parameters: Json | None = None
+    strict: bool | None = None
 
 
 class FunctionTool(msgspec.Struct):
     """A tool as OpenAI's chat API and transformers write it."""
 
-    function: Tool
+    function: _Function
     type: Literal["function"] = "function"
 
 
-GivenChoice = Literal["none", "auto", "required"] | FunctionTool
+class Tool(NamedTuple):
+    """A function that the model may call."""
+
+    name: str
+    parameters: Json  # a JSON schema of the arguments
+    strict: bool  # whether a grammar must hold the arguments to that schema
+    declaration: Json  # for the template, with its keys in the caller's order
 
 
 class ToolChoice(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,12 +40,6 @@ class ToolChoice(msgspec.Struct, frozen=True, kw_only=True):
     mode: Literal["none", "auto", "required"] = "auto"
     names: tuple[str, ...] | None = None  # the only tools that may be called
     parallel: bool = True  # whether one reply may hold several calls
-
-    @classmethod
-    def of(cls, given: GivenChoice, *, parallel: bool = True) -> "ToolChoice":
-        if isinstance(given, FunctionTool):
-            return cls.one_call_to(given.function.name)
-        return cls(mode=given, parallel=parallel)
 
     @classmethod
     def one_call_to(cls, name: str) -> "ToolChoice":
@@ -65,10 +58,20 @@ class ToolChoice(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_tools(given: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
-    """Checks the tools that a Python caller gave."""
-    return [tool.function for tool in checked("tools", given or [], list[FunctionTool])]
+    """Checks tools that are written as `FunctionTool` describes."""
+    given = given or []
+    tools = []
+    for tool, raw in zip(checked("tools", given, list[FunctionTool]), given, strict=True):
+        function = tool.function
+        keys = {key: value for key, value in raw["function"].items() if value is not None}
+        declaration = {"type": "function", **raw, "function": keys}
+        tools.append(Tool(function.name, function.parameters or {}, bool(function.strict), declaration))
+    return tools
 
 
-def read_choice(given: str | Mapping[str, Any]) -> ToolChoice:
-    """Checks the `tool_choice` that a Python caller gave."""
-    return ToolChoice.of(checked("tool_choice", given, GivenChoice))
+def read_choice(given: str | Mapping[str, Any], *, parallel: bool = True) -> ToolChoice:
+    """Checks a `tool_choice` of OpenAI's chat API."""
+    choice = checked("tool_choice", given, Literal["none", "auto", "required"] | FunctionTool)
+    if isinstance(choice, FunctionTool):
+        return ToolChoice.one_call_to(choice.function.name)
+    return ToolChoice(mode=choice, parallel=parallel)

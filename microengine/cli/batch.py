@@ -20,6 +20,7 @@ from ..server.core.service import Service
 from ..server.errors import failure_of
 from ..server.protocols import chat as chat_protocol
 from ..server.protocols import completions as completions_protocol
+from ..server.protocols import responses as responses_protocol
 from ..server.reply import Reply
 from ..server.wire import Json, decode_json, error_body
 from .records import Record, read_records
@@ -30,6 +31,7 @@ _Handler = Callable[[Service, object], Reply]
 _HANDLERS: dict[str, _Handler] = {
     "/v1/completions": completions_protocol.handle,
     "/v1/chat/completions": chat_protocol.handle,
+    "/v1/responses": responses_protocol.handle,
 }
 
 _DEFAULT_MAX_TOKENS = 256

@@ -10,7 +10,7 @@ from msgspec import Meta
 from ..config import EngineConfig, Options, pick
 from ..errors import InvalidInputError
 from ..sampling.params import SamplingParams
-from .console import escape_unprintable, print_error
+from .console import print_delta, escape_unprintable, print_error
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine
@@ -59,7 +59,7 @@ class _Conversation:
         ):
             for delta in deltas:
                 reply += delta.text
-                print(delta.text, end="", flush=True)
+                print_delta(delta)
                 if delta.error:
                     raise InvalidInputError(delta.error)
         print(flush=True)

@@ -3,6 +3,8 @@
 import io
 import sys
 
+from ..outputs import CompletionOutput
+
 
 def print_error(error: object) -> None:
     """Prints an error as one line on standard error."""
@@ -13,3 +15,9 @@ def escape_unprintable() -> None:
     """Makes standard output escape characters that the locale lacks, since a model may use any."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def print_delta(delta: CompletionOutput) -> None:
+    """Prints a reply's text. Its reasoning goes to standard error, so that a pipe gets the answer."""
+    print(delta.reasoning, end="", file=sys.stderr, flush=True)
+    print(delta.text, end="", flush=True)

@@ -13,7 +13,7 @@ from ..errors import InvalidInputError
 from ..outputs import CompletionOutput
 from ..sampling.params import SamplingParams
 from ..text.encoding import decode_text
-from .console import escape_unprintable, print_error
+from .console import escape_unprintable, print_delta, print_error
 
 
 class GenerateOptions(Options, frozen=True, kw_only=True):
@@ -93,10 +93,10 @@ def _print_reply(deltas: Iterable[CompletionOutput], params: SamplingParams) -> 
     for delta in deltas:
         if as_json:
             print(msgspec.json.encode(delta).decode(), flush=True)
-        elif delta.finish_reason:
-            print(delta.text, flush=True)
         else:
-            print(delta.text, end="", flush=True)
+            print_delta(delta)
+            if delta.finish_reason:
+                print(flush=True)
 
         if delta.error:
             print_error(delta.error)

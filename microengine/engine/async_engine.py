@@ -9,7 +9,7 @@ from typing import Any, Self
 from ..config import DEFAULT_MODEL
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
-from .base import BaseEngine, Job, Params
+from .base import BaseEngine, GivenChoice, Job, Params, Tools, Variables, chat_options
 from .inputs import Conversation, Prompt
 from .thread import EngineThread
 
@@ -28,16 +28,24 @@ class AsyncEngine(BaseEngine):
         return await self._run(await asyncio.to_thread(self._prompt_jobs, prompts, params))
 
     async def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None
+        self, messages: Conversation | Sequence[Conversation], params: Params = None, *,
+        tools: Tools = None,
+        tool_choice: GivenChoice = "auto",
+        chat_template_kwargs: Variables = None,
     ) -> list[RequestOutput]:
         """Replies to a list of messages, or to a list of such lists."""
-        return await self._run(await asyncio.to_thread(self._chat_jobs, messages, params))
+        options = chat_options(tools, tool_choice, chat_template_kwargs)
+        return await self._run(await asyncio.to_thread(self._chat_jobs, messages, params, options))
 
     async def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None, *,
+        tools: Tools = None,
+        tool_choice: GivenChoice = "auto",
+        chat_template_kwargs: Variables = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
         """Yields the reply to a text, a list of ids or a list of messages, in deltas."""
-        requests = await asyncio.to_thread(self._stream_requests, prompt, params)
+        options = chat_options(tools, tool_choice, chat_template_kwargs)
+        requests = await asyncio.to_thread(self._stream_requests, prompt, params, options)
         async with contextlib.aclosing(self._thread.deltas(requests)) as updates:
             async for update in updates:
                 for _, delta in update:

@@ -4,7 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..config import DEFAULT_MODEL, EngineConfig
+from ..chat.encoder import ChatOptions
+from ..chat.tools import read_choice, read_tools
+from ..config import DEFAULT_MODEL, EngineConfig, checked
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
 from ..sampling.params import SamplingParams
@@ -13,6 +15,18 @@ from .inputs import Conversation, EncodedPrompt, Inputs, Prompt
 from .request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Tools = Sequence[Mapping[str, Any]] | None
+GivenChoice = str | Mapping[str, Any]
+Variables = Mapping[str, Any] | None
+
+
+def chat_options(tools: Tools, tool_choice: GivenChoice, variables: Variables) -> ChatOptions:
+    """Checks the keywords that go with messages."""
+    return ChatOptions(
+        tools=read_tools(tools),
+        tool_choice=read_choice(tool_choice),
+        variables=checked("chat_template_kwargs", variables or {}, dict[str, Any]),
+    )
 
 
 class Job:
@@ -70,13 +84,13 @@ class BaseEngine:
         return self._jobs(self._core.inputs.encode_all(prompts), params)
 
     def _chat_jobs(
-        self, messages: Conversation | Sequence[Conversation], params: Params
+        self, messages: Conversation | Sequence[Conversation], params: Params, options: ChatOptions
     ) -> list[Job]:
         conversations: Sequence[Any] = messages
         if not _is_list_of(messages, list, tuple):
             conversations = [messages]
         encode = self._core.inputs.encode_chat
-        return self._jobs([EncodedPrompt(None, encode(each)) for each in conversations], params)
+        return self._jobs([EncodedPrompt(None, encode(each, options)) for each in conversations], params)
 
     def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any) -> list[Job]:
         if not isinstance(params, list | tuple):
@@ -87,10 +101,13 @@ class BaseEngine:
         pairs = zip(prompts, params, strict=True)
         return [Job(prompt, own_params, self._core.inputs) for prompt, own_params in pairs]
 
-    def _stream_requests(self, prompt: Any, params: SamplingParams | None) -> list[Request]:
+    def _stream_requests(self, prompt: Any, params: SamplingParams | None, options: ChatOptions) -> list[Request]:
         inputs = self._core.inputs
         if _is_list_of(prompt, Mapping):
-            return inputs.requests(inputs.encode_chat(prompt), params)
+            return inputs.requests(inputs.encode_chat(prompt, options), params)
+        if options != ChatOptions():
+            message = "tools and chat_template_kwargs go with messages, and not with a plain prompt"
+            raise InvalidInputError(message, "prompt")
         return inputs.requests(inputs.encode(prompt), params)
 
 

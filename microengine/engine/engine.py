@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
-from .base import BaseEngine, Job, Params
+from .base import BaseEngine, GivenChoice, Job, Params, Tools, Variables, chat_options
 from .inputs import Conversation, Prompt
 from .request import Request
 
@@ -32,18 +32,26 @@ class Engine(BaseEngine):
         params: Params = None,
         *,
         progress: bool = True,
+        tools: Tools = None,
+        tool_choice: GivenChoice = "auto",
+        chat_template_kwargs: Variables = None,
     ) -> list[RequestOutput]:
         """Replies to a list of messages, or to a list of such lists, as `generate` does."""
-        return self._run(self._chat_jobs(messages, params), progress)
+        options = chat_options(tools, tool_choice, chat_template_kwargs)
+        return self._run(self._chat_jobs(messages, params, options), progress)
 
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None
+        self, prompt: Prompt | Conversation, params: SamplingParams | None = None, *,
+        tools: Tools = None,
+        tool_choice: GivenChoice = "auto",
+        chat_template_kwargs: Variables = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields the reply to a text, a list of ids or a list of messages, in deltas.
 
         Closing the generator aborts the request.
         """
-        return self._deltas(self._stream_requests(prompt, params))
+        options = chat_options(tools, tool_choice, chat_template_kwargs)
+        return self._deltas(self._stream_requests(prompt, params, options))
 
     def close(self) -> None:
         """Fails the requests that are left, and frees the model."""

@@ -1,18 +1,23 @@
 """Checks what a caller sends, and makes requests of it. Nothing invalid gets past here."""
 
+import json
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..chat.encoder import ChatOptions, RenderedChat
+from ..chat.grammar import reply_grammar
+from ..chat.messages import Medium, Message
+from ..chat.parser import Expectation
+from ..chat.reply import ReplyPlan, ReplyReader
 from ..errors import ContextLengthError, InvalidInputError, ModelLoadError
 from ..models.checkpoint import Checkpoint
-from ..sampling.grammar import GrammarCompiler
+from ..sampling.grammar import Grammar, GrammarCompiler, grammar_of
 from ..sampling.masks import Masks
 from ..sampling.params import SamplingParams
 from ..sampling.state import SamplingState
 from ..sampling.token_ids import as_list, check_ids, token_ids
 from ..scheduler.sequence import Media
-from ..text.chat import ChatOptions, Medium, Message
 from ..text.tokenizer import require_unicode
 from ..worker.startup import Started
 from .request import Request
@@ -26,12 +31,13 @@ class EncodedPrompt(NamedTuple):
     token_ids: list[int]
 
 
-class _IdsWithMedia(list[int]):
-    """A conversation's token ids, with the embeddings of its media."""
+class _ChatIds(list[int]):
+    """A conversation's token ids, with the embeddings of its media and the plan of its replies."""
 
-    def __init__(self, ids: list[int], media: Media) -> None:
+    def __init__(self, ids: list[int], media: Media | None, plan: ReplyPlan | None) -> None:
         super().__init__(ids)
         self.media = media
+        self.plan = plan
 
 
 class Inputs:
@@ -84,20 +90,40 @@ class Inputs:
         return encoded
 
     def encode_chat(self, messages: Conversation, options: ChatOptions | None = None) -> list[int]:
-        """Returns the ids of a conversation under the chat template, and encodes its media."""
-        encoder = self.media
-        media: list[Medium] | None = [] if encoder else None
-        text, has_stand_ins = self.chat.render(messages, options or ChatOptions(), media)
-        if encoder is None or not media:
-            ids = self.chat.tokenize(text, has_stand_ins)
-            return self._checked(ids, "the conversation", "messages")
+        """Returns the ids of a conversation under the chat template, and encodes its media.
 
-        inputs = encoder.process(text, encoder.decode(media))
+        Without `options`, its replies are not split into reasoning, text and calls.
+        """
+        given = options or ChatOptions()
+        media: list[Medium] | None = [] if self.media else None
+        rendered = self.chat.render(messages, given, media)
+        plan = ReplyPlan(rendered, options, self.chat.marker_ids) if options else None
+        ids, inputs = self._tokenize_chat(rendered, media, given)
+        field = "the conversation, with its media," if media else "the conversation"
+        ids = self._checked(ids, field, "messages")
+        return _ChatIds(ids, self.media.encode(ids, inputs) if self.media and media else None, plan)
+
+    def chat_ids(self, messages: Conversation, options: ChatOptions) -> list[int]:
+        """Returns only the ids of a conversation, which need not fit the context."""
+        media: list[Medium] | None = [] if self.media else None
+        ids, _ = self._tokenize_chat(self.chat.render(messages, options, media), media, options)
+        return ids
+
+    def _tokenize_chat(
+        self, rendered: RenderedChat, media: list[Medium] | None, options: ChatOptions
+    ) -> tuple[list[int], dict[str, Any]]:
+        """Returns the ids, and the inputs of the media's encoders."""
+        if self.media is None or not media:
+            adds = options.add_special_tokens
+            return self.chat.tokenize(rendered.text, rendered.has_stand_ins, adds), {}
+        if options.add_special_tokens:
+            raise InvalidInputError("add_special_tokens cannot go with media", "add_special_tokens")
+
+        inputs = self.media.process(rendered.text, self.media.decode(media))
         ids = inputs["input_ids"][0].tolist()
-        if has_stand_ins:  # the processor's tokenizer does not know them
-            ids = self.chat.tokenize(self.tokenizer.decode(ids), True)
-        ids = self._checked(ids, "the conversation, with its media,", "messages")
-        return _IdsWithMedia(ids, encoder.encode(ids, inputs))
+        if rendered.has_stand_ins:  # the processor's tokenizer does not know them
+            ids = self.chat.tokenize(self.tokenizer.decode(ids), True, False)
+        return ids, inputs
 
     def requests(
         self, prompt_token_ids: list[int], params: SamplingParams | None, param: str = "prompt"
@@ -116,19 +142,40 @@ class Inputs:
         if not params.ignore_eos:
             stop_ids |= self._eos_token_ids
         media = None
-        if isinstance(prompt_token_ids, _IdsWithMedia):
+        plan = None
+        if isinstance(prompt_token_ids, _ChatIds):
             media = prompt_token_ids.media
+            plan = prompt_token_ids.plan
+        expected = plan.expectation(params) if plan else None
+        grammar = self._grammar(params, plan, expected)
+
         requests = []
-        for choice, masks in enumerate(self._masks(params, stop_ids)):
+        for choice, masks in enumerate(self._masks(params, stop_ids, grammar)):
             sampling = SamplingState(params, prompt_token_ids, masks, choice)
-            requests.append(Request(sampling, self.max_model_len, self.tokenizer, stop_ids, media))
+            reader = None
+            if plan and expected:
+                reader = ReplyReader(plan, expected, self.tokenizer, params)
+            request = Request(sampling, self.max_model_len, self.tokenizer, stop_ids, media, reader)
+            requests.append(request)
         return requests
 
-    def _masks(self, params: SamplingParams, stop_ids: frozenset[int]) -> list[Masks | None]:
+    def _grammar(
+        self, params: SamplingParams, plan: ReplyPlan | None, expected: Expectation | None
+    ) -> Grammar | None:
+        answer = grammar_of(params.structured_outputs) if params.structured_outputs else None
+        if plan and expected and plan.needs_grammar(params):
+            if params.ignore_eos:
+                message = "ignore_eos cannot go with an enforced call, which ends on EOS"
+                raise InvalidInputError(message, "ignore_eos")
+            source = reply_grammar(expected, plan.tools, plan.choice, answer, may_think=plan.may_think)
+            param = "structured_outputs" if answer else "tools"
+            return self._grammars.compile(source, plan.marker_ids, param)
+        return self._grammars.compile(json.dumps({"grammars": [answer]})) if answer else None
+
+    def _masks(
+        self, params: SamplingParams, stop_ids: frozenset[int], grammar: Grammar | None
+    ) -> list[Masks | None]:
         """Returns each choice's masks, and refuses those that allow no first token."""
-        grammar = None
-        if params.structured_outputs:
-            grammar = self._grammars.compile(params.structured_outputs)
         banned = self._bad_words(params) + [[token] for token in self.tokenizer.missing_ids]
         masks = [
             Masks.of(params, self._num_drawable, stop_ids, banned, grammar and grammar.copy())

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from microengine_kernels.rows import NO_TOKEN
 
-from ..outputs import CompletionOutput, FinishReason, TokenLogprob
+from ..chat.reply import Parts, ReplyReader
+from ..outputs import CompletionOutput, FinishReason, TokenLogprob, ToolCall
 from ..sampling.sampler import Sample
 from ..sampling.state import SamplingState
 from ..scheduler.sequence import Media
@@ -27,7 +28,9 @@ class Request(SampledSequence):
         tokenizer: Tokenizer,
         stop_ids: frozenset[int],
         media: Media | None = None,
+        reader: ReplyReader | None = None,
     ) -> None:
+        """Without a `reader`, the reply is all text: it holds no reasoning or tool calls."""
         params = sampling.params
         prompt_length = len(sampling.prompt_token_ids)
         if params.max_tokens is None:
@@ -46,6 +49,7 @@ class Request(SampledSequence):
         self._stop_ids = stop_ids
         self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
+        self.reader = reader
         self.at_fault = False  # whether its own options made it fail
         self.arrived_at = 0.0
         self.started_at: float | None = None
@@ -72,19 +76,26 @@ class Request(SampledSequence):
         data = self._tokenizer.token_bytes(token)
         if is_stop and not params.include_stop_str_in_output:
             data = b""
-        if params.skip_special_tokens and token in self._tokenizer.special_tokens:
-            data = b""
         num_generated = len(sampling.output)
-        text = self._detokenizer.push(
-            data, last=is_stop or is_full, may_stop=num_generated > params.min_tokens
-        )
+        last = is_stop or is_full
+        may_stop = num_generated > params.min_tokens
+        reasoning = ""
+        calls: tuple[ToolCall, ...] = ()
+        if self.reader:
+            reasoning, text, calls = self.reader.push(
+                token, data, self._detokenizer, last=last, may_stop=may_stop
+            )
+        else:
+            if params.skip_special_tokens and token in self._tokenizer.special_tokens:
+                data = b""
+            text = self._detokenizer.push(data, last=last, may_stop=may_stop)
 
         stop_reason: str | int | None = self._detokenizer.matched_stop
         if is_stop and token in (params.stop_token_ids or ()):
             stop_reason = token
         finish_reason: FinishReason | None = None
         if is_stop or stop_reason:
-            finish_reason = "stop"
+            finish_reason = "tool_calls" if self.reader and self.reader.ends_in_calls else "stop"
         elif is_full:
             finish_reason = "length"
 
@@ -97,6 +108,8 @@ class Request(SampledSequence):
                 prompt_logprobs=self._prompt_logprobs() if num_generated == 1 else None,
                 finish_reason=finish_reason,
                 stop_reason=stop_reason,
+                reasoning=reasoning,
+                tool_calls=calls,
             )
         )
         return finish_reason is not None
@@ -123,10 +136,16 @@ class Request(SampledSequence):
         error: str | None = None,
     ) -> None:
         """Sends a last delta that has no token."""
+        if self.reader:
+            rest = self.reader.push(NO_TOKEN, b"", self._detokenizer, last=True, may_stop=True)
+        else:
+            rest = Parts("", self._detokenizer.push(b"", last=True), ())
         self.listener(
             CompletionOutput(
                 index=self.sampling.choice,
-                text=self._detokenizer.push(b"", last=True),
+                text=rest.text,
+                reasoning=rest.reasoning,
+                tool_calls=rest.calls,
                 token_ids=[],
                 logprobs=None if self.sampling.params.logprobs is None else [],
                 prompt_logprobs=prompt_logprobs,

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from ..models.registry import family_of
+from ..text.tokenizer import follow_tokenizer_file
 from ..weights.files import read_json
 
 _LOCAL_ONLY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
@@ -22,8 +23,11 @@ def load_processor(folder: Path, model_type: str) -> Any:
     family = family_of(model_type)
     if family.processor:
         base = getattr(transformers, family.processor)
-        return _load_qwen_processor(folder, base, hears="audio" in family.media_kinds)
-    return transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
+        processor = _load_qwen_processor(folder, base, hears="audio" in family.media_kinds)
+    else:
+        processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil", **_LOCAL_ONLY)
+    follow_tokenizer_file(processor.tokenizer, folder)
+    return processor
 
 
 def _load_qwen_processor(folder: Path, base: type, hears: bool) -> Any:

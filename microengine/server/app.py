@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -17,17 +17,19 @@ from starlette.routing import Route
 
 from ..engine.serving import ServingEngine
 from .core.service import Service
+from .errors import UnknownModelError
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
-from .protocols import ENDPOINTS, Endpoint
+from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
 from .transport import ReplyResponse, StreamingApp, read_body
-from .wire import Json, decode_json, error_response, json_response
+from .wire import Json, decode_json, json_response
 
 _MAX_SMALL_BODY_BYTES = 32 * 1024
 _SMALL_BODY_THREADS = 4
-_MEDIA_FIELD = re.compile(rb'_url"|"input_audio"')
+_MAX_QUOTED_PATH = 100
+_MEDIA_FIELD = re.compile(rb'_url"|"input_audio"|"source"')
 
 
 def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
@@ -39,6 +41,7 @@ def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Star
     ]
     routes += [
         Route("/v1/models", handlers.models),
+        Route("/v1/models/{name:path}", handlers.model),
         Route("/health", handlers.health),
         Route("/metrics", handlers.metrics),
     ]
@@ -66,8 +69,13 @@ def _middleware(options: ServeOptions) -> list[Middleware]:
     return middleware
 
 
-async def _handle_error(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _handle_error(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        # Clients take a bare 404 to mean that the model is unknown.
+        paths = ", ".join(route.path_format for route in http.app.routes)
+        asked = http.scope["path"][:_MAX_QUOTED_PATH]
+        error = HTTPException(404, f"there is no route {asked!r}; the routes are {paths}")
+    return error_response(http.scope, error)
 
 
 class _Capacity:
@@ -97,7 +105,7 @@ class _Handlers:
         self._service = Service(engine, model_name, observer=self._metrics.observe)
         self._capacity = _Capacity(options.max_queued_requests)
         self._max_body_bytes = options.max_body_bytes
-        self._created = int(time.time())
+        self._created = datetime.now(UTC).replace(microsecond=0)
 
         # Large bodies queue for a thread of their own, so that they hold up neither streams nor
         # small requests.
@@ -113,14 +121,16 @@ class _Handlers:
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(self, _: Request) -> Response:
-        card = {
-            "id": self._service.model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "microengine",
-            "max_model_len": self._engine.max_model_len,
-        }
-        return json_response({"object": "list", "data": [card]})
+        name = self._service.model_name
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return json_response({"object": "list", "data": [self._model_card()], **page})
+
+    async def model(self, http: Request) -> Response:
+        try:
+            self._service.check_model(http.path_params["name"])
+        except UnknownModelError as error:
+            return error_response(http.scope, error)
+        return json_response(self._model_card())
 
     async def post(self, endpoint: Endpoint, http: Request) -> Response:
         """Answers a call in any protocol."""
@@ -139,6 +149,20 @@ class _Handlers:
             )
         except Exception as error:
             return endpoint.error_response(error)
+
+    def _model_card(self) -> Json:
+        """Describes the model with OpenAI's and vLLM's fields, and then with Anthropic's."""
+        return {
+            "id": self._service.model_name,
+            "object": "model",
+            "created": int(self._created.timestamp()),
+            "owned_by": "microengine",
+            "max_model_len": self._engine.max_model_len,
+            "type": "model",
+            "display_name": self._service.model_name,
+            "created_at": self._created.isoformat(),
+            "lifecycle": "active",
+        }
 
     async def _read_call(self, endpoint: Endpoint, http: Request) -> Reply | Json:
         """Reads the body, and has the endpoint check and tokenise it off the event loop."""

@@ -66,7 +66,8 @@ class Metrics(Collector):
         self._generated_tokens += len(delta.token_ids)
         if delta.finish_reason:
             self._total_time.observe(made_at - request.arrived_at)
-            self._finished.labels(self._model_name, delta.finish_reason).inc()
+            reason = "stop" if delta.finish_reason == "tool_calls" else delta.finish_reason
+            self._finished.labels(self._model_name, reason).inc()
 
     def collect(self) -> Iterator[Metric]:
         """Yields the figures that are kept outside prometheus_client."""

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .core.events import Usage
-from .wire import error_response
+from .protocols import error_response
 
 _log = logging.getLogger(__name__)
 
@@ -36,12 +36,13 @@ class RequireKey:
         error = HTTPException(
             401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"}
         )
-        await error_response(error)(scope, receive, send)
+        await error_response(scope, error)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        authorization = dict(scope["headers"]).get(b"authorization", b"")
-        scheme, _, key = authorization.partition(b" ")
-        return hmac.compare_digest(key, self._key) and scheme.lower() == b"bearer"
+        headers = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        is_bearer = hmac.compare_digest(token, self._key) and scheme.lower() == b"bearer"
+        return is_bearer or hmac.compare_digest(headers.get(b"x-api-key", b""), self._key)
 
 
 class LogRequests:

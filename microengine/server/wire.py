@@ -4,7 +4,8 @@ This module imports no torch, so that a proxy can use it.
 """
 
 import codecs
-from collections.abc import Mapping
+import secrets
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ Json = dict[str, Any]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
+_ID_BYTES = 12
 _TOO_DEEP = f"JSON may be nested at most {MAX_JSON_DEPTH} deep"
 
 
@@ -64,6 +66,15 @@ def data_event(content: Json) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
+def named_event(content: Json) -> bytes:
+    """Encodes a server-sent event that is named after its `type`."""
+    return f"event: {content['type']}\n".encode() + data_event(content)
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(_ID_BYTES)}"
+
+
 def error_body(failure: Failure) -> Json:
     """Puts a failure in OpenAI's envelope, which the server's own routes use too."""
     kind = "invalid_request_error" if failure.status < 500 else "server_error"
@@ -76,12 +87,12 @@ def error_body(failure: Failure) -> Json:
     return {"error": details}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, body: Callable[[Failure], Json] = error_body) -> Response:
     failure = failure_of(error)
     headers = None
     if isinstance(error, HTTPException):
         headers = error.headers
-    return json_response(error_body(failure), failure.status, headers)
+    return json_response(body(failure), failure.status, headers)
 
 
 def error_event(error: Exception) -> bytes:

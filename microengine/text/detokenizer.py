@@ -20,6 +20,10 @@ class Detokenizer:
     def push(self, data: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """Takes a token's bytes, and returns the text that is now certain."""
         text = self._decoder.decode(data, last)
+        return self.push_text(text, last=last, may_stop=may_stop) if self._stops else text
+
+    def push_text(self, text: str, *, last: bool = False, may_stop: bool = True) -> str:
+        """Does the same for text that has been decoded. More may follow the `last`."""
         if not self._stops:
             return text
 

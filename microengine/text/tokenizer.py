@@ -6,12 +6,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from transformers import AutoTokenizer, PreTrainedConfig
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..errors import ContextLengthError, InvalidInputError, ModelLoadError, one_line
 
-_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_CHARACTER_OF_BYTE = bytes_to_unicode()
+_BYTE_OF_CHARACTER = {character: byte for byte, character in _CHARACTER_OF_BYTE.items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ALWAYS_TOKENIZED = 1 << 20  # characters, which take too little time to be worth refusing
 
@@ -20,14 +22,28 @@ def load_pretrained(folder: Path, config: PreTrainedConfig | None = None) -> Any
     """Returns transformers' tokenizer for the files in a folder."""
     try:
         pretrained = AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, local_files_only=True
+            folder,
+            config=config,
+            trust_remote_code=False,
+            local_files_only=True,
+            mistral_format=False,  # with mistral-common installed, tekken.json would be preferred
         )
         if not hasattr(pretrained, "backend_tokenizer"):
             raise TypeError("the tokenizers library cannot run it")
+        follow_tokenizer_file(pretrained, folder)
     except Exception as error:  # the Rust tokenizer raises plain Exception
         message = f"cannot load the tokenizer in {folder}: {one_line(error)}"
         raise ModelLoadError(message, "model") from error
     return pretrained
+
+
+def follow_tokenizer_file(pretrained: Any, folder: Path) -> None:
+    """Restores the rules of tokenizer.json, which transformers' classes replace with their own."""
+    path = folder / "tokenizer.json"
+    if path.is_file():
+        saved = tokenizers.Tokenizer.from_file(str(path))
+        for stage in ("normalizer", "pre_tokenizer", "model", "decoder"):
+            setattr(pretrained.backend_tokenizer, stage, getattr(saved, stage))
 
 
 class Tokenizer:
@@ -58,6 +74,10 @@ class Tokenizer:
             self._decoder_types = _decoder_types(json.loads(self.backend.decoder.__getstate__()))
         self._bytes_of: dict[int, bytes] = {}
 
+        # SentencePiece puts a space before a text's first word, and takes it away in decoding.
+        decoder = self.backend.decoder
+        self.drops_leading_space: bool = decoder is None or decoder.decode(["▁a"]) == "a"
+
     def check(self, text: str, field: str = "prompt") -> None:
         """Refuses text that is far too long, or is not Unicode."""
         if len(text) > self._most_characters:
@@ -83,6 +103,12 @@ class Tokenizer:
         if data is None:
             data = self._bytes_of[token_id] = self._decode_alone(token_id)
         return data
+
+    def vocabulary_name(self, text: str) -> str:
+        """Returns the name that an ordinary token would have if it stood for this text."""
+        if "ByteLevel" not in self._decoder_types:
+            return text
+        return "".join(_CHARACTER_OF_BYTE[byte] for byte in text.encode())
 
     def _decode_alone(self, token_id: int) -> bytes:
         name: str | None = self.backend.id_to_token(token_id)

@@ -17,6 +17,8 @@ _CONFIG_FILE = "config.json"
 _SINGLE_WEIGHT_FILE = "model.safetensors"
 _WEIGHT_INDEX_FILE = "model.safetensors.index.json"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
+_TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
+_TEMPLATE_FILES = [_TOKENIZER_SETTINGS_FILE, "chat_template.jinja", "chat_template.json"]
 _SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
 
@@ -95,9 +97,19 @@ def _whole_in_cache(repository: Repository) -> Path | None:
     if config is None:
         return None
     folder = config.parent
-    if _has_tokenizer(folder) and _has_all(folder, _weight_file_names(folder)):
-        return folder
-    return None
+    if not _has_tokenizer(folder) or not _has_all(folder, _weight_file_names(folder)):
+        return None
+    for name in _TEMPLATE_FILES:
+        if not _has_chat_template(folder):
+            repository.fetch_if_present(folder, name)
+    return folder
+
+
+def _has_chat_template(folder: Path) -> bool:
+    settings = folder / _TOKENIZER_SETTINGS_FILE
+    if any(folder.glob("chat_template.*")):
+        return True
+    return settings.is_file() and "chat_template" in read_json(settings)
 
 
 def _weight_file_names(folder: Path) -> list[str]:

@@ -1,5 +1,6 @@
 """Fetches files from the HuggingFace hub, and says why if that fails."""
 
+import contextlib
 import glob
 from pathlib import Path
 
@@ -31,6 +32,16 @@ class Repository:
         except (hub_errors.HFValidationError, hub_errors.LocalEntryNotFoundError):
             return None
         return Path(folder)
+
+    def fetch_if_present(self, folder: Path, file: str) -> None:
+        """Adds a file to a cached folder, if the hub has it and can be reached.
+
+        The cache remembers a file that the hub lacks, so that is asked for only once.
+        """
+        commit = folder.name
+        if huggingface_hub.try_to_load_from_cache(self.name, file, revision=commit) is None:
+            with contextlib.suppress(Exception):  # the model loads without it
+                huggingface_hub.hf_hub_download(self.name, file, revision=commit)
 
     def file_names(self) -> list[str]:
         try:

@@ -15,7 +15,7 @@ from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.collectives import Collectives
 from ..models.model import Model
 from ..sampling.sampler import Sampler
-from ..text.chat import ChatEncoder, read_template
+from ..chat.encoder import ChatEncoder, read_template
 from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
 from . import exactness, memory, trials

@@ -12,7 +12,7 @@ from ..sampling.state import SamplingState
 from ..scheduler.plan import Span
 from ..scheduler.scheduler import MAX_EXTRA_ROWS
 from ..scheduler.sequence import Sequence
-from ..text.chat import ChatEncoder, ChatOptions
+from ..chat.encoder import ChatEncoder, ChatOptions
 from .batch_builder import dummy_sequence
 from .devices import Placement
 from .kv_cache import KVCache
@@ -63,7 +63,7 @@ def run_dummy_media(encoder: "MediaEncoder", chat: ChatEncoder, at_full_size: bo
     parts = []
     for kind, values in dummies.items():
         parts += [{"type": f"{kind}_url", f"{kind}_url": ""}] * len(values)
-    text, _ = chat.render([{"role": "user", "content": parts}], ChatOptions(), [])
+    text = chat.render([{"role": "user", "content": parts}], ChatOptions(), []).text
     inputs = encoder.process(text, dummies)
     if at_full_size:
         encoder.encode(inputs["input_ids"][0].tolist(), inputs)

@@ -1,14 +1,10 @@
 """What comes out of the core: events, and the count of tokens used."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 
-from ...outputs import TokenLogprob
-from ...text.reply_parser import ToolCall
-
-EndReason = Literal["stop", "length", "error", "tool_calls"]
+from ...outputs import FinishReason, TokenLogprob, ToolCall
 
 
 class Event(msgspec.Struct, kw_only=True, gc=False):
@@ -21,10 +17,10 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     choice: int  # counted through all the prompts
     reasoning: str = ""
     text: str
-    tool_calls: Sequence[ToolCall] = ()
+    tool_calls: Sequence[ToolCall] = ()  # in a stream, each holds a part of its arguments
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob | None] | None  # only in a choice's first event
-    finish_reason: EndReason | None  # only in its last
+    finish_reason: FinishReason | None  # only in its last
     stop_reason: str | int | None  # the entry of `stop` or `stop_token_ids` that ended it
 
     def is_only_text(self) -> bool:
@@ -44,3 +40,4 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
     prompt_tokens: int
     cached_tokens: int  # the prompt tokens that were found in the prefix cache
     completion_tokens: int
+    reasoning_tokens: int  # the completion tokens that were reasoning

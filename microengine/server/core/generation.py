@@ -11,7 +11,6 @@ from ...engine.request import Request
 from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
-from ...text.reply_parser import ReplyParser
 from ..errors import RequestFailedError
 from .events import Event, Usage
 
@@ -28,21 +27,15 @@ class Generation:
         engine: ServingEngine,
         prompts: Sequence[EncodedPrompt],
         requests: Sequence[Request],
-        new_parser: Callable[[], ReplyParser] | None,
         observer: Observer | None,
     ) -> None:
-        """Without `new_parser`, a reply is all text: it holds no reasoning or tool calls."""
         self.prompts = prompts
+        self.params = requests[0].sampling.params
         self.num_choices = len(requests)
         self.choices_per_prompt = len(requests) // len(prompts)
         self._engine = engine
         self._requests = requests
         self._observer = observer
-
-        self._parsers: list[ReplyParser] = []
-        if new_parser is not None:
-            self._parsers = [new_parser() for _ in requests]
-        self._choices_with_calls: set[int] = set()
 
         self._prompt_scores: _PromptScores | None = None
         if requests[0].sampling.params.prompt_logprobs is not None:
@@ -53,7 +46,7 @@ class Generation:
         collected: list[list[CompletionOutput]] = [[] for _ in self._requests]
         receive = functools.partial(self._collect, collected)
         await self._engine.run(self._requests, receive, self._observer)
-        return [self._event(choice, join_deltas(deltas)) for choice, deltas in enumerate(collected)]
+        return [_event(choice, join_deltas(deltas)) for choice, deltas in enumerate(collected)]
 
     async def stream(self, emit: Callable[[list[Event]], None]) -> None:
         """Runs to the end, and calls `emit` with the events that became ready together."""
@@ -62,10 +55,12 @@ class Generation:
 
     def usage(self) -> Usage:
         first_choices = self._requests[:: self.choices_per_prompt]
+        readers = [request.reader for request in self._requests if request.reader]
         return Usage(
             prompt_tokens=sum(request.prompt_length for request in first_choices),
             cached_tokens=sum(request.num_cached for request in first_choices),
             completion_tokens=sum(len(request.sampling.output) for request in self._requests),
+            reasoning_tokens=sum(reader.num_reasoning_tokens for reader in readers),
         )
 
     def _collect(self, collected: list[list[CompletionOutput]], batch: Update) -> None:
@@ -75,8 +70,9 @@ class Generation:
     def _pass_on(self, emit: Callable[[list[Event]], None], batch: Update) -> None:
         events = []
         for choice, delta in self._receive(batch):
-            if delta.text or delta.logprobs or delta.prompt_logprobs or delta.finish_reason:
-                events.append(self._event(choice, delta))
+            has_parts = delta.text or delta.reasoning or delta.tool_calls
+            if has_parts or delta.logprobs or delta.prompt_logprobs or delta.finish_reason:
+                events.append(_event(choice, delta))
         if events:
             emit(events)
 
@@ -93,32 +89,18 @@ class Generation:
             return batch
         return self._prompt_scores.share(batch)
 
-    def _event(self, choice: int, delta: CompletionOutput) -> Event:
-        last = delta.finish_reason is not None
-        if not self._parsers or (not last and self._parsers[choice].is_plain(delta.text)):
-            return Event(
-                choice=choice,
-                text=delta.text,
-                logprobs=delta.logprobs,
-                prompt_logprobs=delta.prompt_logprobs,
-                finish_reason=delta.finish_reason,
-                stop_reason=delta.stop_reason,
-            )
 
-        parts = self._parsers[choice].push(delta.text, last=last)
-        if parts.calls:
-            self._choices_with_calls.add(choice)
-        ends_in_calls = delta.finish_reason == "stop" and choice in self._choices_with_calls
-        return Event(
-            choice=choice,
-            reasoning=parts.reasoning,
-            text=parts.content,
-            tool_calls=parts.calls,
-            logprobs=delta.logprobs,
-            prompt_logprobs=delta.prompt_logprobs,
-            finish_reason="tool_calls" if ends_in_calls else delta.finish_reason,
-            stop_reason=delta.stop_reason,
-        )
+def _event(choice: int, delta: CompletionOutput) -> Event:
+    return Event(
+        choice=choice,
+        reasoning=delta.reasoning,
+        text=delta.text,
+        tool_calls=delta.tool_calls,
+        logprobs=delta.logprobs,
+        prompt_logprobs=delta.prompt_logprobs,
+        finish_reason=delta.finish_reason,
+        stop_reason=delta.stop_reason,
+    )
 
 
 class _PromptScores:

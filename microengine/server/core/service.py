@@ -1,22 +1,20 @@
 """Checks a spec, and makes a generation of it."""
 
-import functools
+import contextlib
+import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...engine.courier import Observer
 from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
 from ...errors import ContextLengthError, InvalidInputError
-from ...sampling.grammar import JSON_LAYOUT
 from ...sampling.params import SamplingParams
-from ...text.reply_parser import ReplyParser, Thinking
-from ...text.tools import call_grammar
 from ..errors import UnknownModelError
 from ..limits import MAX_CHOICES, check_limits
 from .generation import Generation
-from .specs import ChatSpec, CompletionSpec, Sampling, Tool, ToolChoice, constrained
+from .specs import ChatSpec, CompletionSpec, FieldNames, Sampling
 
 
 class Service:
@@ -51,41 +49,26 @@ class Service:
             raise UnknownModelError(message, "model")
 
     def complete(self, spec: CompletionSpec) -> Generation:
-        check_limits(spec.sampling)
-        _check_prompt_count(spec.prompts)
-        prompts = self.inputs.encode_all(spec.prompts, add_special_tokens=spec.add_special_tokens)
-
         default_max_tokens = spec.default_max_tokens
         min_tokens = spec.sampling.get("min_tokens")
         if isinstance(min_tokens, int):
             default_max_tokens = max(default_max_tokens, min_tokens)
 
-        requests = self._requests(prompts, spec.sampling, default_max_tokens, param="prompt")
-        return self._generation(prompts, requests, new_parser=None)
+        with _naming(spec.field_names):
+            check_limits(spec.sampling)
+            _check_prompt_count(spec.prompts)
+            prompts = self.inputs.encode_all(spec.prompts, add_special_tokens=spec.add_special_tokens)
+            requests = self._requests(prompts, spec.sampling, default_max_tokens, param="prompt")
+        return Generation(self._engine, prompts, requests, self._observer)
 
     def chat(self, spec: ChatSpec) -> Generation:
-        check_limits(spec.sampling)
-        token_ids = self.inputs.encode_chat(spec.prompt.messages, spec.prompt.template_options())
-        prompts = [EncodedPrompt(text=None, token_ids=token_ids)]
-
-        tools = _callable_tools(spec)
-        sampling = _with_call_grammar(spec.sampling, tools, spec.tool_choice)
-        new_parser = functools.partial(
-            ReplyParser,
-            thinking=self._thinking(spec, token_ids),
-            tool_names=[tool.name for tool in tools],
-        )
-
-        requests = self._requests(prompts, sampling, default_max_tokens=None, param="messages")
-        return self._generation(prompts, requests, new_parser)
-
-    def _thinking(self, spec: ChatSpec, prompt_token_ids: list[int]) -> Thinking:
-        # A reply of a set form is the answer from its first token, and so is one that continues
-        # a message.
-        has_set_form = "structured_outputs" in spec.sampling or spec.tool_choice.mode == "required"
-        if has_set_form or spec.prompt.continue_final_message:
-            return "never"
-        return self.inputs.chat.thinking(prompt_token_ids)
+        with _naming(spec.field_names):
+            check_limits(spec.sampling)
+            check_limits({"tools": [tool.declaration for tool in spec.options.tools]})
+            token_ids = self.inputs.encode_chat(spec.messages, spec.options)
+            prompts = [EncodedPrompt(text=None, token_ids=token_ids)]
+            requests = self._requests(prompts, spec.sampling, spec.default_max_tokens, "messages")
+        return Generation(self._engine, prompts, requests, self._observer)
 
     def _requests(
         self,
@@ -122,13 +105,19 @@ class Service:
                 "max_tokens",
             )
 
-    def _generation(
-        self,
-        prompts: Sequence[EncodedPrompt],
-        requests: Sequence[Request],
-        new_parser: Callable[[], ReplyParser] | None,
-    ) -> Generation:
-        return Generation(self._engine, prompts, requests, new_parser, self._observer)
+
+@contextlib.contextmanager
+def _naming(names: FieldNames) -> Iterator[None]:
+    """Makes an error name the field that the client sent."""
+    try:
+        yield
+    except InvalidInputError as error:
+        ours = re.match(r"\w*", error.param or "")
+        if not ours or ours.group() not in names:
+            raise
+        theirs = names[ours.group()]
+        message = re.sub(rf"\b{ours.group()}\b(\[\d+\][\w.\[\]]*)?", theirs, str(error))
+        raise type(error)(message, theirs) from None
 
 
 def _check_prompt_count(prompts: str | Sequence[object]) -> None:
@@ -137,37 +126,3 @@ def _check_prompt_count(prompts: str | Sequence[object]) -> None:
     if not is_one_prompt and len(prompts) > MAX_CHOICES:
         message = f"prompt is limited to {MAX_CHOICES} prompts, got {len(prompts)}"
         raise InvalidInputError(message, "prompt")
-
-
-def _callable_tools(spec: ChatSpec) -> Sequence[Tool]:
-    """Returns the tools that the reply may call. The prompt lists the others too."""
-    choice = spec.tool_choice
-    if choice.mode == "none":
-        return ()
-
-    tools = spec.prompt.tools
-    if choice.name is not None:
-        tools = [tool for tool in tools if tool.name == choice.name]
-
-    if choice.mode == "required" and not tools:
-        raise InvalidInputError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    if choice.mode == "auto" and tools and "structured_outputs" in spec.sampling:
-        message = "tools cannot be called in a reply of a set form: set tool_choice to none"
-        raise InvalidInputError(message, "tools")
-    return tools
-
-
-def _with_call_grammar(sampling: Sampling, tools: Sequence[Tool], choice: ToolChoice) -> Sampling:
-    """Adds a grammar of calls to the options, unless the model may call as it likes."""
-    required = choice.mode == "required"
-    needs_grammar = required or not choice.parallel or any(tool.strict for tool in tools)
-    if not tools or not needs_grammar:
-        return sampling
-
-    grammar = call_grammar(
-        [tool.for_template()["function"] for tool in tools],
-        required=required,
-        several=choice.parallel and choice.name is None,
-        json_layout=JSON_LAYOUT,
-    )
-    return constrained(sampling, {"grammar": grammar}, "tool_choice")

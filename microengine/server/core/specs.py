@@ -1,68 +1,27 @@
 """What goes into the core: descriptions of what to generate."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
+from ...chat.encoder import ChatOptions
+from ...chat.messages import Message
 from ...errors import InvalidInputError
-from ...text.chat import ChatOptions, Message
-from ...text.tools import Json
+from ...sampling.schemas import Json
 
 Sampling = Mapping[str, Any]  # options named as in `SamplingParams`, which checks them later
-
-
-class Tool(msgspec.Struct):
-    """A function that the model may call."""
-
-    name: Annotated[str, Meta(min_length=1)]
-    description: str | None = None
-    parameters: Json | None = None  # a JSON schema of the arguments
-    strict: bool | None = None  # whether a grammar must hold the arguments to that schema
-
-    def for_template(self) -> Json:
-        """Returns the tool in the shape that chat templates expect."""
-        function: Json = {"name": self.name}
-        if self.description is not None:
-            function["description"] = self.description
-        if self.parameters is not None:
-            function["parameters"] = self.parameters
-        return {"type": "function", "function": function}
-
-
-class ChatPrompt(msgspec.Struct, frozen=True, kw_only=True):
-    """A conversation, with everything else that the chat template is given."""
-
-    messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
-    template_variables: Mapping[str, Any] = {}
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-
-    def template_options(self) -> ChatOptions:
-        return ChatOptions(
-            tools=[tool.for_template() for tool in self.tools],
-            variables=self.template_variables,
-            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
-            continue_final_message=self.continue_final_message,
-        )
-
-
-class ToolChoice(msgspec.Struct, frozen=True, kw_only=True):
-    """Whether the reply may call tools, or must."""
-
-    mode: Literal["none", "auto", "required"] = "auto"
-    name: str | None = None  # the only tool that may be called
-    parallel: bool = True  # whether one reply may hold several calls
+FieldNames = Mapping[str, str]  # the protocol's name for a field, where ours differs
 
 
 class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     """Asks for the next message of a conversation."""
 
-    prompt: ChatPrompt
+    messages: Sequence[Message]
     sampling: Sampling
-    tool_choice: ToolChoice = ToolChoice()
+    options: ChatOptions = ChatOptions()
+    default_max_tokens: int | None = None  # unlike the option, it is cut to fit the context
+    field_names: FieldNames = {}
 
 
 class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +31,7 @@ class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     default_max_tokens: int
     add_special_tokens: bool
+    field_names: FieldNames = {}
 
 
 def constrained(sampling: Sampling, form: Json, param: str) -> Json:

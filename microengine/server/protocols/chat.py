@@ -1,41 +1,50 @@
 """OpenAI's chat API: `POST /v1/chat/completions`."""
 
-import uuid
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, field
 
+from ...chat.encoder import ChatOptions
+from ...chat.tools import read_choice, read_tools
 from ...errors import InvalidInputError
-from ...outputs import TokenLogprob
-from ...text.reply_parser import ToolCall
+from ...outputs import TokenLogprob, ToolCall
 from ...text.tokenizer import Tokenizer
 from ..core.events import Event
 from ..core.service import Service
-from ..core.specs import ChatPrompt, ChatSpec, ToolChoice
+from ..core.specs import ChatSpec
 from ..reply import Reply
-from ..wire import Json
-from .openai_body import FunctionTool, GenerationBody, parse_body
+from ..wire import Json, new_id
+from .body import parse_body
+from .openai_body import UNSUPPORTED, GenerationBody
 from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
-
-_CALL_ID_DIGITS = 24
 
 
 class ChatBody(GenerationBody, kw_only=True):
+    unsupported: ClassVar = UNSUPPORTED | {"echo": (False,)}
+
     messages: list[Any]
     max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
-    tools: list[FunctionTool] = field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | FunctionTool = "auto"
+    tools: list[Json] = field(default_factory=list)
+    tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
+    documents: list[Json] = field(default_factory=list)
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    add_special_tokens: bool = False
     chat_template_kwargs: Json = field(default_factory=dict)
 
 
 def handle(service: Service, raw: object) -> Reply:
     body = parse_body(raw, ChatBody)
-    spec = ChatSpec(prompt=_prompt(body), sampling=_sampling(body), tool_choice=_tool_choice(body))
+    names = body.field_names()
+    if body.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    spec = ChatSpec(
+        messages=body.messages, options=_options(body), sampling=_sampling(body), field_names=names
+    )
     service.check_model(body.model)
     generation = service.chat(spec)
 
@@ -51,13 +60,16 @@ def handle(service: Service, raw: object) -> Reply:
     )
 
 
-def _prompt(body: ChatBody) -> ChatPrompt:
-    return ChatPrompt(
-        messages=body.messages,
-        tools=[tool.function for tool in body.tools],
-        template_variables=body.chat_template_kwargs,
+def _options(body: ChatBody) -> ChatOptions:
+    return ChatOptions(
+        tools=read_tools(body.tools),
+        tool_choice=read_choice(body.tool_choice, parallel=body.parallel_tool_calls),
+        documents=body.documents,
+        variables=body.chat_template_kwargs,
+        reasoning_effort=body.reasoning_effort,
         add_generation_prompt=body.add_generation_prompt,
         continue_final_message=body.continue_final_message,
+        add_special_tokens=body.add_special_tokens,
     )
 
 
@@ -70,13 +82,6 @@ def _sampling(body: ChatBody) -> Json:
     if body.max_completion_tokens is not None:
         sampling["max_tokens"] = body.max_completion_tokens
     return sampling
-
-
-def _tool_choice(body: ChatBody) -> ToolChoice:
-    parallel = body.parallel_tool_calls
-    if isinstance(body.tool_choice, FunctionTool):
-        return ToolChoice(mode="required", name=body.tool_choice.function.name, parallel=parallel)
-    return ToolChoice(mode=body.tool_choice, parallel=parallel)
 
 
 class _ChoiceWriter:
@@ -123,14 +128,14 @@ class _ChoiceWriter:
         return message
 
     def _tool_call(self, call: ToolCall) -> Json:
-        entry: Json = {
-            "id": f"call_{uuid.uuid4().hex[:_CALL_ID_DIGITS]}",
-            "type": "function",
-            "function": {"name": call.name, "arguments": call.arguments},
-        }
+        """Writes a call. In a stream, only its first part has the id and the name."""
+        entry: Json = {"function": {"arguments": call.arguments}}
+        if call.index == self._num_calls:
+            self._num_calls += 1
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": new_id("call"), "type": "function", "function": function}
         if self._streamed:
-            entry["index"] = self._num_calls
-        self._num_calls += 1
+            entry["index"] = call.index
         return entry
 
     def _drawn_token(self, entry: TokenLogprob) -> Json:

@@ -14,7 +14,8 @@ from ..core.service import Service
 from ..core.specs import CompletionSpec
 from ..reply import Reply
 from ..wire import Json
-from .openai_body import GenerationBody, parse_body
+from .body import parse_body
+from .openai_body import GenerationBody
 from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
 
 _DEFAULT_MAX_TOKENS = 16
@@ -60,6 +61,7 @@ def _spec(body: CompletionBody) -> CompletionSpec:
         sampling=sampling,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         add_special_tokens=body.add_special_tokens,
+        field_names=body.field_names(),
     )
 
 
@@ -122,8 +124,10 @@ class _ChoiceWriter:
             token_id = echo.first_token_id if entry is None else entry.token_id
             self._add_token(logprobs, token_id, entry, min(self._text_offset, len(echo.text)))
 
-            # A special token is in the text if the client wrote it, but not if it was added.
+            # The text lacks what the tokenizer added: a special token, or a space before a word.
             name = token_name(self._tokenizer, token_id)
+            if name.startswith(" ") and not echo.text.startswith(" ", self._text_offset):
+                self._text_offset -= 1
             is_written = echo.text.startswith(name, self._text_offset)
             if is_written or token_id not in self._tokenizer.special_tokens:
                 self._advance_past(token_id)

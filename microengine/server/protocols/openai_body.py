@@ -1,30 +1,31 @@
 """Reads the fields that the bodies of OpenAI's completions and chat APIs have in common."""
 
-import reprlib
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal
 
 import msgspec
 
-from ...config import checked, fields, reject_unknown
 from ...errors import InvalidInputError
 from ...sampling.params import SamplingParams
-from ..core.specs import Tool, constrained
-from ..limits import check_limits
+from ..core.specs import constrained
 from ..wire import Json
+from .body import Body
 
-# Fields that have no bearing on the reply.
-_IGNORED = {
+# Fields that have no bearing on the reply, or are only hints.
+IGNORED = {
     "user",
     "metadata",
     "store",
     "service_tier",
     "safety_identifier",
     "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
     "request_id",
+    "verbosity",
 }
 
 # Options of OpenAI's and vLLM's that are not supported, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "functions": ([],),
@@ -32,11 +33,22 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "audio": (),
     "prediction": (),
-    "reasoning_effort": (),
+    "moderation": (),
+    "web_search_options": (),
     "use_beam_search": (False,),
+    "early_stopping": (False,),
     "length_penalty": (1,),
     "truncate_prompt_tokens": (),
     "chat_template": (),
+    "spaces_between_special_tokens": (True,),
+    "include_reasoning": (True,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "return_prompt_text": (False,),
+    "mm_processor_kwargs": ({},),
+    "media_io_kwargs": ({},),
+    "kv_transfer_params": ({},),
+    "vllm_xargs": ({},),
 }
 
 # vLLM's older names for the kinds of `structured_outputs`.
@@ -51,11 +63,7 @@ _GUIDED = {
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
-
-
-class FunctionTool(msgspec.Struct):
-    function: Tool
-    type: Literal["function"] = "function"
+    include_obfuscation: bool | None = None  # a hint: no padding is sent
 
 
 class Schema(msgspec.Struct):
@@ -65,24 +73,25 @@ class Schema(msgspec.Struct):
 class ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: Schema | None = None
+    schema: Json | None = None  # where llama.cpp's clients and the Responses API put it
 
-    def form(self) -> Json:
+    def form(self, field: str = "response_format", missing: str = "json_schema.schema") -> Json:
         """Returns a format other than text as a value of `structured_outputs`."""
+        schema = self.json_schema.schema if self.json_schema else self.schema
+        if schema is not None:
+            return {"json": schema}
         if self.type == "json_object":
             return {"json_object": True}
-        if self.json_schema is None:
-            raise InvalidInputError("response_format needs json_schema.schema", "response_format")
-        return {"json": self.json_schema.schema}
-
-
-class Body(msgspec.Struct, kw_only=True):
-    model: str | None = None
+        raise InvalidInputError(f"{field} needs {missing}", field)
 
 
 class GenerationBody(Body, kw_only=True):
     """The body of a call that generates. It takes every sampling option as a field too."""
 
-    sampling: Json  # not a field on the wire: the options that no other field here declares
+    ignored: ClassVar = IGNORED
+    unsupported: ClassVar = UNSUPPORTED
+    sampling_names: ClassVar = {*SamplingParams.__struct_fields__, *_GUIDED}
+
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
@@ -101,46 +110,9 @@ class GenerationBody(Body, kw_only=True):
                 options = constrained(options, {kind: self.sampling[name]}, name)
         return options
 
-
-BodyT = TypeVar("BodyT", bound=Body)
-
-
-def parse_body(raw: object, body_type: type[BodyT]) -> BodyT:
-    """Checks decoded JSON field by field, so that an error names the field at fault."""
-    given = _meaningful_fields(raw)
-    check_limits(given)
-
-    generates = issubclass(body_type, GenerationBody)
-    declared = {field.name: field for field in fields(body_type) if field.name != "sampling"}
-    known = list(declared)
-    if generates:
-        known += [*SamplingParams.__struct_fields__, *_GUIDED]
-    reject_unknown(given, set(known))
-
-    for name, field in declared.items():
-        if field.required and name not in given:
-            raise InvalidInputError(f"{name} is required", name)
-
-    values = {}
-    for name, field in declared.items():
-        if name in given:
-            values[name] = checked(name, given[name], field.type)
-    if generates:
-        values["sampling"] = {name: given[name] for name in given if name not in declared}
-    return body_type(**values)
-
-
-def _meaningful_fields(raw: object) -> Json:
-    """Drops the fields that ask for nothing, and refuses those that ask for what is not here."""
-    if not isinstance(raw, dict):
-        raise InvalidInputError(f"the body must be a JSON object, got {reprlib.repr(raw)}")
-
-    given = {}
-    for name, value in raw.items():
-        if value is None or name in _IGNORED:
-            continue
-        if name not in _UNSUPPORTED:
-            given[name] = value
-        elif value not in _UNSUPPORTED[name]:
-            raise InvalidInputError(f"{name}={reprlib.repr(value)} is not supported", name)
-    return given
+    def field_names(self) -> dict[str, str]:
+        """Returns the names that the client used, where `SamplingParams` has others."""
+        forms = [name for name in _GUIDED if name in self.sampling]
+        if self.response_format is not None and self.response_format.type != "text":
+            forms.append("response_format")
+        return {"structured_outputs": name for name in forms}

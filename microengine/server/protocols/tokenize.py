@@ -1,28 +1,38 @@
 """vLLM's `POST /tokenize` and `POST /detokenize`, which answer without running the model."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import field
 
+from ...chat.encoder import ChatOptions
+from ...chat.tools import read_tools
 from ...errors import InvalidInputError
 from ...sampling.token_ids import token_ids
 from ..core.service import Service
-from ..core.specs import ChatPrompt
 from ..wire import Json
-from .openai_body import Body, FunctionTool, parse_body
+from .body import Body, parse_body
+from .openai_body import IGNORED, UNSUPPORTED
 
 
 class TokenizeBody(Body, kw_only=True):
+    ignored: ClassVar = IGNORED
+    unsupported: ClassVar = UNSUPPORTED
+
     prompt: str | None = None
-    add_special_tokens: bool = True
+    add_special_tokens: bool = True  # to a prompt
     messages: list[Any] | None = None
-    tools: list[FunctionTool] = field(default_factory=list)
+    tools: list[Json] = field(default_factory=list)
+    documents: list[Json] = field(default_factory=list)
+    reasoning_effort: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json = field(default_factory=dict)
 
 
 class DetokenizeBody(Body, kw_only=True):
+    ignored: ClassVar = IGNORED
+    unsupported: ClassVar = UNSUPPORTED
+
     tokens: list[int]
 
 
@@ -34,14 +44,15 @@ def tokenize(service: Service, raw: object) -> Json:
     if body.prompt is not None and body.messages is None:
         tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
-        prompt = ChatPrompt(
-            messages=body.messages,
-            tools=[tool.function for tool in body.tools],
-            template_variables=body.chat_template_kwargs,
+        options = ChatOptions(
+            tools=read_tools(body.tools),
+            documents=body.documents,
+            variables=body.chat_template_kwargs,
+            reasoning_effort=body.reasoning_effort,
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
-        tokens = inputs.chat.encode(prompt.messages, prompt.template_options())
+        tokens = inputs.chat_ids(body.messages, options)
     else:
         raise InvalidInputError("give either prompt or messages", "prompt")
     return {"count": len(tokens), "max_model_len": inputs.max_model_len, "tokens": tokens}

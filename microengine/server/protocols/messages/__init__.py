@@ -1,0 +1,27 @@
+"""Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`."""
+
+from ....errors import InvalidInputError
+from ...core.service import Service
+from ...reply import Reply
+from ...wire import Json
+from ..body import parse_body
+from .reply import MessagesReply, error_response
+from .request import MessagesBody, read_request
+
+__all__ = ["count_tokens", "error_response", "handle"]
+
+
+def handle(service: Service, raw: object) -> Reply:
+    body = parse_body(raw, MessagesBody)
+    if body.max_tokens is None:
+        raise InvalidInputError("max_tokens is required", "max_tokens")
+    spec = read_request(body)
+    service.check_model(body.model)
+    return MessagesReply(service.chat(spec), service.model_name, streamed=body.stream)
+
+
+def count_tokens(service: Service, raw: object) -> Json:
+    body = parse_body(raw, MessagesBody)
+    spec = read_request(body)
+    service.check_model(body.model)
+    return {"input_tokens": len(service.inputs.chat_ids(spec.messages, spec.options))}

@@ -1,0 +1,14 @@
+"""OpenAI's Responses API, without its stored state: `POST /v1/responses`."""
+
+from ...core.service import Service
+from ...reply import Reply
+from ..body import parse_body
+from .reply import ResponsesReply
+from .request import ResponsesBody, read_request
+
+
+def handle(service: Service, raw: object) -> Reply:
+    body = parse_body(raw, ResponsesBody)
+    spec, tools = read_request(body)
+    service.check_model(body.model)
+    return ResponsesReply(service.chat(spec), body, tools, service.model_name)
