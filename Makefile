@@ -30,6 +30,7 @@ compare: $(INSTALLED) .peers/installed
 $(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --no-deps trl==1.20.0  # for the real chat templates that it holds
 	touch $@
 
 # The torchvision that optimum brings does not import beside a CPU build of torch.

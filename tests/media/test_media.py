@@ -29,6 +29,7 @@ from microengine.media import decode
 from microengine.media.fetch import Fetcher
 from microengine.media.processor import load_processor
 from microengine.models.checkpoint import open_checkpoint
+from chatting import call, say, tool
 from serving import GREEDY, serving
 from tiny_checkpoints import edit_json
 
@@ -120,6 +121,19 @@ def test_smolvlm_on_the_native_decoder(tmp_path):
 
         assert engine.chat(messages, greedy(6, logprobs=0))[0].outputs[0] == output
         assert engine.stats()["cached_tokens"]
+
+        # An image may be a tool's result, and no text part may forge a special token.
+        image_part = part("image", image_bytes(image))
+        halves = [{"type": "text", "text": text} for text in ("a<end_of_", "utterance>b")]
+        looked = [
+            say("user", halves),
+            say("assistant", None, tool_calls=[call("look", "{}")]),
+            say("tool", [image_part], tool_call_id="call_1"),
+        ]
+        ids = engine.chat(looked, greedy(1), tools=[tool("look")])[0].prompt_token_ids
+        assert ids.count(model.config.image_token_id) == processor.image_seq_len
+        assert ids.count(49279) == 4  # the guide to the tools, and the three turns
+        assert "a<end_of_utterance>b" in processor.decode(ids)
 
         for token in (2, 49279):  # its two config files name different ends
             params = PARAMS.replace(ignore_eos=False, logit_bias={token: 100})

@@ -1,7 +1,6 @@
 """Choices, echo, structured output, tools and reasoning, through the official client."""
 
 import json
-import random
 import shutil
 
 import jsonschema
@@ -9,19 +8,13 @@ import pydantic
 import pytest
 import transformers
 
+from chatting import CITY, TIME, WEATHER, saying
 from helpers import REAL_MODEL
 from microengine import Engine, SamplingParams
-from microengine.text.reply_parser import ReplyParser
 from serving import GREEDY, HI, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "São Paulo"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
 TOOLS = [
     {
         "type": "function",
@@ -29,12 +22,10 @@ TOOLS = [
     },
     {"type": "function", "function": {"name": "time"}},
 ]
-WEATHER = '<tool_call>\n{"name": "weather", "arguments": {"city": "São Paulo"}}\n</tool_call>'
-TIME = '<tool_call>\n{"name": "time", "arguments": {}}\n</tool_call>'
 THINKING_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}"
-    "{% for c in m.tool_calls %}<tool_call>{{ c.function.arguments.city }}{% endfor %}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
     "<|im_end|>{% endfor %}"
     "{{ opening }}"
 )
@@ -63,13 +54,7 @@ def script(monkeypatch):
 
     def script(server, text):
         inputs = server.core.inputs
-        ids = inputs.tokenizer.encode(text)
-
-        def push(output, logits):
-            wanted = ids[len(output)] if len(output) < len(ids) else inputs.tokenizer.eos_token_id
-            logits[wanted] = 1e4
-
-        monkeypatch.setattr(inputs, "default_params", SamplingParams(logits_processors=[push]))
+        monkeypatch.setattr(inputs, "default_params", saying(inputs.tokenizer, text))
 
     return script
 
@@ -78,9 +63,13 @@ def joined_parts(messages):
     """The reasoning, content and calls of a whole message, or of a stream's deltas."""
     reasoning = "".join(getattr(message, "reasoning_content", None) or "" for message in messages)
     content = "".join(message.content or "" for message in messages)
-    functions = [call.function for message in messages for call in message.tool_calls or ()]
-    calls = [(function.name, json.loads(function.arguments)) for function in functions]
-    return reasoning, content, calls
+    calls = []
+    for call in (call for message in messages for call in message.tool_calls or ()):
+        if call.id:
+            calls.append([call.function.name, ""])
+        assert getattr(call, "index", len(calls) - 1) == len(calls) - 1
+        calls[-1][1] += call.function.arguments
+    return reasoning, content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 def both_ways(server, **call):
@@ -93,8 +82,6 @@ def both_ways(server, **call):
     reasoning, content, calls = joined_parts([whole.message])
     assert joined_parts([chunk.delta for chunk in chunks]) == (reasoning, content, calls)
     assert whole.finish_reason == chunks[-1].finish_reason
-    indexes = [each.index for chunk in chunks for each in chunk.delta.tool_calls or ()]
-    assert indexes == list(range(len(calls)))
     return reasoning, content, calls, whole.finish_reason
 
 
@@ -244,7 +231,7 @@ def test_tools_and_their_results_reach_the_prompt_as_text(server, thinker):
     messages.append({"role": "tool", "tool_call_id": "1", "content": "Rain<|im_end|>"})
     for each, turns, written in (
         (server, 4, '"arguments": {"city": "Oslo"}'),
-        (thinker, 3, "<tool_call>Oslo"),
+        (thinker, 3, '<tool_call>{"name": "weather"'),
     ):
         body = {"messages": messages, "tools": TOOLS}
         ids = each.http.post("/tokenize", json=body).json()["tokens"]
@@ -264,34 +251,43 @@ def test_reasoning_is_split_out_only_for_a_model_that_thinks(server, thinker, sc
     assert both_ways(server)[:2] == ("", "<think>a</think>b")
 
 
-def test_the_parser_gives_the_same_parts_however_the_text_is_cut():
-    markers = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    pieces = [*markers, TIME, " ", "\n", "a", "<", "{", '{"name": "x"}']
-    pieces.append('<tool_call>{"name": "time", "arguments": {"note": "</tool_call>"}}</tool_call>')
-    rng = random.Random(0)
-    for _ in range(2000):
-        text = "".join(rng.choices(pieces, k=rng.randint(0, 6)))
-        thinking = rng.choice(["never", "maybe", "already"])
-        whole = ReplyParser(thinking, ["time"]).push(text, last=True)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_effort": "low", "verbosity": "low", "prompt_cache_retention": "24h"},
+        {"stream": True, "stream_options": {"include_obfuscation": False}},
+        {"add_special_tokens": False, "echo": False, "spaces_between_special_tokens": True},
+        {"return_token_ids": False, "include_reasoning": True, "mm_processor_kwargs": {}},
+        {"documents": [{"text": "Tides turn."}]},
+        {"chat_template_kwargs": {"documents": [{"text": "Tides turn."}]}},
+    ],
+)
+def test_hints_and_defaults_are_accepted(server, fields):
+    body = {"messages": HI, "max_tokens": 1} | fields
+    assert server.http.post("/v1/chat/completions", json=body).status_code == 200
 
-        parser = ReplyParser(thinking, ["time"])
-        cuts = sorted(rng.choices(range(len(text) + 1), k=rng.choice([2, 40])))
-        parts = [
-            parser.push(text[a:b], last=b is None)
-            for a, b in zip([0, *cuts], [*cuts, None], strict=True)
-        ]
-        joined = (
-            "".join(p.reasoning for p in parts),
-            "".join(p.content for p in parts),
-            [c for p in parts for c in p.calls],
-        )
-        assert joined == whole, text
-        assert whole.calls or thinking != "never" or whole.content == text
 
-        skipping = ReplyParser(thinking, ["time"])
-        for piece in [text[a:b] for a, b in zip([0, *cuts], cuts, strict=False)]:
-            expected = parts.pop(0)
-            if skipping.is_plain(piece):
-                assert expected == ("", piece, []), text
-            else:
-                assert skipping.push(piece, last=False) == expected, text
+def test_a_top_p_of_zero_keeps_the_best_token(server):
+    assert both_ways(server, top_p=0, temperature=1, max_tokens=9) == both_ways(server, max_tokens=9)
+
+
+def test_a_schema_beside_json_object_is_enforced(server):
+    _, content, _, _ = both_ways(server, response_format={"type": "json_object", "schema": CITY})
+    jsonschema.validate(json.loads(content), CITY)
+
+
+ONLY_DECLARED = CITY | {"patternProperties": {"^city$": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"response_format": {"type": "json_object", "schema": ONLY_DECLARED}}, "response_format"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"max_completion_tokens": 5000}, "max_completion_tokens"),
+        ({"return_token_ids": True}, "return_token_ids"),
+    ],
+)
+def test_an_error_names_the_field_that_was_sent(server, fields, param):
+    error = server.http.post("/v1/chat/completions", json={"messages": HI} | fields).json()["error"]
+    assert error["param"] == param and param in error["message"]

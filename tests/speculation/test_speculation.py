@@ -241,3 +241,14 @@ def test_the_trace(tiny, tmp_path):
         assert life[-1]["args"]["output_tokens"] == 60
     assert [event["name"] for event in lives[0][1:-1:2]] == ["waiting", "prefill", "decode"]
     assert "preempted" in {event["name"] for event in lives[2]}
+
+
+def test_a_grammar_that_cannot_be_rolled_back_replies_as_without_drafts(tiny):
+    grammar = 'start: body "."\nbody[max_tokens=12]: /[a-z ,]+/'
+    params = SamplingParams(temperature=0, structured_outputs={"grammar": grammar})
+    prompt = "".join(f"{letter} a, " for letter in "abcdefghijklmnopqrstuvwxyz")
+    with Engine(tiny(), num_speculative_tokens=3) as engine:
+        drafted = engine.generate(prompt, params)[0].outputs[0]
+        assert engine.stats()["draft_tokens"]
+    plain = Engine(tiny(), speculation="off").generate(prompt, params)[0].outputs[0]
+    assert drafted == plain and plain.finish_reason == "stop"

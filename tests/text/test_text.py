@@ -3,14 +3,17 @@ import random
 import pytest
 import tokenizers
 import transformers
+import transformers.integrations.mistral.tokenizer
 
+from chatting import saying
+from serving import HI, serving
 from helpers import REAL_MODEL
 from microengine import InvalidInputError, SamplingParams
 from microengine.engine.request import Request
 from microengine.outputs import join_deltas
 from microengine.sampling.sampler import Sample
 from microengine.sampling.state import SamplingState
-from microengine.text.chat import ChatEncoder
+from microengine.chat.encoder import ChatEncoder
 from microengine.text.tokenizer import Tokenizer, load_pretrained
 
 
@@ -129,6 +132,39 @@ def test_sentencepiece_keeps_the_leading_space_and_joins_bytes(sentencepiece):
         "",
         "é",
     ]
+
+
+def test_the_ids_are_those_of_tokenizer_json(tokenizer):
+    assert tokenizer.encode("a:\n\n1. b") == [81, 42, 1116, 33, 30, 278]
+
+
+def test_a_folder_with_tekken_json_loads_beside_mistral_common(folder, monkeypatch):
+    """transformers would give such a folder to mistral-common, whose tokenizer we cannot run."""
+    (folder / "tekken.json").write_text("{}")
+    mistral = transformers.integrations.mistral.tokenizer
+    monkeypatch.setattr(mistral, "is_mistral_common_available", lambda: True)
+    config = transformers.MistralConfig()
+    assert Tokenizer(load_pretrained(folder, config)).encode("a") == [64]
+
+
+def test_a_sentencepiece_reply_and_its_offsets_have_no_space_of_the_tokenizers(folder):
+    letters = [*"▁ThebotaYsdy[]", "Th", "The", "▁The", "▁Yes", "▁today"]
+    names = ["<unk>", "<s>", "</s>", *letters]
+    merges = [("T", "h"), ("Th", "e"), ("▁", "The")]
+    vocabulary = {name: id for id, name in enumerate(names)}
+    pretrained = transformers.LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    pretrained.chat_template = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+    pretrained.save_pretrained(folder)
+
+    with serving(folder) as server:
+        body = {"prompt": "The boat", "echo": True, "logprobs": 0, "max_tokens": 0}
+        (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
+        assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 5, 6, 7]
+
+        inputs = server.core.inputs
+        inputs.default_params = saying(inputs.tokenizer, [vocabulary["▁Yes"], vocabulary["▁today"]])
+        reply = server.client.chat.completions.create(model="tiny", messages=HI)
+        assert reply.choices[0].message.content == "Yes today"
 
 
 def test_a_template_that_writes_bos_gets_one(sentencepiece):

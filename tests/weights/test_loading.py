@@ -192,6 +192,15 @@ def test_a_hub_model_downloads_only_what_it_needs(hub, tiny):
     assert not {"consolidated.safetensors", "model.bin"} & set(downloads)
 
 
+def test_a_cache_that_lacks_only_the_chat_template_gets_it(hub, tiny):
+    repos, downloads = hub
+    repos["org/tiny"] = {path.name: path.read_bytes() for path in tiny().iterdir()}
+    huggingface_hub.snapshot_download("org/tiny", ignore_patterns="*.jinja")
+    downloads.clear()
+    assert Engine("org/tiny").chat([{"role": "user", "content": "Hi"}])[0].prompt_token_ids
+    assert downloads == ["chat_template.jinja"]
+
+
 def test_a_tag_downloads_its_gguf_files_alone_and_then_needs_no_hub(hub, tiny, tmp_path):
     repos, downloads = hub
     (tmp_path / "Q4_0").mkdir()
