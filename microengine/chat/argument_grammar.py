@@ -20,6 +20,7 @@ _DATE = f"[0-9]{{4}}-((0[1-9]|1[0-2])-{_DAY}|(0[13-9]|1[0-2])-(29|30)|(0[13578]|
 _DATE = f"({_DATE}|[0-9]{{2}}(0[48]|[2468][048]|[13579][26])-02-29)"
 _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 _TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_MINUTES = "[0-9]+M([0-9]+S)?"
 _LABEL = "[A-Za-z0-9]([A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _HOST = rf"{_LABEL}(\.{_LABEL})*"
 _OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
@@ -28,7 +29,7 @@ _FORMATS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}T{_TIME}",
-    "duration": "P([0-9]+[YMWD]|([0-9]+D)?T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S))",
+    "duration": f"P([0-9]+[YMWD]|([0-9]+D)?T([0-9]+H({_MINUTES})?|{_MINUTES}|[0-9]+S))",
     "email": rf"[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@{_HOST}",
     "hostname": _HOST,
     "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
@@ -73,7 +74,8 @@ class Rules:
 def arguments_rule(rules: Rules, style: JsonObject | Keywords | Tags, schema: Json) -> str:
     """Returns a rule for one tool's arguments. Raises ValueError if it cannot enforce them."""
     if isinstance(style, JsonObject):
-        return rules.add(f"%json {json.dumps({'x-guidance': JSON_LAYOUT} | schema)}")
+        layout = JSON_LAYOUT if style.has_spaces else {"whitespace_flexible": False}
+        return rules.add(f"%json {json.dumps({'x-guidance': layout} | schema)}")
 
     top = resolved(schema, schema)
     if unknown := _constraints(top) - _OBJECT_KEYWORDS:
@@ -94,7 +96,7 @@ class _Values:
     def __init__(self, rules: Rules, root: Json) -> None:
         self._rules = rules
         self._root = root
-        self._references: dict[str, str] = {}  # the rule for each $ref so far
+        self._literals: dict[str, str] = {}  # the rule for each schema, which may hold itself
 
     def members(
         self, schema: Json, member: Callable[[str, object], str], comma: str, *, sort: bool = False
@@ -147,15 +149,11 @@ class _Values:
         """Returns a rule for a value. The parser also reads JSON, which serves for any schema."""
         if style.quote is None or not isinstance(schema, dict):
             return self._json(schema)
-        reference = schema.get("$ref") if _constraints(schema) == {"$ref"} else None
-        if reference in self._references:
-            return self._references[reference]
-
-        name, define = self._rules.add_later()
-        if reference:
-            self._references[reference] = name
-        define(" | ".join(self._quoted(style, branch) for branch in self._branches(schema)))
-        return name
+        key = json.dumps(schema)
+        if key not in self._literals:
+            self._literals[key], define = self._rules.add_later()
+            define(" | ".join(self._quoted(style, branch) for branch in self._branches(schema)))
+        return self._literals[key]
 
     def _quoted(self, style: Keywords, schema: Json) -> str:
         assert style.quote
@@ -196,7 +194,7 @@ class _Values:
         return [branch for branch in branches if branch["enum"]]
 
     def _bare_string(self, schema: Json, end: str, forbidden: str) -> str | None:
-        """Returns a rule for a string without escapes and its `end`, if the schema is a string's."""
+        """Returns a rule for a string with no escapes and its `end`, or None for other types."""
         if schema.get("type") != "string":
             return None
         if unknown := (_constraints(schema) & {"allOf", "anyOf", "oneOf", "not", "if", "$ref"}):

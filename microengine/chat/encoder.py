@@ -94,7 +94,7 @@ class ChatEncoder:
         # These names would not be variables. They would configure transformers' call, and one of
         # them would replace the template itself.
         call_signature = inspect.signature(tokenizer.pretrained.apply_chat_template)
-        self._reserved_names = {"messages", *call_signature.parameters}
+        self._reserved_names = {"messages", "conversations", *call_signature.parameters}
 
     def encode(
         self, messages: Sequence[Message], options: ChatOptions = _DEFAULT_OPTIONS

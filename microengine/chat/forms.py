@@ -63,6 +63,8 @@ THOUGHTS = (
 class JsonObject(NamedTuple):
     """Arguments that are one JSON object."""
 
+    has_spaces: bool = True  # after each comma and colon
+
 
 class Keywords(NamedTuple):
     """Arguments that are keys with literal values, as in a programming language."""
@@ -267,7 +269,7 @@ FORMS = (
     CallForm(
         name="Inkling",
         heads=(f"{NAME}{_INKLING_HEAD}", _INKLING_HEAD),
-        arguments=JsonObject(),
+        arguments=JsonObject(has_spaces=False),
         closing="}<|end_message|>",
         trigger="<|content_invoke_tool_json|>",
         separator="<|message_model|>",

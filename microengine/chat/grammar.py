@@ -109,7 +109,9 @@ class _Calls:
                 _check(style, schema)
         except (ValueError, TypeError, AttributeError, RecursionError) as error:
             if tool.strict:
-                message = f"tools: the schema of {tool.name!r} cannot be enforced: {one_line(error)}"
+                message = (
+                    f"tools: the schema of {tool.name!r} cannot be enforced: {one_line(error)}"
+                )
                 raise InvalidInputError(message, "tools") from None
             schema = _ANY_ARGUMENTS
         return arguments_rule(self._rules, style, schema)

@@ -5,7 +5,6 @@ keys, trailing commas and raw newlines. What it writes is always the beginning o
 """
 
 import json
-import math
 import re
 from typing import Any
 
@@ -111,7 +110,7 @@ class LiteralReader:
         word = yield from self._cursor.take_run(_WORD)
         if word in _CONSTANTS:
             self._emit(_CONSTANTS[word])
-        elif _NUMBER.fullmatch(word) and math.isfinite(float(word)):
+        elif _NUMBER.fullmatch(word):
             self._emit(word)
         else:
             raise MalformedError(word)

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..sampling.schemas import Json
@@ -56,13 +56,15 @@ class Marked(NamedTuple):
     """A conversation with a mark in place of each text, and of each call's arguments."""
 
     turns: Turns
+    tools: list[Json]
+    documents: list[Json]
     num_marks: int
 
     def is_kept_in(self, prompt: str | None) -> bool:
         return prompt is not None and len(set(_MARK.findall(prompt))) == self.num_marks
 
 
-def marked(turns: Turns) -> Marked:
+def marked(turns: Turns, tools: Sequence[Json] = (), documents: Sequence[Json] = ()) -> Marked:
     numbers = itertools.count()
     marks = (f"qz{number}zq" for number in numbers)
     changed = []
@@ -74,7 +76,14 @@ def marked(turns: Turns) -> Marked:
                 for call in turn["tool_calls"]
             ]
         changed.append(turn)
-    return Marked(changed, num_marks=next(numbers))
+    return Marked(
+        turns=changed,
+        tools=[
+            tool | {"function": tool["function"] | {"description": next(marks)}} for tool in tools
+        ],
+        documents=[document | {"text": next(marks)} for document in documents],
+        num_marks=next(numbers),
+    )
 
 
 def _marked_content(content: Content, marks: Iterator[str]) -> Content:

@@ -128,7 +128,9 @@ def _one_call_in_a_turn(turns: Turns) -> Turns:
         for turn in run:
             first, *others = turn.get("tool_calls") or [None]
             spread += [*waiting, turn | {"tool_calls": [first]} if others else turn]
-            waiting = [{"role": "assistant", "content": "", "tool_calls": [each]} for each in others]
+            waiting = [
+                {"role": "assistant", "content": "", "tool_calls": [each]} for each in others
+            ]
     return spread + waiting
 
 
@@ -168,13 +170,17 @@ def _no_system_turn(turns: Turns) -> Turns:
 def _alternating(turns: Turns) -> Turns:
     """Merges neighbours of one role, and has the user speak first."""
     merged: Turns = []
-    # Calls and results each keep their turn.
-    for role, run in itertools.groupby(turns, key=lambda turn: "tool_calls" in turn or turn["role"]):
-        merged += run if role in (True, "tool") else [_merged(list(run))]
+    for role, group in itertools.groupby(turns, key=_role_if_plain):
+        run = list(group)
+        merged += [_merged(run)] if role else run
     first = 1 if merged[0]["role"] == "system" else 0
     if merged[first:] and merged[first]["role"] != "user":
         merged.insert(first, {"role": "user", "content": ""})
     return merged
+
+
+def _role_if_plain(turn: Json) -> str | None:
+    return None if "tool_calls" in turn or turn["role"] == "tool" else str(turn["role"])
 
 
 def _merged(turns: Turns) -> Json:

@@ -18,7 +18,9 @@ _PROMPT_ENDING = 256  # characters, which hold a thought's marker and the whites
 class ReplyPlan:
     """The parts that the replies to one prompt may have."""
 
-    def __init__(self, prompt: RenderedChat, options: ChatOptions, marker_ids: frozenset[int]) -> None:
+    def __init__(
+        self, prompt: RenderedChat, options: ChatOptions, marker_ids: frozenset[int]
+    ) -> None:
         self.choice: ToolChoice = options.tool_choice
         self.tools: list[Tool] = list(self.choice.among(options.tools))
         self.marker_ids = marker_ids

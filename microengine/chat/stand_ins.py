@@ -58,7 +58,9 @@ class StandIns:
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """Returns the ids of a text that a template wrote from swapped messages."""
         copy = self._tokenizer_copy
-        (encoding,) = copy.backend.encode_batch_fast([self.swap(text)], add_special_tokens)
+        (encoding,) = copy.backend.encode_batch_fast(
+            [self.swap(text)], add_special_tokens=add_special_tokens
+        )
         return [copy.real_ids.get(token_id, token_id) for token_id in encoding.ids]
 
     @functools.cached_property

@@ -100,7 +100,7 @@ def _typed(text: str, types: set[str]) -> str:
     """Returns the JSON of a bare value. It is a string unless it reads as something else."""
     literal = as_json(text)
     if literal is not None:
-        kind = type_of(json.loads(literal))
+        kind = type_of(json.loads(literal, parse_int=float))
         if "string" not in types or (kind != "string" and kind in types):
             return literal
     return f'"{escaped(text)}"'

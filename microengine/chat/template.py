@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from transformers.utils.chat_template_utils import render_jinja_template
+
 from ..errors import InvalidInputError, one_line
 from ..outputs import ToolCall, join_calls
 from ..sampling.schemas import Json
@@ -83,12 +85,13 @@ class Template:
             _Fit(True, self._repairs),
             _Fit(True, REPAIRS),
         )
-        marked = probes.marked(turns)
+        marked = probes.marked(turns, setting.tools, setting.documents)
+        marked_setting = setting._replace(tools=marked.tools, documents=marked.documents)
         problems = []
         for fit in fits:
             try:
                 written = self._write(turns, setting, fit)
-                if marked.is_kept_in(self._write(marked.turns, setting, fit).text):
+                if marked.is_kept_in(self._write(marked.turns, marked_setting, fit).text):
                     return written
                 problems.append("it leaves some of their text out")
             except Exception as error:  # a template is a program, and may raise anything
@@ -97,7 +100,7 @@ class Template:
         raise InvalidInputError(message, "messages")
 
     def effort_variables(self, effort: str | None, thinks: bool | None) -> Json:
-        """Returns the variables that ask for so much reasoning, as far as the template takes them."""
+        """Returns the variables that ask for so much reasoning, if the template takes them."""
         variables: Json = {}
         if effort is not None:
             if self._probe("u", Setting(variables={"reasoning_effort": effort})):
@@ -129,17 +132,17 @@ class Template:
         return Written(self._render(turns, setting), form)
 
     def _render(self, turns: Turns, setting: Setting) -> str:
-        text: str = self._tokenizer.pretrained.apply_chat_template(
-            [self._shaped(turn) for turn in turns],
+        # This is what `apply_chat_template` calls, after it has dropped every value that is None.
+        (text,), _ = render_jinja_template(
+            [[self._shaped(turn) for turn in turns]],
             tools=list(setting.tools) or None,
             documents=list(setting.documents) or None,
             chat_template=self._source,
-            tokenize=False,
             add_generation_prompt=setting.add_generation_prompt,
             continue_final_message=setting.continue_final_message,
-            **setting.variables,
+            **self._tokenizer.pretrained.special_tokens_map | dict(setting.variables),
         )
-        return text
+        return str(text)
 
     def _shaped(self, given: Json) -> Json:
         """Returns a turn with its content, calls and reasoning in the shapes that are read."""
@@ -173,7 +176,9 @@ class Template:
         turns = marked.turns
         for repair in applied:
             turns = repair.apply(turns)
-        return marked.is_kept_in(self._probe(turns, _WITH_TOOLS if self._has_calls(turns) else Setting()))
+        return marked.is_kept_in(
+            self._probe(turns, _WITH_TOOLS if self._has_calls(turns) else Setting())
+        )
 
     @staticmethod
     def _has_calls(turns: Turns) -> bool:

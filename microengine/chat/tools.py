@@ -65,7 +65,9 @@ def read_tools(given: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
         function = tool.function
         keys = {key: value for key, value in raw["function"].items() if value is not None}
         declaration = {"type": "function", **raw, "function": keys}
-        tools.append(Tool(function.name, function.parameters or {}, bool(function.strict), declaration))
+        tools.append(
+            Tool(function.name, function.parameters or {}, bool(function.strict), declaration)
+        )
     return tools
 
 

@@ -10,7 +10,7 @@ from msgspec import Meta
 from ..config import EngineConfig, Options, pick
 from ..errors import InvalidInputError
 from ..sampling.params import SamplingParams
-from .console import print_delta, escape_unprintable, print_error
+from .console import escape_unprintable, print_delta, print_error
 
 if TYPE_CHECKING:
     from ..engine.engine import Engine

@@ -18,6 +18,6 @@ def escape_unprintable() -> None:
 
 
 def print_delta(delta: CompletionOutput) -> None:
-    """Prints a reply's text. Its reasoning goes to standard error, so that a pipe gets the answer."""
+    """Prints a reply's text. Reasoning goes to standard error, so a pipe gets only the answer."""
     print(delta.reasoning, end="", file=sys.stderr, flush=True)
     print(delta.text, end="", flush=True)

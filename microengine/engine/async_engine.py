@@ -28,7 +28,10 @@ class AsyncEngine(BaseEngine):
         return await self._run(await asyncio.to_thread(self._prompt_jobs, prompts, params))
 
     async def chat(
-        self, messages: Conversation | Sequence[Conversation], params: Params = None, *,
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,
@@ -38,7 +41,10 @@ class AsyncEngine(BaseEngine):
         return await self._run(await asyncio.to_thread(self._chat_jobs, messages, params, options))
 
     async def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None, *,
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,

@@ -90,7 +90,9 @@ class BaseEngine:
         if not _is_list_of(messages, list, tuple):
             conversations = [messages]
         encode = self._core.inputs.encode_chat
-        return self._jobs([EncodedPrompt(None, encode(each, options)) for each in conversations], params)
+        return self._jobs(
+            [EncodedPrompt(None, encode(each, options)) for each in conversations], params
+        )
 
     def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any) -> list[Job]:
         if not isinstance(params, list | tuple):
@@ -101,7 +103,9 @@ class BaseEngine:
         pairs = zip(prompts, params, strict=True)
         return [Job(prompt, own_params, self._core.inputs) for prompt, own_params in pairs]
 
-    def _stream_requests(self, prompt: Any, params: SamplingParams | None, options: ChatOptions) -> list[Request]:
+    def _stream_requests(
+        self, prompt: Any, params: SamplingParams | None, options: ChatOptions
+    ) -> list[Request]:
         inputs = self._core.inputs
         if _is_list_of(prompt, Mapping):
             return inputs.requests(inputs.encode_chat(prompt, options), params)

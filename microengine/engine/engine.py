@@ -41,7 +41,10 @@ class Engine(BaseEngine):
         return self._run(self._chat_jobs(messages, params, options), progress)
 
     def stream(
-        self, prompt: Prompt | Conversation, params: SamplingParams | None = None, *,
+        self,
+        prompt: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        *,
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,

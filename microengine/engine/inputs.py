@@ -167,7 +167,9 @@ class Inputs:
             if params.ignore_eos:
                 message = "ignore_eos cannot go with an enforced call, which ends on EOS"
                 raise InvalidInputError(message, "ignore_eos")
-            source = reply_grammar(expected, plan.tools, plan.choice, answer, may_think=plan.may_think)
+            source = reply_grammar(
+                expected, plan.tools, plan.choice, answer, may_think=plan.may_think
+            )
             param = "structured_outputs" if answer else "tools"
             return self._grammars.compile(source, plan.marker_ids, param)
         return self._grammars.compile(json.dumps({"grammars": [answer]})) if answer else None

@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from ..chat.messages import Medium
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.checkpoint import Checkpoint
 from ..models.hf.pretrained import load_encoders, quietly
 from ..scheduler.sequence import Media
-from ..text.chat import Medium
 from . import decode
 from .fetch import Fetcher, from_base64
 from .processor import load_processor

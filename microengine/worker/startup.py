@@ -8,6 +8,7 @@ import torch
 
 from microengine_kernels.settings import MAX_STATE_DRAFTS
 
+from ..chat.encoder import ChatEncoder, read_template
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.build import build_models
@@ -15,7 +16,6 @@ from ..models.checkpoint import Checkpoint, open_checkpoint
 from ..models.collectives import Collectives
 from ..models.model import Model
 from ..sampling.sampler import Sampler
-from ..chat.encoder import ChatEncoder, read_template
 from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
 from . import exactness, memory, trials

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..chat.encoder import ChatEncoder, ChatOptions
 from ..models.model import Expectation, Model
 from ..sampling.params import SamplingParams
 from ..sampling.sampler import Sampler
@@ -12,7 +13,6 @@ from ..sampling.state import SamplingState
 from ..scheduler.plan import Span
 from ..scheduler.scheduler import MAX_EXTRA_ROWS
 from ..scheduler.sequence import Sequence
-from ..chat.encoder import ChatEncoder, ChatOptions
 from .batch_builder import dummy_sequence
 from .devices import Placement
 from .kv_cache import KVCache

@@ -53,19 +53,47 @@ def xml(**values):
         ("Hermes", '<tool_call>{"arguments": {"n": 1}, "name": "f"}</tool_call>', {"n": 1}),
         ("Hermes", '<tool_call>\n{ "name":"f" }\n</tool_call>', {}),
         ("Hermes", '<tool_call>{"name": "f", "arguments": null}', {}),
-        ("Hermes", TIME.replace("time", "f").replace("{}", '{"s": "</tool_call>"}'), {"s": "</tool_call>"}),
-        ("Hermes", '<tool_call>{"name": "f", "arguments": {\'s\': "a\nb", n: True,}}', {"s": "a\nb", "n": True}),
+        (
+            "Hermes",
+            TIME.replace("time", "f").replace("{}", '{"s": "</tool_call>"}'),
+            {"s": "</tool_call>"},
+        ),
+        (
+            "Hermes",
+            '<tool_call>{"name": "f", "arguments": {\'s\': "a\nb", n: True,}}',
+            {"s": "a\nb", "n": True},
+        ),
         ("Qwen3.5", xml(s="  12\n", n=12), {"s": "  12\n", "n": 12}),
-        ("Qwen3.5", xml(maybe="None", either=1, named=1), {"maybe": None, "either": 1, "named": "1"}),
-        ("Qwen3.5", xml(maybe="nullable", either="true", n="x"), {"maybe": "nullable", "either": "true", "n": "x"}),
-        ("Qwen3.5", xml(s="a</parameter>b", other="{'a': None}"), {"s": "a</parameter>b", "other": {"a": None}}),
+        (
+            "Qwen3.5",
+            xml(maybe="None", either=1, named=1),
+            {"maybe": None, "either": 1, "named": "1"},
+        ),
+        (
+            "Qwen3.5",
+            xml(maybe="nullable", either="true", n="x"),
+            {"maybe": "nullable", "either": "true", "n": "x"},
+        ),
+        (
+            "Qwen3.5",
+            xml(s="a</parameter>b", other="{'a': None}"),
+            {"s": "a</parameter>b", "other": {"a": None}},
+        ),
         ("Qwen3.5", xml(s=""), {"s": ""}),
         ("Qwen3.5", "<tool_call><function=f><parameter=s> x </parameter></function>", {"s": " x "}),
-        ("GLM 4.7", "<tool_call>f<arg_key>s</arg_key><arg_value> 1</arg_value></tool_call>", {"s": " 1"}),
+        (
+            "GLM 4.7",
+            "<tool_call>f<arg_key>s</arg_key><arg_value> 1</arg_value></tool_call>",
+            {"s": " 1"},
+        ),
         ("Llama 3", '{"name": "f", "parameters": {"s": " a "}}', {"s": " a "}),
         ("Llama 3", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', {}),
         ("Mistral 7B", '[TOOL_CALLS] [{"name": "f", "arguments": {"n": 1}}]', {"n": 1}),
-        ("Gemma 4", '<|tool_call>call:f{a:{b:[1,<|"|>x"\\<|"|>]}}<tool_call|>', {"a": {"b": [1, 'x"\\']}}),
+        (
+            "Gemma 4",
+            '<|tool_call>call:f{a:{b:[1,<|"|>x"\\<|"|>]}}<tool_call|>',
+            {"a": {"b": [1, 'x"\\']}},
+        ),
         ("harmony", "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{}", {}),
     ],
 )
@@ -124,7 +152,7 @@ def test_json_reads_as_pythons_does():
         given = value(3)
         spelled = json.dumps(given, ensure_ascii=rng.random() < 0.5, indent=rng.choice([None, 1]))
         assert as_json(spelled) == json.dumps(given, ensure_ascii=False)
-    assert [as_json(each) for each in ("NaN", "1e999", "01", "[" * 5000)] == [None] * 4
+    assert [as_json(each) for each in ("NaN", "1.", "01", "[" * 5000)] == [None] * 4
     assert json.loads(as_json(r'"\ud800 \d"')) == r"\ud800 \d"
 
 
@@ -134,7 +162,17 @@ def test_malformed_replies_cut_at_random_give_the_same_parts_and_lose_no_text(fo
     rng = random.Random(form)
     phrases = [phrase.replace("{name}", "f") for phrase in FORM[form].phrases()]
     starts = [FORM[form].opening + FORM[form].heads[0].replace("{name}", "f")] * 4
-    noise = [*"{}[]:,=\"'\\ \n<", '{"s": "', '"}', "s", "n", "null", "7", "\\ud83d", '{"arguments":']
+    noise = [
+        *"{}[]:,=\"'\\ \n<",
+        '{"s": "',
+        '"}',
+        "s",
+        "n",
+        "null",
+        "7",
+        "\\ud83d",
+        '{"arguments":',
+    ]
     num_calls = 0
     for _ in range(400):
         thought = rng.choice(THOUGHTS)

@@ -13,7 +13,10 @@ HI = [say("user", "Hi")]
 TOOLS = [tool("weather", CITY), tool("time")]
 TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 HARMONY = ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]
-DEEPSEEK = [f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")]
+DEEPSEEK = [
+    f"<\uff5ctool▁{name}\uff5c>"
+    for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+]
 GEMMA = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
 OSLO = (ToolCall(index=0, name="weather", arguments='{"city": "Oslo"}'),)
 
@@ -45,7 +48,11 @@ def test_markers_count_as_tokens_or_spelled_out(engine_for, kind, spelled, tool_
     engine = engine_for("qwen3", **{kind: TAGS})
     tokenizer = engine._core.inputs.tokenizer
     text = f"<think>\nHm.\n</think>\n\n{WEATHER}\n{TIME}"
-    ids = [id for each in text for id in tokenizer.encode(each)] if spelled else tokenizer.encode(text)
+    ids = (
+        [id for each in text for id in tokenizer.encode(each)]
+        if spelled
+        else tokenizer.encode(text)
+    )
     output = chat(engine, ids, tools=TOOLS, tool_choice=tool_choice)
     assert output.token_ids[:-1] == ids
     assert (output.reasoning, output.text, output.finish_reason) == ("Hm.", "", "tool_calls")

@@ -91,7 +91,9 @@ def test_a_strict_call_fits_what_pydantic_wrote(form):
     schema["properties"]["tags"]["maxItems"] = 1  # uniqueItems is only a hint
     keys = set()
     for arguments in random_arguments(form, schema, 25):
-        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker(["date", "uuid"]))
+        jsonschema.validate(
+            arguments, schema, format_checker=jsonschema.FormatChecker(["date", "uuid"])
+        )
         keys |= arguments.keys()
     assert {"code", "depth", "kind", "day"} < keys <= schema["properties"].keys()
 
@@ -138,11 +140,18 @@ def test_on_auto_any_text_may_come_but_a_call_must_fit(form):
 
 def test_what_zod_writes():
     email = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"  # noqa: E501
-    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}}
+    record = {
+        "type": "object",
+        "propertyNames": {"type": "string"},
+        "additionalProperties": {"const": 1},
+    }
     schema = {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "type": "object",
-        "properties": {"to": {"type": "string", "format": "email", "pattern": email}, "seen": record},
+        "properties": {
+            "to": {"type": "string", "format": "email", "pattern": email},
+            "seen": record,
+        },
         "required": ["to", "seen"],
     }
     for arguments in random_arguments(FORMS[0], schema, 5):

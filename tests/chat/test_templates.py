@@ -5,6 +5,7 @@ import json
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from chatting import TEMPLATES, call, say, tool
 from microengine import SamplingParams, ToolCall
@@ -50,7 +51,12 @@ CONVERSATIONS = {
         say("user", "Why so?"),
     ],
     "a later system turn": [ASK, say("assistant", "Soon."), say("system", "Be exact."), ASK],
-    "repeated roles": [say("assistant", "Ahoy."), ASK, say("user", "Today."), say("user", "Quick.")],
+    "repeated roles": [
+        say("assistant", "Ahoy."),
+        ASK,
+        say("user", "Today."),
+        say("user", "Quick."),
+    ],
     "parts": [
         say("system", [{"type": "text", "text": "Be brief."}]),
         say("user", [{"type": "text", "text": "First part."}, {"type": "text", "text": "Second."}]),
@@ -112,7 +118,11 @@ def test_every_text_is_kept(name):
 @every_template
 def test_the_prompt_is_transformers_wherever_that_keeps_everything(name):
     plain = [say("system", "Be brief."), ASK, say("assistant", "Soon."), say("user", "When?")]
-    looped = [ASK, say("assistant", "", tool_calls=PAIR[:1]), say("tool", "Noon.", tool_call_id="a")]
+    looped = [
+        ASK,
+        say("assistant", "", tool_calls=PAIR[:1]),
+        say("tool", "Noon.", tool_call_id="a"),
+    ]
     for messages, tools in [(plain, None), (plain[1:], None), (plain, TOOLS), (looped, TOOLS)]:
         try:
             expected = theirs(name, messages, tools=tools)
@@ -130,7 +140,10 @@ def teaches_a_form(name):
         for arguments in ({"pier": "north"}, '{"pier": "north"}'):
             turn = say("assistant", content, tool_calls=[call("get_tide", arguments)])
             try:
-                if "north" in theirs(name, [ASK, turn], False, tools=TOOLS):
+                (text,), _ = render_jinja_template(
+                    [[ASK, turn]], TOOLS, chat_template=TEMPLATES[name], bos_token="", eos_token=""
+                )
+                if "north" in text:
                     return True
             except Exception:
                 continue
@@ -223,7 +236,10 @@ def test_a_tool_that_has_only_a_name(name):
 def test_documents_reach_the_prompt_whether_or_not_the_template_reads_them():
     documents = [{"title": "Tides", "text": "They turn."}]
     reading = "{% for d in documents or [] %}[{{ d.text }}]{% endfor %}{{ messages[0].content }}"
-    for options in (ChatOptions(documents=documents), ChatOptions(variables={"documents": documents})):
+    for options in (
+        ChatOptions(documents=documents),
+        ChatOptions(variables={"documents": documents}),
+    ):
         assert prompt(reading, [ASK], options) == "[They turn.]When is high tide?"
         assert "They turn." in prompt("smollm2", [ASK], options)
 

@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 import tiny_families
+from chatting import call, say, tool
 from family_cases import (
     MEDIA_ASKS,
     PARAMS,
@@ -29,7 +30,6 @@ from microengine.media import decode
 from microengine.media.fetch import Fetcher
 from microengine.media.processor import load_processor
 from microengine.models.checkpoint import open_checkpoint
-from chatting import call, say, tool
 from serving import GREEDY, serving
 from tiny_checkpoints import edit_json
 

@@ -31,13 +31,20 @@ class Place(pydantic.BaseModel):
 
 
 def claude_for(server, key="none"):
-    return anthropic.Anthropic(base_url=str(server.http.base_url), api_key=key, max_retries=0, timeout=60)
+    return anthropic.Anthropic(
+        base_url=str(server.http.base_url), api_key=key, max_retries=0, timeout=60
+    )
 
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
     tags = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
-    folder = with_tokens(tiny(vocab_size=320, max_position_embeddings=4096), tmp_path_factory.mktemp("m"), "qwen3", tags)
+    folder = with_tokens(
+        tiny(vocab_size=320, max_position_embeddings=4096),
+        tmp_path_factory.mktemp("m"),
+        "qwen3",
+        tags,
+    )
     with serving(folder, {"max_model_len": 4096, "max_num_batched_tokens": 512}) as server:
         server.claude = claude_for(server)
         yield server
@@ -69,7 +76,9 @@ def prompts(server, monkeypatch):
 
 def without_ids(items):
     random_keys = {"id", "call_id", "signature", "parsed_arguments", "parsed_output"}
-    return [item.model_dump(exclude=random_keys, exclude_none=True, warnings=False) for item in items]
+    return [
+        item.model_dump(exclude=random_keys, exclude_none=True, warnings=False) for item in items
+    ]
 
 
 def respond(server, **body):
@@ -88,7 +97,11 @@ def respond(server, **body):
     assert done == events[-1].response.output
     assert without_ids(done) == without_ids(whole.output)
     for item in done:
-        deltas = [each.delta for each in events if each.type.endswith(".delta") and each.item_id == item.id]
+        deltas = [
+            each.delta
+            for each in events
+            if each.type.endswith(".delta") and each.item_id == item.id
+        ]
         text = getattr(item, "arguments", None) or getattr(item, "input", None)
         assert "".join(deltas) == (text or item.content[0].text)
     return whole
@@ -100,7 +113,10 @@ def message(server, **body):
     with server.claude.messages.stream(**body) as stream:
         streamed = stream.get_final_message()
     assert without_ids(streamed.content) == without_ids(whole.content)
-    assert (streamed.stop_reason, streamed.stop_sequence) == (whole.stop_reason, whole.stop_sequence)
+    assert (streamed.stop_reason, streamed.stop_sequence) == (
+        whole.stop_reason,
+        whole.stop_sequence,
+    )
     assert streamed.usage.output_tokens == whole.usage.output_tokens
     return whole
 
@@ -126,7 +142,11 @@ def test_reasoning_text_and_calls(server, script):
     response = respond(server, tools=FUNCTIONS)
     thought, text, weather, time = response.output
     assert (thought.content[0].text, text.content[0].text) == ("Hm.", "Let me look.")
-    assert (weather.name, weather.arguments, time.arguments) == ("weather", '{"city": "São Paulo"}', "{}")
+    assert (weather.name, weather.arguments, time.arguments) == (
+        "weather",
+        '{"city": "São Paulo"}',
+        "{}",
+    )
     assert response.usage.output_tokens_details.reasoning_tokens == 6
 
     claudes = message(server, tools=CLAUDES)
@@ -135,7 +155,9 @@ def test_reasoning_text_and_calls(server, script):
     assert (weather.name, weather.input, time.input) == ("weather", {"city": "São Paulo"}, {})
 
     with server.client.chat.completions.stream(
-        model="tiny", messages=HI, tools=[tool("weather", CITY, strict=True), tool("time", strict=True)]
+        model="tiny",
+        messages=HI,
+        tools=[tool("weather", CITY, strict=True), tool("time", strict=True)],
     ) as stream:
         calls = stream.get_final_completion().choices[0].message.tool_calls
     assert [call.function.parsed_arguments for call in calls] == [{"city": "São Paulo"}, {}]
@@ -152,15 +174,17 @@ def test_tool_choice(server, script):
     assert len(respond(server, tools=FUNCTIONS, parallel_tool_calls=False).output) == 1
 
     one = {"type": "any", "disable_parallel_tool_use": True}
-    assert [block.name for block in message(server, tools=CLAUDES, tool_choice=one).content] == ["time"]
+    assert [block.name for block in message(server, tools=CLAUDES, tool_choice=one).content] == [
+        "time"
+    ]
     assert message(server, tools=CLAUDES, tool_choice={"type": "none"}).stop_reason == "end_turn"
 
 
 def test_a_call_that_is_cut_off_says_so(server, script):
     script(WEATHER)
-    (item,) = respond(server, tools=FUNCTIONS, max_output_tokens=48).output
+    (item,) = respond(server, tools=FUNCTIONS, max_output_tokens=46).output
     assert (item.status, item.arguments) == ("incomplete", '{"city": "S')
-    claudes = server.claude.messages.create(model="tiny", messages=HI, tools=CLAUDES, max_tokens=48)
+    claudes = server.claude.messages.create(model="tiny", messages=HI, tools=CLAUDES, max_tokens=46)
     assert claudes.stop_reason == "max_tokens"
     assert claudes.content[0].input == {"invalid_json": '{"city": "S'}
 
@@ -178,13 +202,21 @@ def test_structured_output_through_the_helpers(server, script):
 
 
 def test_what_codex_sends(server, script, prompts):
-    patch = {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: X"}}
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "definition": "start: X"},
+    }
     group = {"type": "namespace", "name": "sea", "description": "", "tools": FUNCTIONS[1:]}
     items = [
         say("developer", [{"type": "input_text", "text": "Take care."}], type="message"),
         {"type": "additional_tools", "tools": [patch]},
         say("user", [{"type": "input_text", "text": "Fix it."}]),
-        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Why?"}]},
+        {
+            "type": "reasoning",
+            "summary": [],
+            "content": [{"type": "reasoning_text", "text": "Why?"}],
+        },
         {"type": "custom_tool_call", "call_id": "1", "name": "patch", "input": "old patch"},
         {"type": "custom_tool_call_output", "call_id": "1", "output": "It failed."},
     ]
@@ -192,14 +224,25 @@ def test_what_codex_sends(server, script, prompts):
     new_patch = TIME.replace("time", "patch").replace("{}", '{"input": "a\\nb"}')
     script(TIME.replace("time", "sea__time") + new_patch)
     tools = [group, {"type": "web_search"}]
-    first, second = respond(server, input=items, tools=tools, reasoning={"effort": "high"}, **hints).output
-    assert (first.namespace, first.name, second.type, second.input) == ("sea", "time", "custom_tool_call", "a\nb")
-    assert all(each in prompts[0] for each in ("Take care.", "Why?", "old patch", "It failed.", "start: X"))
+    first, second = respond(
+        server, input=items, tools=tools, reasoning={"effort": "high"}, **hints
+    ).output
+    assert (first.namespace, first.name, second.type, second.input) == (
+        "sea",
+        "time",
+        "custom_tool_call",
+        "a\nb",
+    )
+    assert all(
+        each in prompts[0] for each in ("Take care.", "Why?", "old patch", "It failed.", "start: X")
+    )
 
 
 def test_what_claude_code_sends(server, script, prompts):
     script("1, 2. Done")
-    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 7", "Be brief.")]
+    system = [
+        {"type": "text", "text": text} for text in ("x-anthropic-billing-header: 7", "Be brief.")
+    ]
     use = {"type": "tool_use", "id": "a", "name": "time", "input": {}}
     result = {"type": "tool_result", "tool_use_id": "a", "content": "No clock.", "is_error": True}
     messages = [*HI, say("assistant", [use]), say("user", [result]), say("system", "Hurry.")]
@@ -213,7 +256,11 @@ def test_what_claude_code_sends(server, script, prompts):
         extra_query={"beta": "true"},
         extra_body={"context_management": {"edits": []}},
     )
-    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == ("1, 2", "stop_sequence", ".")
+    assert (reply.content[0].text, reply.stop_reason, reply.stop_sequence) == (
+        "1, 2",
+        "stop_sequence",
+        ".",
+    )
     assert "billing" not in prompts[0] and "The tool failed.\n\nNo clock." in prompts[0]
     assert prompts[0].endswith("Hurry.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
 
@@ -221,8 +268,7 @@ def test_what_claude_code_sends(server, script, prompts):
     assert prompts[-1].endswith("I count:")
 
 
-@pytest.mark.parametrize("streamed", [False, True])
-def test_the_agents_sdk_completes_a_tool_loop(server, script, monkeypatch, streamed):
+def test_the_agents_sdk_completes_a_tool_loop(server, script, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", str(server.client.base_url))
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     agents.set_tracing_disabled(True)
@@ -241,20 +287,21 @@ def test_the_agents_sdk_completes_a_tool_loop(server, script, monkeypatch, strea
 
     async def run():
         agent = agents.Agent(name="sailor", model="tiny", tools=[weather, time], output_type=Place)
-        if not streamed:
-            return await agents.Runner.run(agent, "Hi")
+        whole = await agents.Runner.run(agent, "Hi")
         result = agents.Runner.run_streamed(agent, "Hi")
         async for _ in result.stream_events():
             pass
-        return result
+        return whole.final_output, result.final_output
 
     script(THOUGHT + WEATHER, TIME, '{"city": "Oslo"}')
-    assert asyncio.run(run()).final_output == Place(city="Oslo")
-    assert asked == ["São Paulo", "time"]
+    assert asyncio.run(run()) == (Place(city="Oslo"),) * 2
+    assert asked == ["São Paulo", "time"] * 2
 
 
 def chat_turn(server, history, turn):
-    reply = server.client.chat.completions.create(model="tiny", messages=history, tools=[tool("time")])
+    reply = server.client.chat.completions.create(
+        model="tiny", messages=history, tools=[tool("time")]
+    )
     said = reply.choices[0].message
     history += [said, say("tool", f"{turn} o'clock", tool_call_id=said.tool_calls[0].id)]
     return reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens
@@ -262,7 +309,11 @@ def chat_turn(server, history, turn):
 
 def responses_turn(server, history, turn):
     reply = server.client.responses.create(model="tiny", input=history, tools=FUNCTIONS)
-    result = {"type": "function_call_output", "call_id": reply.output[-1].call_id, "output": str(turn)}
+    result = {
+        "type": "function_call_output",
+        "call_id": reply.output[-1].call_id,
+        "output": str(turn),
+    }
     history += [*reply.output, result]
     return reply.usage.input_tokens, reply.usage.input_tokens_details.cached_tokens
 
@@ -355,7 +406,9 @@ def test_an_image_gives_one_reply_on_all_three(family):
     data = base64.b64encode(media_bytes("image")).decode()
     url = f"data:image/png;base64,{data}"
     source = {"type": "base64", "media_type": "image/png", "data": data}
-    with serving(family("qwen3_5"), {"max_model_len": 256, "max_num_batched_tokens": 256}) as server:
+    with serving(
+        family("qwen3_5"), {"max_model_len": 256, "max_num_batched_tokens": 256}
+    ) as server:
         server.claude = claude_for(server)
         chat = server.client.chat.completions.create(
             model="tiny",

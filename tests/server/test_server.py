@@ -150,7 +150,7 @@ def test_nulls_and_harmless_extras_pass(server):
             "completions",
             {"prompt": "a", "guided_regex": "x" * 600000},
             400,
-            "structured_outputs",
+            "guided_regex",
             None,
         ),
         (

@@ -191,6 +191,9 @@ def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which
             "parallel_tool_calls": False,
             "temperature": 1,
             "seed": seed,
+            "extra_body": {
+                "chat_template_kwargs": {"opening": "</think>"}
+            },  # or it may think first
         }
         _, content, [(name, arguments)], reason = both_ways(server, tools=TOOLS, **settings)
         jsonschema.validate(arguments, CITY if name == "weather" else {"maxProperties": 0})
@@ -268,7 +271,9 @@ def test_hints_and_defaults_are_accepted(server, fields):
 
 
 def test_a_top_p_of_zero_keeps_the_best_token(server):
-    assert both_ways(server, top_p=0, temperature=1, max_tokens=9) == both_ways(server, max_tokens=9)
+    assert both_ways(server, top_p=0, temperature=1, max_tokens=9) == both_ways(
+        server, max_tokens=9
+    )
 
 
 def test_a_schema_beside_json_object_is_enforced(server):

@@ -74,7 +74,12 @@ def spilled_bytes(kernel):
     if not stack_bytes(kernel.asm["cubin"]):
         return 0
     ptx = kernel.asm["ptx"]
-    command = [get_ptxas(kernel.metadata.target.arch).path, "--verbose", "--output-file", os.devnull]
+    command = [
+        get_ptxas(kernel.metadata.target.arch).path,
+        "--verbose",
+        "--output-file",
+        os.devnull,
+    ]
     command += ["--gpu-name", re.search(r"\.target (\w+)", ptx)[1]]
     if not kernel.metadata.enable_fp_fusion:
         command.append("--fmad=false")

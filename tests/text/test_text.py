@@ -6,15 +6,15 @@ import transformers
 import transformers.integrations.mistral.tokenizer
 
 from chatting import saying
-from serving import HI, serving
 from helpers import REAL_MODEL
 from microengine import InvalidInputError, SamplingParams
+from microengine.chat.encoder import ChatEncoder
 from microengine.engine.request import Request
 from microengine.outputs import join_deltas
 from microengine.sampling.sampler import Sample
 from microengine.sampling.state import SamplingState
-from microengine.chat.encoder import ChatEncoder
 from microengine.text.tokenizer import Tokenizer, load_pretrained
+from serving import HI, serving
 
 
 @pytest.fixture(scope="module")

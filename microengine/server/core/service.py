@@ -57,7 +57,9 @@ class Service:
         with _naming(spec.field_names):
             check_limits(spec.sampling)
             _check_prompt_count(spec.prompts)
-            prompts = self.inputs.encode_all(spec.prompts, add_special_tokens=spec.add_special_tokens)
+            prompts = self.inputs.encode_all(
+                spec.prompts, add_special_tokens=spec.add_special_tokens
+            )
             requests = self._requests(prompts, spec.sampling, default_max_tokens, param="prompt")
         return Generation(self._engine, prompts, requests, self._observer)
 

@@ -1,4 +1,4 @@
-"""The protocols that the server speaks. Each is a module or a folder here, and a row of `ENDPOINTS`."""
+"""The protocols that the server speaks. Each is a module or a folder, and rows of `ENDPOINTS`."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -42,7 +42,9 @@ def parse_body(raw: object, body_type: type[BodyT]) -> BodyT:
         if field.required and name not in given:
             raise InvalidInputError(f"{name} is required", name)
 
-    values = {name: checked(name, given[name], declared[name].type) for name in declared if name in given}
+    values = {
+        name: checked(name, given[name], declared[name].type) for name in declared if name in given
+    }
     undeclared = [name for name in given if name not in declared]
     sampling = {name: given[name] for name in undeclared if name in body_type.sampling_names}
     if sampling.get("top_p") == 0 and sampling["top_p"] is not False:
@@ -80,7 +82,9 @@ def past_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None
+) -> Json:
     """Returns a tool as `read_tools` takes it."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function | {"strict": strict or None}}

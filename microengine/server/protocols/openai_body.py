@@ -115,4 +115,4 @@ class GenerationBody(Body, kw_only=True):
         forms = [name for name in _GUIDED if name in self.sampling]
         if self.response_format is not None and self.response_format.type != "text":
             forms.append("response_format")
-        return {"structured_outputs": name for name in forms}
+        return {"structured_outputs": forms[0]} if forms else {}

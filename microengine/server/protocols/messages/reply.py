@@ -67,7 +67,9 @@ class MessagesReply(BlockReply):
     def block_ended(self, block: Block) -> list[Json]:
         events = []
         if block.kind == "reasoning":
-            events.append(_delta(block, {"type": "signature_delta", "signature": _signature(block)}))
+            events.append(
+                _delta(block, {"type": "signature_delta", "signature": _signature(block)})
+            )
         return [*events, {"type": "content_block_stop", "index": block.index}]
 
     def reply_ended(self) -> list[Json]:
@@ -99,7 +101,12 @@ def _content(block: Block, text: str) -> Json:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _signature(block)}
-    return {"type": "tool_use", "id": f"toolu{block.id}", "name": block.name, "input": as_object(text)}
+    return {
+        "type": "tool_use",
+        "id": f"toolu{block.id}",
+        "name": block.name,
+        "input": as_object(text),
+    }
 
 
 def _delta(block: Block, delta: Json) -> Json:

@@ -136,7 +136,9 @@ def _functions(tools: list[Json]) -> list[Json]:
     for index, raw in enumerate(tools):
         if raw.get("type") in (None, "custom"):
             tool = checked(f"tools[{index}]", raw, _Tool)
-            functions.append(function_tool(tool.name, tool.description, tool.input_schema, tool.strict))
+            functions.append(
+                function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            )
     return functions
 
 

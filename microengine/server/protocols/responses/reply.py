@@ -153,7 +153,10 @@ class ResponsesReply(BlockReply):
         if not tool.is_custom:
             return item | {"type": "function_call", "arguments": text or ""}
         given = as_object(text or "").get(CUSTOM_INPUT)
-        return item | {"type": "custom_tool_call", "input": given if isinstance(given, str) else text or ""}
+        return item | {
+            "type": "custom_tool_call",
+            "input": given if isinstance(given, str) else text or "",
+        }
 
 
 def _part(block: Block, text: str) -> Json:
