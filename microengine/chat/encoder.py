@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from ..config import checked
 from ..errors import InvalidInputError
 from ..sampling.schemas import Json
 from ..text.encoding import decode_text
@@ -112,9 +113,10 @@ class ChatEncoder:
         variables = template.effort_variables(options.reasoning_effort, options.thinks)
         variables |= options.variables
         documents = variables.pop("documents", None) or options.documents
-        self._check(variables, documents)
+        documents = checked("documents", documents, list[Json])
+        self._check_names(variables)
 
-        given = [turns, [tool.declaration for tool in options.tools], list(documents), variables]
+        given = [turns, [tool.declaration for tool in options.tools], documents, variables]
         try:
             swapped = self._stand_ins.swap(given)
         except RecursionError:
@@ -147,14 +149,11 @@ class ChatEncoder:
             raise InvalidInputError(message, "messages")
         return self._templates["default"]
 
-    def _check(self, variables: Json, documents: object) -> None:
+    def _check_names(self, variables: Json) -> None:
         for name in variables:
             if name in self._reserved_names:
                 message = f"chat_template_kwargs may not set {name!r}"
                 raise InvalidInputError(message, "chat_template_kwargs")
-        is_list = isinstance(documents, list | tuple)
-        if not is_list or not all(isinstance(each, dict) for each in documents):  # type: ignore[attr-defined]
-            raise InvalidInputError("documents must be a list of objects", "documents")
 
     def _without_split_tokens(self, turn: Json) -> Json:
         """Joins text parts that spell a special token together, so that it gets its stand-in."""

@@ -93,21 +93,23 @@ class _Calls:
         choices = []
         for name, arguments in self._arguments.items():
             spellings = dict.fromkeys(literal(head.replace(NAME, name)) for head in heads)
-            choices.append(f"({' | '.join(spellings)}) {arguments}")
+            # As one terminal, since llguidance limits how many may be possible at one place.
+            choices.append(f"{self._rules.add_terminal(' | '.join(spellings))} {arguments}")
         return self._rules.add(f"({' | '.join(choices)}) {literal(self._form.closing)}")
 
     def _arguments_of(self, tool: Tool) -> str:
         """Returns a rule for a tool's arguments. Only a strict tool's schema can be refused."""
         style = self._form.arguments
         try:
-            schema = {"type": "object"} | tool.parameters
+            schema = tool.parameters | {"type": "object"}
             if schema.keys() <= {"type", "required", "description", "title"}:
                 schema = {"properties": {}} | schema
             schema = enforceable(closed(schema))
             _check(JsonObject(), schema)
             if not isinstance(style, JsonObject):
                 _check(style, schema)
-        except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            # A schema is whatever JSON the caller sent, so reading it can fail in many ways.
             if tool.strict:
                 message = (
                     f"tools: the schema of {tool.name!r} cannot be enforced: {one_line(error)}"

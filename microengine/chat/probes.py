@@ -26,7 +26,7 @@ TOOLS: list[Json] = [
     }
 ]
 
-_MARK = re.compile("qz[0-9]+zq")
+_MARK = re.compile("qz([0-9]+)zq", re.IGNORECASE)
 _ROLES = {"s": "system", "u": "user", "t": "tool"}
 _NUM_CALLS = {"c": 1, "b": 1, "p": 2}
 
@@ -60,8 +60,8 @@ class Marked(NamedTuple):
     documents: list[Json]
     num_marks: int
 
-    def is_kept_in(self, prompt: str | None) -> bool:
-        return prompt is not None and len(set(_MARK.findall(prompt))) == self.num_marks
+    def is_kept_in(self, prompt: str) -> bool:
+        return set(_MARK.findall(prompt)).issuperset(map(str, range(self.num_marks)))
 
 
 def marked(turns: Turns, tools: Sequence[Json] = (), documents: Sequence[Json] = ()) -> Marked:

@@ -133,7 +133,7 @@ class Template:
 
     def _render(self, turns: Turns, setting: Setting) -> str:
         # This is what `apply_chat_template` calls, after it has dropped every value that is None.
-        (text,), _ = render_jinja_template(
+        texts, _ = render_jinja_template(
             [[self._shaped(turn) for turn in turns]],
             tools=list(setting.tools) or None,
             documents=list(setting.documents) or None,
@@ -142,7 +142,7 @@ class Template:
             continue_final_message=setting.continue_final_message,
             **self._tokenizer.pretrained.special_tokens_map | dict(setting.variables),
         )
-        return str(text)
+        return texts[0]
 
     def _shaped(self, given: Json) -> Json:
         """Returns a turn with its content, calls and reasoning in the shapes that are read."""
@@ -172,30 +172,27 @@ class Template:
             return ""
 
     def _keeps(self, turns: Turns, applied: Sequence[Repair] = ()) -> bool:
+        setting = _WITH_TOOLS if _has_calls(turns) else Setting()
         marked = probes.marked(turns)
         turns = marked.turns
         for repair in applied:
             turns = repair.apply(turns)
-        return marked.is_kept_in(
-            self._probe(turns, _WITH_TOOLS if self._has_calls(turns) else Setting())
-        )
-
-    @staticmethod
-    def _has_calls(turns: Turns) -> bool:
-        return any("tool_calls" in turn for turn in turns)
+        return marked.is_kept_in(self._probe(turns, setting))
 
     def _find_form(self) -> CallForm | None:
         """Returns the form under which a call that the template renders reads as the same call."""
         turns = SHORT_IDS.apply(probes.conversation("uct"))
         prompt = self._probe(turns[:1])
         lists_tools = probes.TOOL_DESCRIPTION in prompt
-        for self._call_style in _CALL_STYLES:
+        for style in _CALL_STYLES:
+            self._call_style = style
             text = self._probe(turns)
             reply = text.removeprefix(prompt)
             forms = [form for form in FORMS if _reads_probe(form, reply)]
             if not lists_tools:  # we then show an example, and can write only JSON
                 forms = [form for form in forms if isinstance(form.arguments, JsonObject)]
-            if forms and json.dumps(json.dumps(probes.ARGUMENTS)) not in reply:
+            is_quoted_twice = json.dumps(json.dumps(probes.ARGUMENTS)) in reply
+            if forms and not is_quoted_twice:
                 return max(forms, key=lambda form: _is_spelled_so(form, reply))
         self._call_style = _CallStyle()
         return None
@@ -228,7 +225,7 @@ class Template:
         needed: list[Repair] = []
         for repair in REPAIRS:
             turns = probes.conversation(repair.probe)
-            if self._has_calls(turns) and self.form is None:
+            if _has_calls(turns) and self.form is None:
                 continue
             if not self._keeps(turns, needed):
                 needed.append(repair)
@@ -249,6 +246,10 @@ class Template:
             if is_removed or self._tokenizer.backend.token_to_id(thought.opening) is not None:
                 written.append(thought)
         return next(iter(written), None)
+
+
+def _has_calls(turns: Turns) -> bool:
+    return any("tool_calls" in turn for turn in turns)
 
 
 def _reads_probe(form: CallForm, reply: str) -> bool:

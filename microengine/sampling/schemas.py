@@ -49,7 +49,8 @@ _MOST_VISITS = 256  # of the schemas that one value's types are gathered from
 
 def enforceable(root: Json) -> Json:
     """Returns the schema as llguidance should get it. Raises ValueError if it could fail later."""
-    return _rewritten(root, lambda schema: _enforceable_part(schema, root))
+    rewritten: Json = _rewritten(root, lambda schema: _enforceable_part(schema, root))
+    return rewritten
 
 
 def closed(root: Json) -> Json:

@@ -138,6 +138,12 @@ def test_on_auto_any_text_may_come_but_a_call_must_fit(form):
     assert not takes(form.trigger + "junk")
 
 
+def test_as_many_tools_as_a_request_may_have_in_the_form_with_the_most_heads():
+    form = max(FORMS, key=lambda form: len(form.heads))
+    _, grammar = grammar_for(form, [tool(f"f{index}") for index in range(512)])
+    assert wander(grammar, random.Random(0), ["}"]).endswith("{}")
+
+
 def test_what_zod_writes():
     email = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"  # noqa: E501
     record = {

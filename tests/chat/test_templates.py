@@ -181,7 +181,8 @@ def test_a_call_that_the_template_renders_is_parsed_back_and_fits_the_grammar(na
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0)
     text = reply[start:].replace("'", '"').replace("True", "true").replace("False", "false")
     taken = text.encode()[: matcher.try_consume_tokens(list(text.encode()))].decode()
-    assert "10" in taken and (form.closing + form.ending).strip() in taken
+    ending = form.ending if form.ending in reply else ""  # R1 ends only a run of several calls
+    assert "10" in taken and (form.closing + ending).strip() in taken
 
 
 @every_template

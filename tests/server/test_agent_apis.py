@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import random
 
 import agents
 import anthropic
@@ -375,6 +376,61 @@ def test_messages_refuses_by_name(server, body, cause):
     assert (reply.status_code, reply.json()["type"]) == (400, "error")
     assert reply.json()["error"]["type"] == "invalid_request_error"
     assert cause in reply.json()["error"]["message"]
+
+
+SEARCHED = [{"type": "tool_reference", "tool_name": "time"}]
+RICH_BODIES = {
+    "responses": {
+        "max_output_tokens": 2,
+        "input": [
+            say("user", [{"type": "input_text", "text": "Hi"}]),
+            {"type": "reasoning", "summary": [{"text": "Hm."}]},
+            {"type": "function_call", "call_id": "1", "name": "time", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "1", "output": "Noon."},
+            {"type": "additional_tools", "tools": FUNCTIONS[1:]},
+        ],
+        "tools": [
+            FUNCTIONS[0] | {"strict": True},
+            {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "c"}]},
+        ],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "weather"}]},
+        "text": {"format": {"type": "json_schema", "schema": CITY}},
+        "reasoning": {"effort": "low"},
+    },
+    "messages": {
+        "max_tokens": 2,
+        "system": [{"type": "text", "text": "Be brief."}],
+        "messages": [
+            say("user", [{"type": "document", "source": {"type": "text", "data": "Tides."}}]),
+            say("assistant", [{"type": "thinking", "thinking": "Hm."}]),
+            say("assistant", [{"type": "tool_use", "id": "1", "name": "time", "input": {}}]),
+            say("user", [{"type": "tool_result", "tool_use_id": "1", "content": SEARCHED}]),
+        ],
+        "tools": CLAUDES,
+        "tool_choice": {"type": "any"},
+        "thinking": {"type": "adaptive"},
+        "output_config": {"effort": "high", "format": {"type": "json_schema", "schema": CITY}},
+    },
+}
+
+
+def places_in(value):
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    for key in keys:
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places_in(value[key])
+
+
+@pytest.mark.parametrize("route", RICH_BODIES)
+def test_a_body_with_any_value_replaced_gets_a_200_or_a_400(server, route):
+    rng = random.Random(0)
+    assert server.http.post(f"/v1/{route}", json=RICH_BODIES[route]).status_code == 200
+    for _ in range(400):
+        body = json.loads(json.dumps(RICH_BODIES[route]))
+        holder, key = rng.choice(list(places_in(body))[1:])  # the first bounds the reply
+        holder[key] = rng.choice([None, 0, True, "", "x", [], {}, [{}], [[]], {"a": 1}])
+        assert server.http.post(f"/v1/{route}", json=body).status_code in (200, 400), body
 
 
 def test_a_failure_in_a_stream_reaches_each_client(server, monkeypatch):

@@ -185,7 +185,7 @@ def test_response_format_and_a_required_tool_on_the_real_model():
 def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which):
     server = request.getfixturevalue(which)
     names = set()
-    for seed in range(8):
+    for seed in range(24):
         settings = {
             "tool_choice": "required",
             "parallel_tool_calls": False,

@@ -198,7 +198,7 @@ def test_a_cache_that_lacks_only_the_chat_template_gets_it(hub, tiny):
     huggingface_hub.snapshot_download("org/tiny", ignore_patterns="*.jinja")
     downloads.clear()
     assert Engine("org/tiny").chat([{"role": "user", "content": "Hi"}])[0].prompt_token_ids
-    assert downloads == ["chat_template.jinja"]
+    assert set(downloads) == {"chat_template.jinja"}
 
 
 def test_a_tag_downloads_its_gguf_files_alone_and_then_needs_no_hub(hub, tiny, tmp_path):

@@ -34,6 +34,7 @@ _STOP_TOKENS = {
     "<|eot_id|>",
     "<|im_end|>",
     "<|return|>",
+    "<|tool_response>",
 }
 
 

@@ -21,6 +21,7 @@ _MODES: dict[str, Literal["none", "auto", "required"]] = {
     "any": "required",
 }
 _PLAIN_KINDS = ("text", "image", "document")
+_RESULT_KINDS = (*_PLAIN_KINDS, "tool_reference")
 _KINDS_OF_ROLE = {
     "system": ("text",),
     "user": (*_PLAIN_KINDS, "tool_result"),
@@ -57,7 +58,7 @@ class _Output(msgspec.Struct):
 
 class MessagesBody(Body, kw_only=True):
     ignored: ClassVar = None  # clients send the fields of any beta that the real service has
-    unsupported: ClassVar = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],)}
     sampling_names: ClassVar = {"temperature", "top_p", "top_k", "seed", "priority", "cache_salt"}
 
     messages: list[_Message]
@@ -192,7 +193,7 @@ def _turns(message: _Message, field: str, *, is_first: bool) -> list[Json]:
 
 
 def _result(result: _ToolResult, field: str) -> Json:
-    parts = _parts(_as_blocks(result.content or ""), f"{field}.content", _PLAIN_KINDS)
+    parts = _parts(_as_blocks(result.content or ""), f"{field}.content", _RESULT_KINDS)
     content = joined(["The tool failed." if result.is_error else "", parts])
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
@@ -206,6 +207,9 @@ def _parts(blocks: list[Json], field: str, kinds: tuple[str, ...]) -> list[Json]
 def _part(block: Json, kind: str, field: str) -> Json:
     if kind == "text":
         return {"type": "text", "text": checked(f"{field}.text", block.get("text"), str)}
+    if kind == "tool_reference":  # a search found this tool, which is now among the others
+        tool = checked(f"{field}.tool_name", block.get("tool_name"), str)
+        return {"type": "text", "text": f"You can now call {tool}."}
 
     name = f"{field}.source"
     source = checked(name, block.get("source"), _Source)

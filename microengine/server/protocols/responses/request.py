@@ -156,7 +156,7 @@ def _flat_name(namespace: str | None, name: str) -> str:
 
 def _tools(given: list[Json], field: str, namespace: str | None = None) -> dict[str, ClientTool]:
     """Reads the tools that the client runs. The model is not told of the built-in ones."""
-    tools = {}
+    tools: dict[str, ClientTool] = {}
     for index, raw in enumerate(given):
         name = f"{field}[{index}]"
         kind = checked(f"{name}.type", raw.get("type"), str)
