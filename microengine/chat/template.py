@@ -133,7 +133,7 @@ class Template:
 
     def _render(self, turns: Turns, setting: Setting) -> str:
         # This is what `apply_chat_template` calls, after it has dropped every value that is None.
-        texts, _ = render_jinja_template(
+        rendered = render_jinja_template(
             [[self._shaped(turn) for turn in turns]],
             tools=list(setting.tools) or None,
             documents=list(setting.documents) or None,
@@ -142,7 +142,7 @@ class Template:
             continue_final_message=setting.continue_final_message,
             **self._tokenizer.pretrained.special_tokens_map | dict(setting.variables),
         )
-        return texts[0]
+        return rendered[0][0]  # it gives a list of texts, and a list of their masks
 
     def _shaped(self, given: Json) -> Json:
         """Returns a turn with its content, calls and reasoning in the shapes that are read."""
