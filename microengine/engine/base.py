@@ -109,7 +109,7 @@ class BaseEngine:
         inputs = self._core.inputs
         if _is_list_of(prompt, Mapping):
             return inputs.requests(inputs.encode_chat(prompt, options), params)
-        if options != ChatOptions():
+        if options.tools or options.variables or options.tool_choice.mode == "required":
             message = "tools and chat_template_kwargs go with messages, and not with a plain prompt"
             raise InvalidInputError(message, "prompt")
         return inputs.requests(inputs.encode(prompt), params)

@@ -244,8 +244,8 @@ def test_options_that_come_to_allow_nothing_say_so(engine):
         ({"structured_outputs": {"json": "{"}}, "structured_outputs is invalid"),
         ({"structured_outputs": {"json": {"type": "text"}}}, "structured_outputs is invalid.*text"),
         (
-            {"structured_outputs": {"json": {"type": "array", "uniqueItems": True}}},
-            "is invalid.*uniqueItems",
+            {"structured_outputs": {"json": {"type": "array", "contains": {"const": 1}}}},
+            "is invalid.*contains",
         ),
         (
             {"structured_outputs": {"json": {"type": "integer", "minimum": 2, "maximum": 1}}},
@@ -261,3 +261,20 @@ def test_options_that_come_to_allow_nothing_say_so(engine):
 def test_bad_options_are_refused_on_admission(engine, settings, message):
     with pytest.raises(InvalidInputError, match=message):
         engine.generate("x", SamplingParams(**settings))
+
+
+def test_hints_and_property_names_in_a_schema_are_accepted(engine):
+    path = {"type": "string", "format": "path", "maxLength": 2}
+    schema = {
+        "type": "object",
+        "propertyNames": {"enum": ["a", "b"]},
+        "additionalProperties": {
+            "type": "array",
+            "items": path,
+            "uniqueItems": True,
+            "maxItems": 1,
+        },
+        "required": ["a"],
+    }
+    params = SamplingParams(seed=0, structured_outputs={"json": schema})
+    jsonschema.validate(json.loads(reply(engine, [1], params).text), schema)
