@@ -187,11 +187,12 @@ class ReplyParser:
         elif isinstance(style, Keywords):
             reader = LiteralReader(cursor, emit, style.quote)
             yield from self._read_call(reader.members(style))
-        elif (yield from cursor.find(any_of(style.before_key, *form.closing.split("\n")[:1]))):
-            tags = TagReader(cursor, emit, style, form.closing, self._expected.schemas[name])
-            yield from self._read_call(tags.arguments())
         else:
-            self._add_text(head)
+            tags = TagReader(cursor, emit, style, form.closing, self._expected.schemas[name])
+            if (yield from tags.is_at_tag()):
+                yield from self._read_call(tags.arguments())
+            else:
+                self._add_text(head)
 
     def _call_with_object(self, name: str, head: str) -> Reading[None]:
         cursor = self._cursor

@@ -26,6 +26,10 @@ class TagReader:
         initials = re.escape(tags.padding + tags.after_value[0])
         self._plain = re.compile(f"[^{initials}]*")
 
+    def is_at_tag(self) -> Reading[bool]:
+        """Returns whether an argument or the call's closing comes next."""
+        return (yield from self._cursor.find(self._next)) is not None
+
     def arguments(self) -> Reading[None]:
         self._emit("{")
         separator = ""
@@ -37,7 +41,7 @@ class TagReader:
             self._emit(f'{separator}"{escaped(key.strip())}": ')
             yield from self._value(self._types(key.strip(), opener))
             separator = ", "
-        if not (yield from self._cursor.find(self._next)):
+        if not (yield from self.is_at_tag()):
             raise MalformedError
         self._emit("}")
 

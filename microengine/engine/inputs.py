@@ -101,7 +101,10 @@ class Inputs:
         ids, inputs = self._tokenize_chat(rendered, media, given)
         field = "the conversation, with its media," if media else "the conversation"
         ids = self._checked(ids, field, "messages")
-        return _ChatIds(ids, self.media.encode(ids, inputs) if self.media and media else None, plan)
+        embeddings = None
+        if self.media and media:
+            embeddings = self.media.encode(ids, inputs)
+        return _ChatIds(ids, embeddings, plan)
 
     def chat_ids(self, messages: Conversation, options: ChatOptions) -> list[int]:
         """Returns only the ids of a conversation, which need not fit the context."""
@@ -122,7 +125,8 @@ class Inputs:
         inputs = self.media.process(rendered.text, self.media.decode(media))
         ids = inputs["input_ids"][0].tolist()
         if rendered.has_stand_ins:  # the processor's tokenizer does not know them
-            ids = self.chat.tokenize(self.tokenizer.decode(ids), True, False)
+            text = self.tokenizer.decode(ids)
+            ids = self.chat.tokenize(text, has_stand_ins=True, add_special_tokens=False)
         return ids, inputs
 
     def requests(
