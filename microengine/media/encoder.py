@@ -20,6 +20,7 @@ from ..scheduler.sequence import Media
 from . import decode
 from .fetch import Fetcher, from_base64
 from .processor import load_processor
+from .stopping import Check, checking_layers, holding, never_stop, shielded
 
 # An image, the samples of a sound, or the frames of a video.
 Decoded = Image.Image | numpy.ndarray
@@ -64,7 +65,10 @@ class _DecoderStandIn(nn.Module):
 
 
 class MediaEncoder:
-    """Takes a request's media through three steps: `decode`, `process` and `encode`."""
+    """Takes a request's media through three steps: `decode`, `process` and `encode`.
+
+    Each calls its `check` often, and stops with whatever that raises.
+    """
 
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device
@@ -93,7 +97,9 @@ class MediaEncoder:
         # One request at a time, which is what the memory profile allows for.
         self._lock = threading.Lock()
 
-    def decode(self, media: Sequence[Medium]) -> dict[str, list[Decoded]]:
+    def decode(
+        self, media: Sequence[Medium], check: Check = never_stop
+    ) -> dict[str, list[Decoded]]:
         """Fetches and decodes the media, and returns those of each kind in order."""
         for kind, count in Counter(medium.kind for medium in media).items():
             limit = self.limits.get(kind, 0)
@@ -102,8 +108,10 @@ class MediaEncoder:
                 raise InvalidInputError(message, "messages")
 
         decoded: dict[str, list[Decoded]] = {}
-        for medium in media:
-            decoded.setdefault(medium.kind, []).append(self._decode_one(medium))
+        with shielded(check) as check:
+            for medium in media:
+                check()
+                decoded.setdefault(medium.kind, []).append(self._decode_one(medium, check))
         return decoded
 
     def dummies(self, largest: bool) -> dict[str, list[Decoded]]:
@@ -114,7 +122,9 @@ class MediaEncoder:
             if limit
         }
 
-    def process(self, text: str, decoded: Mapping[str, list[Decoded]]) -> dict[str, Any]:
+    def process(
+        self, text: str, decoded: Mapping[str, list[Decoded]], check: Check = never_stop
+    ) -> dict[str, Any]:
         """Runs the model's processor, and returns the encoders' inputs and `input_ids`.
 
         In `input_ids`, each placeholder is spread over the positions that its medium needs.
@@ -125,21 +135,22 @@ class MediaEncoder:
         if "video" in decoded:
             arguments["videos_kwargs"] = {"fps": decode.FRAMES_PER_SECOND}
 
-        try:
-            with self._lock:
+        with holding(self._lock, check):
+            try:
                 inputs = self._processor(
                     text=[text], add_special_tokens=False, return_tensors="pt", **arguments
                 )
-        except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
-            message = f"the model's processor refused the media: {one_line(error)}"
-            raise InvalidInputError(message, "messages") from error
+            except (ValueError, IndexError, StopIteration, ZeroDivisionError) as error:
+                message = f"the model's processor refused the media: {one_line(error)}"
+                raise InvalidInputError(message, "messages") from error
         return dict(inputs)
 
     @torch.no_grad()
-    def encode(self, ids: list[int], inputs: dict[str, Any]) -> Media:
+    def encode(self, ids: list[int], inputs: dict[str, Any], check: Check = never_stop) -> Media:
         """Runs the encoders on what `process` returned, for the prompt whose tokens are `ids`."""
         tokens = torch.tensor(ids)
-        decoder_inputs = self._run_until_decoder(tokens, inputs)
+        with holding(self._lock, check), checking_layers(self._model, check):
+            decoder_inputs = self._run_until_decoder(tokens, inputs)
 
         is_media = torch.isin(tokens, torch.tensor(self._placeholder_ids))
         rows = is_media.nonzero()[:, 0].tolist()
@@ -160,9 +171,9 @@ class MediaEncoder:
     def _sampling_rate(self) -> int:
         return int(self._processor.feature_extractor.sampling_rate)
 
-    def _decode_one(self, medium: Medium) -> Decoded:
+    def _decode_one(self, medium: Medium, check: Check) -> Decoded:
         if medium.is_url:
-            content = self._fetcher.fetch(medium.source, medium.field)
+            content = self._fetcher.fetch(medium.source, medium.field, check)
         else:
             content = from_base64(medium.source, medium.field)
 
@@ -201,10 +212,9 @@ class MediaEncoder:
         if "mm_token_type_ids" in inputs:  # 1 marks an image's tokens
             inputs["mm_token_type_ids"] = (input_ids == self._model.config.image_token_id).int()
 
+        on_device = {name: self._to_device(name, value) for name, value in inputs.items()}
         try:
-            with self._lock:
-                on_device = {name: self._to_device(name, value) for name, value in inputs.items()}
-                self._model(**on_device, use_cache=False)
+            self._model(**on_device, use_cache=False)
         except _DecoderReached as reached:
             return reached.arguments
         raise RuntimeError("the model never reached its decoder")

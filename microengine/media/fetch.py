@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from ..errors import InvalidInputError, one_line
+from .stopping import Check, never_stop
 
 _MIB = 1 << 20
 MAX_BYTES = 64 * _MIB
@@ -36,14 +37,14 @@ class Fetcher:
         if folder is not None:
             self._folder = Path(folder).expanduser().resolve()
 
-    def fetch(self, url: str, field: str) -> bytes:
+    def fetch(self, url: str, field: str, check: Check = never_stop) -> bytes:
         """Returns the URL's content, or raises an InvalidInputError that names `field`."""
         try:
             if url.startswith("data:"):
                 return _read_data_url(url, field)
             if url.startswith("file:"):
                 return self._read_file(url)
-            return self._download(url)
+            return self._download(url, check)
         except InvalidInputError:
             raise
         except (OSError, ValueError, http.client.HTTPException) as error:
@@ -61,7 +62,7 @@ class Fetcher:
         _check_size(len(content))
         return content
 
-    def _download(self, url: str) -> bytes:
+    def _download(self, url: str, check: Check) -> bytes:
         _check_host(url, self._domains)
         opener = urllib.request.build_opener(_CheckedRedirects(self._domains))
         deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -69,6 +70,7 @@ class Fetcher:
         content = bytearray()
         with opener.open(url, timeout=_TIMEOUT_SECONDS) as response:
             while chunk := response.read1(_MIB):
+                check()
                 content += chunk
                 if time.monotonic() > deadline:
                     raise ValueError(f"it took more than {_TIMEOUT_SECONDS} seconds")
