@@ -9,9 +9,13 @@ import itertools
 import av
 import numpy
 from av.container import InputContainer
-from PIL import Image, ImageOps
+from PIL import Image
+
+from .stopping import Check, never_stop
+from .strips import Shrinking, upright_rgb
 
 MAX_PIXELS = 64_000_000
+MAX_EDGE = 1_000_000  # resizing takes tens of bytes for each pixel of a side
 MAX_AUDIO_SECONDS = 120
 MAX_VIDEO_SECONDS = 32
 MAX_VIDEO_PIXELS = 4096 * 2304
@@ -30,22 +34,17 @@ _CONTAINER_OPTIONS = {
 }
 
 
-def image(content: bytes) -> Image.Image:
+def image(
+    content: bytes, shrinking: Shrinking | None = None, check: Check = never_stop
+) -> Image.Image:
     """Returns the image upright and in RGB, with white behind whatever is transparent."""
     with Image.open(io.BytesIO(content), formats=_IMAGE_FORMATS) as opened:
         _check_limit(opened.width * opened.height, MAX_PIXELS, "pixels")
-        picture = ImageOps.exif_transpose(opened)
-
-    if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
-        high_bytes = numpy.asarray(picture) >> 8
-        picture = Image.fromarray(high_bytes.astype(numpy.uint8))
-    if picture.has_transparency_data:
-        background = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(background, picture.convert("RGBA"))
-    return picture.convert("RGB")
+        _check_limit(max(opened.size), MAX_EDGE, "pixels on a side")
+        return upright_rgb(opened, shrinking, check)
 
 
-def audio(content: bytes, rate: int) -> numpy.ndarray:
+def audio(content: bytes, rate: int, check: Check = never_stop) -> numpy.ndarray:
     """Returns the sound as mono float32, at `rate` samples a second."""
     chunks = []
     num_samples = 0
@@ -57,6 +56,7 @@ def audio(content: bytes, rate: int) -> numpy.ndarray:
         resampler = av.AudioResampler("fltp", rate=rate)
         frames = container.decode(container.streams.audio[0])
         for frame in itertools.chain(frames, [None]):  # None flushes the resampler
+            check()
             for resampled in resampler.resample(frame):
                 chunks.append(resampled.to_ndarray().mean(axis=0))
                 num_samples += resampled.samples
@@ -68,7 +68,7 @@ def audio(content: bytes, rate: int) -> numpy.ndarray:
     return samples
 
 
-def video(content: bytes) -> numpy.ndarray:
+def video(content: bytes, check: Check = never_stop) -> numpy.ndarray:
     """Returns upright RGB frames `[frames, height, width, 3]`, at FRAMES_PER_SECOND."""
     kept: list[numpy.ndarray] = []
     with _open_container(content) as container:
@@ -83,6 +83,7 @@ def video(content: bytes) -> numpy.ndarray:
         height = max(1, round(stream.height * scale))
 
         for index, frame in enumerate(container.decode(stream)):
+            check()
             if index == 0:
                 start_time = frame.time
             elapsed = frame.time - start_time

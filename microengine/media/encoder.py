@@ -19,7 +19,9 @@ from ..models.hf.pretrained import load_encoders, quietly
 from ..scheduler.sequence import Media
 from . import decode
 from .fetch import Fetcher, from_base64
+from .pieces import TILES_AS_BYTES, FrameByFrame, encode_tiles
 from .processor import load_processor
+from .sizes import shrinking_of
 from .stopping import Check, checking_layers, holding, never_stop, shielded
 
 # An image, the samples of a sound, or the frames of a video.
@@ -84,18 +86,24 @@ class MediaEncoder:
             message = f"cannot load the processor in {checkpoint.folder}: {one_line(error)}"
             raise ModelLoadError(message, "model") from error
         self.chat_template: str | None = self._processor.chat_template
+        self._tiles_images = checkpoint.family.tiles_images
+        self._shrinking = shrinking_of(self._processor.image_processor, self._tiles_images)
 
         self._device = device
         # 16-bit matmuls are slow on most CPUs.
         self._dtype = torch.float32 if device.type == "cpu" else dtype
         pretrained = load_encoders(checkpoint, dtype)
         self._model = _without_decoder(pretrained, self._dtype).to(device, self._dtype)
+        if not self._tiles_images:
+            self._model.visual = FrameByFrame(self._model.visual)
         self._placeholder_ids = [
             getattr(self._model.config, f"{kind}_token_id") for kind in checkpoint.media_kinds
         ]
 
         # One request at a time, which is what the memory profile allows for.
         self._lock = threading.Lock()
+        # A small file can hold a large image, so files are also decoded one at a time.
+        self._decoding_lock = threading.Lock()
 
     def decode(
         self, media: Sequence[Medium], check: Check = never_stop
@@ -134,6 +142,8 @@ class MediaEncoder:
         }
         if "video" in decoded:
             arguments["videos_kwargs"] = {"fps": decode.FRAMES_PER_SECOND}
+        if self._tiles_images:
+            arguments["images_kwargs"] = dict(TILES_AS_BYTES)
 
         with holding(self._lock, check):
             try:
@@ -178,11 +188,12 @@ class MediaEncoder:
             content = from_base64(medium.source, medium.field)
 
         try:
-            if medium.kind == "image":
-                return decode.image(content)
-            if medium.kind == "audio":
-                return decode.audio(content, self._sampling_rate)
-            return decode.video(content)
+            with holding(self._decoding_lock, check):
+                if medium.kind == "image":
+                    return decode.image(content, self._shrinking, check)
+                if medium.kind == "audio":
+                    return decode.audio(content, self._sampling_rate, check)
+                return decode.video(content, check)
         except Exception as error:  # the decoders raise many unrelated types
             message = f"{medium.field} cannot be used as {medium.kind}: {one_line(error)}"
             raise InvalidInputError(message, medium.field) from None
@@ -211,6 +222,10 @@ class MediaEncoder:
         inputs = inputs | {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
         if "mm_token_type_ids" in inputs:  # 1 marks an image's tokens
             inputs["mm_token_type_ids"] = (input_ids == self._model.config.image_token_id).int()
+        if self._tiles_images:
+            tiles = inputs.pop("pixel_values")[0]
+            encoded = encode_tiles(self._model, self._processor.image_processor, tiles)
+            inputs["mm_encoder_outputs"] = {"image": encoded}
 
         on_device = {name: self._to_device(name, value) for name, value in inputs.items()}
         try:

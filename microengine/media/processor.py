@@ -92,14 +92,18 @@ class _VideoProcessor:
         frames = list(video) + [video[-1]] * num_padding
         duration = len(frames) // depth
 
-        stills = self._image_processor(
-            frames, return_tensors="pt", input_data_format="channels_last"
-        )
-        _, height, width = stills["image_grid_thw"][0].tolist()
+        groups = []
+        for start in range(0, len(frames), depth):  # all at once would take several times the room
+            stills = self._image_processor(
+                frames[start : start + depth],
+                return_tensors="pt",
+                input_data_format="channels_last",
+            )
+            _, height, width = stills["image_grid_thw"][0].tolist()
 
-        # An image's patch holds `depth` copies of its frame, and a video's `depth` successive
-        # frames. So take one copy of each frame, and move the frames to where the copies were.
-        shape = (duration, depth, height * width, _COLOR_CHANNELS, depth, -1)
-        one_copy = stills["pixel_values"].view(shape)[..., 0, :]
-        patches = one_copy.permute(0, 2, 3, 1, 4).flatten(2).flatten(0, 1)
-        return patches, [duration, height, width]
+            # An image's patch holds `depth` copies of its frame, and a video's `depth` successive
+            # frames. So take one copy of each frame, and move the frames to where the copies were.
+            shape = (depth, height * width, _COLOR_CHANNELS, depth, -1)
+            one_copy = stills["pixel_values"].view(shape)[..., 0, :]
+            groups.append(one_copy.permute(1, 2, 0, 3).flatten(1))
+        return torch.cat(groups), [duration, height, width]

@@ -29,6 +29,7 @@ class Family(NamedTuple):
     describe: Callable[[Any], DecoderSpec] | None = None  # for a native family
     wraps_decoder: bool = False  # whether its `text_config` names the family of its decoder
     media_kinds: tuple[str, ...] = ()
+    tiles_images: bool = False  # whether it cuts an image into tiles of one size
     serves_text_alone: bool = False  # whether it still starts if its encoders cannot
     processor: str | None = None  # transformers' class, where AutoProcessor needs torchvision
 
@@ -56,7 +57,7 @@ FAMILIES = {
     # These wrap one of the decoders above.
     "gemma3": Family(wraps_decoder=True),
     "gemma4": Family(wraps_decoder=True),
-    "idefics3": Family(wraps_decoder=True, media_kinds=("image",)),
+    "idefics3": Family(wraps_decoder=True, media_kinds=("image",), tiles_images=True),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
     "qwen2_5_omni": Family(
