@@ -14,6 +14,7 @@ from .schemes.source import QuantizedSource
 from .source import Source
 
 _CONFIG_FILE = "config.json"
+_ADAPTER_FILE = "adapter_config.json"
 _SINGLE_WEIGHT_FILE = "model.safetensors"
 _WEIGHT_INDEX_FILE = "model.safetensors.index.json"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
@@ -38,6 +39,7 @@ class FolderFiles(ModelFiles):
             self.folder = place
         self.generation_path = self.folder / "generation_config.json"
 
+        self._refuse_adapter()
         self._require(_CONFIG_FILE)
         self._config = read_json(self.folder / _CONFIG_FILE)
         self._scheme = read_scheme(model, self.folder, self._config)
@@ -71,6 +73,15 @@ class FolderFiles(ModelFiles):
         source = SafetensorsSource(self.fetch_weights())
         source.check_nothing_is_quantized()
         return source
+
+    def _refuse_adapter(self) -> None:
+        """Running the weights without their adapter would give another model's replies."""
+        if (self.folder / _ADAPTER_FILE).is_file():
+            raise ModelLoadError(
+                f"{self._model} holds a PEFT adapter ({_ADAPTER_FILE}), which cannot be applied: "
+                "merge it into the weights, and load those from a folder without that file",
+                "model",
+            )
 
     def _require(self, name: str) -> None:
         if not (self.folder / name).is_file():

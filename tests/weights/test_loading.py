@@ -232,3 +232,14 @@ def test_hub_models_that_are_refused(hub, folder, monkeypatch):
     assert "config.json" in downloads and "model.safetensors" not in downloads
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert_refused("org/absent", "could not be downloaded.*[Oo]ffline")
+
+
+def test_a_model_is_not_run_without_its_adapter(hub, folder):
+    repos, downloads = hub
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    repos["org/tuned"] = files_of(folder)
+    assert_refused(folder, "holds a PEFT adapter")
+    assert_refused("org/tuned", "holds a PEFT adapter")
+    assert "model.safetensors" not in downloads
+    (folder / "config.json").unlink()
+    assert_refused(folder, "holds a PEFT adapter")
