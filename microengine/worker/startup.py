@@ -193,18 +193,29 @@ class _Startup:
         weight_bytes = source.bytes_in_memory(at_peak) // collectives.shard.size
         memory.check_weights_fit(weight_bytes, self.device)
 
-        backend = exactness.choose_backend(
-            self.placement, precision.dtype, self.config.exact, collectives
-        )
-        with_mtp = self.config.speculation == "mtp"
-        models = build_models(checkpoint, source, precision, backend, collectives, with_mtp)
-        self._check_logits(models[0], checkpoint)
+        def build(precision: Precision) -> list[Model]:
+            backend = exactness.choose_backend(
+                self.placement, precision.dtype, self.config.exact, collectives
+            )
+            with_mtp = self.config.speculation == "mtp"
+            return build_models(checkpoint, source, precision, backend, collectives, with_mtp)
+
+        models = build(precision)
+        fault = self._logit_fault(models[0], checkpoint)
+        rounds_inputs = precision.quantization == "int4" and precision.allows_bytes
+        if fault and rounds_inputs and self.device.type == "cpu":
+            # A CPU rounds int4's inputs to bytes for speed, which the plain pass does not do.
+            models.clear()  # two copies may not fit
+            models = build(precision.with_fine_inputs())
+            fault = self._logit_fault(models[0], checkpoint)
+        if fault:
+            raise checkpoint.unsupported(fault)
         return models
 
-    def _check_logits(self, model: Model, checkpoint: Checkpoint) -> None:
-        """Refuses an untested family whose logits differ from those of its plain forward pass."""
+    def _logit_fault(self, model: Model, checkpoint: Checkpoint) -> str | None:
+        """Says how an untested family's logits differ from its plain forward pass, if they do."""
         if model.expectation is None:
-            return
+            return None
         try:
             error = trials.logit_error(
                 model, model.expectation, self.sampler, self.placement, self.config.block_size
@@ -214,8 +225,9 @@ class _Startup:
         tolerance = _ROUNDED_TOLERANCE
         if model.precision.dtype == torch.float32 and not model.precision.quantization:
             tolerance = _FLOAT32_TOLERANCE
-        if not error <= tolerance:  # NaN fails too
-            raise checkpoint.unsupported(f"its logits are {error:.0%} off its plain forward pass")
+        if error <= tolerance:  # NaN is not
+            return None
+        return f"its logits are {error:.0%} off its plain forward pass"
 
     def _media_encoder(self, model: Model) -> "MediaEncoder | None":
         config = self.config

@@ -14,13 +14,13 @@ from ...weights.precision import Precision
 from ..cache import Caches
 from ..checkpoint import Checkpoint
 from ..collectives import Collectives
-from ..model import Expectation, Forward, Model
+from ..model import Forward, Model
 from ..registry import is_tested
 from .attention import IMPLEMENTATION, AttentionModules, AttentionShape, PagedAttention, Probe
 from .packing import move_to_backend
 from .pretrained import load_language_model
+from .reference import plain_forward_pass
 
-_EXPECTATION_TOKENS = 24
 _MAX_HEAD_DIM = 512
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -44,7 +44,9 @@ class Adapter(Model):
 
         try:
             if not is_tested(checkpoint.config.model_type):
-                self.expectation = _plain_forward_pass(pretrained, checkpoint.vocab_size)
+                self.expectation = plain_forward_pass(
+                    pretrained, checkpoint.vocab_size, backend, precision
+                )
             shapes = _probe(decoder)
             _check_layers(self._config, [*shapes.values()], checkpoint.max_positions)
         except Exception as error:  # the model's own code may raise anything
@@ -79,13 +81,6 @@ class Adapter(Model):
             paged=PagedAttention(self._attention, caches, batch),
         )[0][0]
         return self.logits(hidden.index_select(0, batch.output_rows))
-
-
-def _plain_forward_pass(pretrained: Any, vocab_size: int) -> Expectation:
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(vocab_size, (1, _EXPECTATION_TOKENS), generator=generator)
-    logits = pretrained(input_ids=ids, use_cache=False).logits
-    return Expectation(ids[0].tolist(), logits[0].float())
 
 
 def _probe(decoder: Any) -> dict[torch.nn.Module, AttentionShape]:

@@ -1,5 +1,6 @@
 """Moves transformers' modules to a backend. On a CPU, their matmuls go to the C++ kernel."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,9 +17,29 @@ def move_to_backend(module: nn.Module, backend: Backend, precision: Precision) -
     """Returns the module that takes the place of `module`, which may be changed in place."""
     if isinstance(backend, CpuBackend):
         return _packed(module, backend, precision)
-    if precision.quantization:
-        _round(module, precision)
+    for quantized in quantized_modules(module, backend, precision):
+        _round(quantized, precision)
     return module.to(backend.device)
+
+
+def quantized_modules(
+    module: nn.Module, backend: Backend, precision: Precision
+) -> Iterator[nn.Module]:
+    """Yields the modules whose matrices `move_to_backend` quantises."""
+    if not precision.quantization:
+        return
+    if _is_linear(module) or _are_plain_experts(module):
+        yield module
+    for name, child in module.named_children():
+        if not (isinstance(backend, CpuBackend) and _is_router(name)):
+            yield from quantized_modules(child, backend, precision)
+
+
+def rounded_values(module: nn.Module, weight: Tensor, precision: Precision) -> Tensor:
+    """Returns the float32 values that one of a module's matrices has once it is quantised."""
+    if type(module) is Conv1D:
+        return _rounded(weight.T, precision).T
+    return _rounded(weight, precision)
 
 
 class _PackedLinear(nn.Module):
@@ -65,6 +86,10 @@ def _is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module) is Conv1D
 
 
+def _is_router(name: str) -> bool:
+    return "rout" in name or name == "gate"
+
+
 def _are_plain_experts(module: nn.Module) -> bool:
     """Returns whether `module` holds stacked SwiGLU experts, with no bias and no clamp."""
     return (
@@ -85,7 +110,7 @@ def _packed(module: nn.Module, backend: CpuBackend, precision: Precision) -> nn.
         return module
 
     for name, child in module.named_children():
-        if "rout" in name or name == "gate":  # a router's weight may be read directly
+        if _is_router(name):  # a router's weight may be read directly
             child.float()
         else:
             setattr(module, name, _packed(child, backend, precision))
@@ -102,21 +127,14 @@ def _widen_rows(module: nn.Module, inputs: object, rows: Tensor) -> Tensor:
     return rows.float()
 
 
-def _round(root: nn.Module, precision: Precision) -> None:
+def _round(module: nn.Module, precision: Precision) -> None:
     """Gives matrices the values that quantising would, since transformers' layers hold floats."""
-    for module in root.modules():
-        if not (_is_linear(module) or _are_plain_experts(module)):
-            continue
-        for name, weight in list(module.named_parameters(recurse=False)):
-            if weight.dim() == 1:
-                continue
-            if type(module) is Conv1D:
-                rounded = _rounded(weight.T, precision).T
-            else:
-                rounded = _rounded(weight, precision)
+    for name, weight in list(module.named_parameters(recurse=False)):
+        if weight.dim() > 1:
+            rounded = rounded_values(module, weight, precision).to(weight.dtype)
             setattr(module, name, nn.Parameter(rounded, requires_grad=False))
 
 
 def _rounded(weight: Tensor, precision: Precision) -> Tensor:
     values: Tensor = _converted(weight.flatten(0, -2), precision).dequantize()
-    return values.to(weight.dtype).reshape(weight.shape)
+    return values.float().reshape(weight.shape)
