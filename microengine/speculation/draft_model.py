@@ -1,6 +1,7 @@
 """Drafts with a smaller model or an MTP head, which draws with the request's options and noise."""
 
 import bisect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,9 +28,55 @@ class _Progress:
         self.record = record
         self.readable = readable
         self.num_computed = 0  # tokens in the draft model's own cache
+        self.num_noted = 0  # blocks of those that `_Contents` has been told of
         self.admission = 0  # the sequence's `num_admissions` when those were computed
         self.drafts: list[int] = []  # the latest
         self.drafted_at = 0  # the position of the first of them
+
+
+class _Contents:
+    """Knows whose keys and values the draft model's side of each block holds.
+
+    The pool's cache says only what the target has computed. The draft model's side of a block
+    changes only when that model writes to it, whoever has been given the block meanwhile.
+    """
+
+    def __init__(self, block_size: int, input_shift: int) -> None:
+        self._block_size = block_size
+        self._input_shift = input_shift
+        self._key_of: dict[int, bytes] = {}  # the prefix cache's key for what a block holds
+
+    def skip_known(self, sequence: SampledSequence, progress: _Progress) -> None:
+        """Moves a sequence's progress past the blocks that already hold its text.
+
+        An MTP head's last position in a block takes the token after the block, which the key does
+        not cover. So the head goes on from that position, and not from the next.
+        """
+        index = (progress.num_computed - self._input_shift) // self._block_size
+        while self._holds(sequence, index):
+            index += 1
+        progress.num_computed = max(progress.num_computed, index * self._block_size)
+
+    def forget_overwritten(self, span: Span[SampledSequence]) -> None:
+        """Forgets any other text in the blocks that a span is about to write."""
+        first = (span.start - self._input_shift) // self._block_size
+        last = (span.end - self._input_shift - 1) // self._block_size
+        for index in range(first, last + 1):
+            if not self._holds(span.sequence, index):
+                self._key_of.pop(span.sequence.blocks[index], None)
+
+    def note_filled(self, sequence: SampledSequence, progress: _Progress) -> None:
+        """Notes the blocks that the model has filled with a sequence's text, drafts aside."""
+        num_read = min(progress.num_computed, len(sequence.token_ids)) - self._input_shift
+        num_filled = min(num_read // self._block_size, len(sequence.block_keys))
+        for index in range(progress.num_noted, num_filled):
+            self._key_of[sequence.blocks[index]] = sequence.block_keys[index]
+        progress.num_noted = num_filled
+
+    def _holds(self, sequence: SampledSequence, index: int) -> bool:
+        if index >= len(sequence.block_keys):
+            return False
+        return self._key_of.get(sequence.blocks[index]) == sequence.block_keys[index]
 
 
 class DraftModel:
@@ -52,6 +99,7 @@ class DraftModel:
         self._clock = clock
         self._time_share = time_share
         self._input_shift = worker.model.input_format.input_shift
+        self._contents = _Contents(scheduler.pool.block_size, self._input_shift)
         self._overall = Acceptance(0.7, memory=200)
         self._progress: dict[SampledSequence, _Progress] = {}
 
@@ -112,6 +160,9 @@ class DraftModel:
         if progress.admission != sequence.num_admissions:  # its blocks are new
             progress.admission = sequence.num_admissions
             progress.num_computed = self._input_shift
+            progress.num_noted = 0
+        self._contents.note_filled(sequence, progress)
+        self._contents.skip_known(sequence, progress)
         last_token = max(len(tokens) - 1, self._input_shift)
         progress.num_computed = min(progress.num_computed, last_token)
         return progress
@@ -126,12 +177,18 @@ class DraftModel:
     def _reading_plan(self, spans: list[Span[SampledSequence]]) -> list[Span[SampledSequence]]:
         """Plans the first step, in which the model reads what it has not seen of each text."""
         budget = self._reading_budget(len(spans), max(span.length for span in spans))
+        block_size = self._scheduler.pool.block_size
+        being_read: set[int] = set()
         plan = []
         for span in sorted(spans, key=lambda span: -self._progress[span.sequence].num_computed):
             progress = self._progress[span.sequence]
             progress.drafted_at = span.length
             start = progress.num_computed
             end = min(span.length, start + 1 + budget)
+            blocks = span.sequence.blocks[start // block_size : math.ceil(end / block_size)]
+            if not being_read.isdisjoint(blocks):  # it will find them read in a later step
+                continue
+            being_read.update(blocks)
             plan.append(Span(span.sequence, start, end, span.length))
             budget -= end - start - 1
         return plan
@@ -148,12 +205,16 @@ class DraftModel:
 
     def _run(self, plan: list[Span[SampledSequence]]) -> list[Span[SampledSequence]]:
         """Runs one step of the draft model, and returns the spans that would draft one further."""
+        for span in plan:
+            self._contents.forget_overwritten(span)
         started = self._clock()
         samples = self._worker.launch(plan, with_logprobs=False).samples.wait()
         if samples:
             self._learn_time_share(plan, self._clock() - started)
         for span in plan:
-            self._progress[span.sequence].num_computed = span.end
+            progress = self._progress[span.sequence]
+            progress.num_computed = span.end
+            self._contents.note_filled(span.sequence, progress)
 
         further = []
         sampled = [span for span in plan if span.samples]
