@@ -14,6 +14,7 @@ from ..outputs import CompletionOutput
 from ..sampling.params import SamplingParams
 from ..text.encoding import decode_text
 from .console import escape_unprintable, print_delta, print_error
+from .jobs.output import open_output
 
 
 class GenerateOptions(Options, frozen=True, kw_only=True):
@@ -26,10 +27,10 @@ class GenerateOptions(Options, frozen=True, kw_only=True):
         bool, Meta(description="send the prompt as a user's message, through the chat template")
     ] = False
     input: Annotated[
-        str | None, Meta(description="a file of prompts: text, JSON Lines, or an OpenAI batch")
+        str | None, Meta(description="a file of prompts: text, CSV, JSON Lines, or an OpenAI batch")
     ] = None
     input_format: Annotated[
-        Literal["auto", "text", "json"], Meta(description="how to read that file")
+        Literal["auto", "text", "json", "csv", "tsv"], Meta(description="how to read that file")
     ] = "auto"
     output: Annotated[str | None, Meta(description="the JSON Lines file for its replies")] = None
     resume: Annotated[
@@ -50,17 +51,18 @@ def _answer_file(options: GenerateOptions, values: dict[str, Any]) -> int:
         message = "a file of prompts needs both --input and --output, and no --prompt"
         raise InvalidInputError(message, "input")
 
-    from .batch import run_batch
+    with open_output(Path(options.output)) as output:
+        from .jobs.run import Job, run_job  # it takes seconds, so the lock comes first
 
-    return run_batch(
-        Path(options.input),
-        Path(options.output),
-        EngineConfig(**pick(values, EngineConfig)),
-        pick(values, SamplingParams),
-        form=options.input_format,
-        chat=options.chat,
-        resume=options.resume,
-    )
+        job = Job(
+            input=Path(options.input),
+            input_format=options.input_format,
+            config=EngineConfig(**pick(values, EngineConfig)),
+            sampling=pick(values, SamplingParams),
+            chat=options.chat,
+            resume=options.resume,
+        )
+        return run_job(job, output)
 
 
 def _answer_prompt(options: GenerateOptions, values: dict[str, Any]) -> int:

@@ -6,7 +6,7 @@ import pytest
 
 from helpers import greedy, replies, wait_until
 from microengine import Engine
-from microengine.cli import records
+from microengine.cli.jobs import json_values
 
 GREEDY = ["--temperature", "0", "--max-tokens", "4", "--ignore-eos"]
 PROMPTS = ["héllo", '[INST] say "a"\u2028b', "  {x}"]
@@ -44,7 +44,7 @@ def generate(run, tiny, tmp_path):
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")],
 )
 def test_files_as_people_save_them(generate, tiny, monkeypatch, name, encoding, newline):
-    monkeypatch.setattr(records, "_CHUNK_CHARS", 24)
+    monkeypatch.setattr(json_values, "_CHUNK_CHARS", 24)
     monkeypatch.setattr("microengine.text.encoding._HEAD_BYTES", 24)
     status, lines, _ = generate(name, FORMS[name].replace("\n", newline).encode(encoding), *GREEDY)
     expected = [output.text for output in replies(Engine(tiny()), PROMPTS, greedy(4))]

@@ -1,74 +1,19 @@
-"""Reads prompts from a file of plain text, JSON Lines or a JSON array, one at a time."""
+"""Reads the records of a JSON file in which a value may span lines."""
 
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
-from ..errors import InvalidInputError
-from ..text.encoding import END_OF_FILE_MARK, TextFile, is_undecodable, open_text, strip_marks
+from ...text.encoding import END_OF_FILE_MARK
+from .record import Record
 
 _CHUNK_CHARS = 1 << 16
 _MAX_VALUE_CHARS = 1 << 26
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
-_STARTS_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 _SEPARATORS = re.compile(r"[\s,]*")
 
 
-class Record(NamedTuple):
-    """One prompt or request, as the file spells it.
-
-    A resumed job recognises its input by `line` and `text`, so a file must always give the same.
-    """
-
-    line: int  # where it starts, counting from 1
-    text: str
-    is_json: bool
-    error: str | None = None  # why it could not be read
-
-
-def read_records(path: Path, form: str) -> Iterator[Record]:
-    """Yields a file's records. `form` is "text", "json", or "auto" to tell from the file."""
-    try:
-        file = open_text(path)
-        with file.stream:
-            if form == "auto":
-                form = _guess_form(path, file.head)
-            for record in _split(file, is_json=form == "json"):
-                if is_undecodable(record.text):
-                    problem = "it is not UTF-8 text: save the file as UTF-8"
-                    yield record._replace(text="", error=problem)
-                else:
-                    yield record
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}", "input") from None
-    except UnicodeDecodeError as error:
-        message = f"{path} is not valid {error.encoding}: {error.reason}"
-        raise InvalidInputError(message, "input") from None
-
-
-def _guess_form(path: Path, head: str) -> str:
-    if path.suffix.lower() in _JSON_SUFFIXES or _STARTS_LIKE_JSON.match(head):
-        return "json"
-    return "text"
-
-
-def _split(file: TextFile, is_json: bool) -> Iterator[Record]:
-    if is_json and _STARTS_ARRAY_OR_INDENTED_OBJECT.match(file.head):
-        return _JsonSplitter(file.stream).records()
-    return _split_lines(file.stream, is_json)
-
-
-def _split_lines(stream: TextIO, is_json: bool) -> Iterator[Record]:
-    for number, line in enumerate(stream, start=1):
-        text = strip_marks(line.removesuffix("\n"))
-        if text.strip():
-            yield Record(number, text, is_json)
-
-
-class _JsonSplitter:
+class JsonSplitter:
     """Splits out JSON values that may span lines: an array's items, or objects in a row.
 
     It holds only a piece of the file at a time, which `json.load` cannot do.

@@ -1,0 +1,120 @@
+"""Describes what a job's results depend on: the model's files, and some of the options."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...chat.encoder import read_template
+from ...config import EngineConfig, Options, fields
+from ...errors import ModelLoadError
+from ...sampling.params import SamplingParams
+from ...weights.find import find_files
+from ...weights.folder import FolderFiles
+from ...worker.devices import resolve_device
+
+# These change how fast a job runs, and not its results. A new option counts until it is listed.
+_NO_BEARING = {
+    "block_size",
+    "cache_salt",
+    "draft_model",
+    "enable_prefix_caching",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "max_step_ms",
+    "num_kv_blocks",
+    "num_speculative_tokens",
+    "num_threads",
+    "priority",
+    "speculation",
+    "trace",
+}
+
+# A model or a route has its own defaults for these, so to give one is never to leave it out.
+_NO_FIXED_DEFAULT = {"max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+
+# Other files in a model's folder do not count, and the job's own may be among them.
+_MODEL_FILE_PATTERNS = (
+    "added_tokens.json",
+    "chat_template.*",
+    "config.json",
+    "*_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.*",
+    "vocab.json",
+)
+_SHORT_DIGEST_CHARS = 16
+
+
+class Model(msgspec.Struct, frozen=True):
+    """A model is known by what its files hold, wherever they are."""
+
+    name: str  # only for messages
+    digests: dict[str, str]  # of its weights, and of each of its other files
+
+
+def describe_model(config: EngineConfig) -> Model:
+    files = find_files(config.model, config.revision)
+    others = []
+    if isinstance(files, FolderFiles):  # a GGUF file holds everything itself
+        others = [path for pattern in _MODEL_FILE_PATTERNS for path in files.folder.glob(pattern)]
+
+    with ThreadPoolExecutor() as pool:
+        weights = "".join(pool.map(_file_digest, files.fetch_weights()))
+    digests = {"weights": _text_digest(weights)}
+    digests |= {path.name: _file_digest(path) for path in others if path.is_file()}
+
+    name = config.model
+    if config.revision:
+        name += f" at revision {config.revision}"
+    return Model(name=name, digests=digests)
+
+
+def describe_options(config: EngineConfig, sampling: dict[str, Any], chat: bool) -> dict[str, Any]:
+    """Returns the options that can change results, as JSON values.
+
+    Defaults are left out, so that a job can still be resumed after an option has been added.
+    """
+    params = SamplingParams(**sampling)
+    options = _changed(config)
+    options |= _changed(params)
+    options |= {name: getattr(params, name) for name in _NO_FIXED_DEFAULT if name in sampling}
+    if chat:
+        options["chat"] = True
+
+    # What these name matters, and not how it is spelled.
+    options.pop("model", None)
+    options.pop("revision", None)
+    options["device"] = resolve_device(config.device).type
+    if config.chat_template:
+        template = read_template(config.chat_template)
+        options["chat_template"] = _text_digest(template)[:_SHORT_DIGEST_CHARS]
+
+    return msgspec.json.decode(msgspec.json.encode(options), type=dict[str, Any])
+
+
+def _changed(options: Options) -> dict[str, Any]:
+    defaults = type(options)()
+    names = [field.name for field in fields(type(options)) if field.name not in _NO_BEARING]
+    return {
+        name: getattr(options, name)
+        for name in names
+        if getattr(options, name) != getattr(defaults, name)
+    }
+
+
+def _text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise ModelLoadError(f"cannot read {path}: {error.strerror}", "model") from None
