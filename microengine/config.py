@@ -17,13 +17,15 @@ from .errors import InvalidInputError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_LONGEST_NAME = 100  # a longer one is near to none, and comparing it would take long
+
 
 def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
     """Refuses the first name that is not known, and suggests the nearest one that is."""
     for name in names:
         if name in known:
             continue
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+        nearest = difflib.get_close_matches(name[:_LONGEST_NAME], known, n=1, cutoff=0.7)
         if nearest:
             hint = f"did you mean {nearest[0]!r}?"
         else:
@@ -40,7 +42,9 @@ def checked(name: str, value: Any, annotation: Any) -> Any:
     """Returns `value` as the annotated type, or raises an error that names field and limit."""
     value = to_builtin(value)
     if isinstance(value, list | tuple | range):
-        value = [to_builtin(item) for item in value]
+        value = list(value)
+        if any(hasattr(kind, "tolist") for kind in set(map(type, value))):
+            value = [to_builtin(item) for item in value]
     elif isinstance(value, dict):  # JSON and TOML have only strings for keys
         value = {str(to_builtin(key)): to_builtin(item) for key, item in value.items()}
     elif isinstance(value, float) and not math.isfinite(value):

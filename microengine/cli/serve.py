@@ -49,20 +49,12 @@ def _listen(options: ServeOptions) -> socket.socket:
 
 def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOptions) -> None:
     # These take seconds to import, which `--help` should not wait for.
-    import uvicorn
-
     from ..engine.serving import ServingEngine
     from ..server.app import create_app
+    from ..server.running import Server
 
     with contextlib.closing(ServingEngine(config)) as engine:
-        server_config = uvicorn.Config(
-            create_app(engine, config.model, options),
-            loop="asyncio",
-            log_level="warning",
-            lifespan="off",
-            timeout_graceful_shutdown=options.shutdown_timeout,
-        )
-        server = uvicorn.Server(server_config)
+        server = Server(create_app(engine, config.model, options), engine, options)
 
         # uvicorn raises the signal again once it has drained, which would kill the process.
         signal.signal(signal.SIGTERM, server.handle_exit)

@@ -11,7 +11,8 @@ from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
 from ..sampling.params import SamplingParams
 from .core import EngineCore
-from .inputs import Conversation, EncodedPrompt, Inputs, Prompt
+from .inputs import Conversation, EncodedPrompt, Prompt
+from .recipe import Recipe
 from .request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -32,11 +33,9 @@ def chat_options(tools: Tools, tool_choice: GivenChoice, variables: Variables) -
 class Job:
     """A prompt whose whole replies are wanted, and their deltas so far."""
 
-    def __init__(
-        self, prompt: EncodedPrompt, params: SamplingParams | None, inputs: Inputs
-    ) -> None:
+    def __init__(self, prompt: EncodedPrompt, requests: list[Request]) -> None:
         self._prompt = prompt
-        self.requests = inputs.requests(prompt.token_ids, params)
+        self.requests = requests
         self.deltas: list[list[CompletionOutput]] = [[] for _ in self.requests]  # for each choice
 
     def result(self) -> RequestOutput:
@@ -100,8 +99,11 @@ class BaseEngine:
         if len(params) != len(prompts):
             message = f"params has {len(params)} entries for {len(prompts)} prompts"
             raise InvalidInputError(message, "params")
-        pairs = zip(prompts, params, strict=True)
-        return [Job(prompt, own_params, self._core.inputs) for prompt, own_params in pairs]
+        recipes: dict[int, Recipe] = {}
+        return [
+            Job(prompt, self._core.inputs.requests(prompt.token_ids, own, recipes=recipes))
+            for prompt, own in zip(prompts, params, strict=True)
+        ]
 
     def _stream_requests(
         self, prompt: Any, params: SamplingParams | None, options: ChatOptions

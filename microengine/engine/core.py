@@ -6,11 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
 
 from ..batch import AttentionState
 from ..config import EngineConfig
 from ..distributed.launch import start_ranks
 from ..outputs import EngineStats
+from ..sampling.lane import PATIENCE_SECONDS
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import Scheduler
@@ -21,9 +23,10 @@ from ..worker.ranks import Ranks
 from ..worker.startup import start
 from ..worker.worker import LaunchedStep
 from .inputs import Inputs
-from .interrupts import deferred_interrupt
+from .interrupts import deferred_signals
 from .request import Listener, Request
 from .trace import NoTrace, Trace
+from .turnstile import Turnstile
 
 _log = logging.getLogger(__name__)
 
@@ -58,6 +61,7 @@ class EngineCore:
             on_finish=self._release,
             max_step_ms=config.max_step_ms,
         )
+        self.turnstile = Turnstile(self.scheduler, limits.max_num_seqs)
         self._speculator = make_speculator(config, started, self.scheduler, clock)
         # Whether a step may start before the host has seen the last one's tokens. A sampler on
         # the host needs those first, and so does a draft model.
@@ -66,6 +70,9 @@ class EngineCore:
             self.overlaps = False
 
         self.closed = False
+        self._stop_reason: str | None = None  # why it has closed, or will at the next step
+        self._step_began_at: float | None = None  # while one runs
+        self._stepping_thread: int | None = None
         self._in_flight: LaunchedStep[Request] | None = None
         self._busy_since = 0.0  # when the device began the step that is committed next
         self._idle_seconds = 0.0  # how long the latest commit waited for the device
@@ -77,7 +84,16 @@ class EngineCore:
     @property
     def stopped(self) -> bool:
         """Whether the engine is closed, or will be at the next step."""
-        return self.closed or self._ranks.failure is not None
+        return self.stop_reason is not None
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._ranks.failure or self._stop_reason
+
+    def seconds_in_step(self) -> float:
+        """Returns how long the present step has run, or 0 between steps."""
+        began_at = self._step_began_at
+        return 0.0 if began_at is None else time.monotonic() - began_at
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Queues a request, whose deltas will go to `listener`."""
@@ -85,14 +101,14 @@ class EngineCore:
         request.arrived_at = self._clock()
         self._inbox.append((self._add, request))
         if self.stopped:
-            raise RuntimeError(self._ranks.failure or CLOSED)
+            raise RuntimeError(self.stop_reason)
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Ends requests without telling their listeners.
 
         It never blocks, since the garbage collector may close a stream in the middle of a step.
         """
-        with deferred_interrupt():
+        with deferred_signals():
             for request in requests:
                 if not request.finished:
                     self._inbox.append((self.scheduler.finish, request))
@@ -104,27 +120,20 @@ class EngineCore:
 
     def step(self) -> bool:
         """Runs one step, and returns whether there was any work."""
-        if self._ranks.failure:
-            self.close(self._ranks.failure)
-        with self._lock, deferred_interrupt():
-            self._read_inbox()
-            if self.closed:
-                return False
-            self._trace.begin_step()
-
-            previous = self._in_flight
-            plan = self.scheduler.plan()
-            step = self._in_flight = self._launch(plan, previous) if plan else None
-            if previous:
-                self._commit(previous)
-            if step and not self._can_overlap(step):
-                self._in_flight = None
-                self._commit(step)
-
-            if step:
-                self._trace.end_step(plan, step.state)
-            self._read_inbox()
-            return bool(plan or previous)
+        # In this order, a signal's handler runs once the lock is free, and may use the engine.
+        with deferred_signals(), self._lock:
+            had_work = False
+            if not self.stopped:
+                self._step_began_at = time.monotonic()
+                self._stepping_thread = threading.get_ident()
+                try:
+                    had_work = self._step()
+                finally:
+                    self._step_began_at = None
+                    self._stepping_thread = None
+            if self.stopped:
+                self._shut_down()
+            return had_work
 
     def stats(self) -> EngineStats:
         return EngineStats(
@@ -137,21 +146,65 @@ class EngineCore:
             total_blocks=self.scheduler.pool.num_blocks,
         )
 
+    def stop(self, reason: str = CLOSED) -> None:
+        """Has the next step close the engine. It never blocks."""
+        self._stop_reason = self._stop_reason or reason
+
     def close(self, reason: str = CLOSED) -> None:
         """Fails the requests that are left, and frees weights, cache and threads."""
-        was_closed = self.closed
+        self.stop(reason)
+        if self._stepping_thread != threading.get_ident():  # or else its own step will, as it ends
+            self.step()
+
+    def _step(self) -> bool:
+        self._read_inbox()
+        self._trace.begin_step()
+        self._wait_for_masks()
+
+        previous = self._in_flight
+        self.turnstile.let_through()
+        plan = self.scheduler.plan(self.turnstile.resting())
+        step = self._in_flight = self._launch(plan, previous) if plan else None
+        if previous:
+            self._commit(previous)
+        if step and not self._can_overlap(step):
+            self._in_flight = None
+            self._commit(step)
+
+        if step:
+            self._trace.end_step(plan, step.state)
+        self._read_inbox()
+        return bool(plan or previous) or self._wait_for_any()
+
+    def _wait_for_masks(self) -> None:
+        """Gives masks a moment to be made, unless their grammar has proved slow."""
+        soon = []
+        for request in self.scheduler.running:
+            grammar = request.sampling.grammar
+            if grammar and request.awaited and not grammar.compiled.lane.is_slow:
+                soon.append(request.awaited)
+        if soon:
+            futures.wait(soon, PATIENCE_SECONDS)
+
+    def _wait_for_any(self) -> bool:
+        """Waits a moment if every request is sitting out. Returns False if there are none."""
+        requests = self.scheduler.unfinished
+        awaited = [request.awaited for request in requests if request.awaited]
+        futures.wait(awaited, PATIENCE_SECONDS, futures.FIRST_COMPLETED)
+        return bool(requests or self.turnstile.num_held)
+
+    def _shut_down(self) -> None:
+        self._read_inbox()
+        self._fail(self.scheduler.unfinished + self.turnstile.held, self.stop_reason or CLOSED)
+        if self.closed:
+            return
         self.closed = True
-        with self._lock, deferred_interrupt():
-            if was_closed:
-                return
-            self._read_inbox()
-            self._fail(self.scheduler.unfinished, reason)
-            self._trace.close()
-            device = self.worker.placement.device
-            del self.worker, self._speculator, self._in_flight
-            self.inputs.close()
-            self._ranks.close()
-            release_unused_memory(device)
+        self._trace.close()
+        device = self.worker.placement.device
+        del self.worker, self._speculator, self._in_flight
+        self.inputs.close()
+        self._ranks.close()
+        release_unused_memory(device)
 
     def _launch(
         self, plan: list[Span[Request]], previous: LaunchedStep[Request] | None
@@ -226,11 +279,14 @@ class EngineCore:
             action(request)
 
     def _add(self, request: Request) -> None:
-        self.scheduler.add(request)
+        self.turnstile.add(request)
         self._trace.arrive(request)
 
     def _release(self, request: Request) -> None:
         self._trace.finish(request)
+        self.turnstile.release(request)
+        if request.awaited:
+            request.awaited.cancel()
         if self.closed:
             return
         self.worker.sampler.packer.release(request.sampling)

@@ -1,25 +1,21 @@
 """Checks what a caller sends, and makes requests of it. Nothing invalid gets past here."""
 
-import json
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..chat.encoder import ChatOptions, RenderedChat
-from ..chat.grammar import reply_grammar
 from ..chat.messages import Medium, Message
-from ..chat.parser import Expectation
 from ..chat.reply import ReplyPlan, ReplyReader
 from ..errors import ContextLengthError, InvalidInputError, ModelLoadError
 from ..models.checkpoint import Checkpoint
-from ..sampling.grammar import Grammar, GrammarCompiler, grammar_of
-from ..sampling.masks import Masks
+from ..sampling.grammar import GrammarCompiler
 from ..sampling.params import SamplingParams
-from ..sampling.state import SamplingState
 from ..sampling.token_ids import as_list, check_ids, token_ids
 from ..scheduler.sequence import Media
-from ..text.tokenizer import require_unicode
 from ..worker.startup import Started
+from .abandonment import stop_if_abandoned
+from .recipe import Recipe
 from .request import Request
 
 Prompt = str | Sequence[int]
@@ -29,6 +25,12 @@ Conversation = Sequence[Message]
 class EncodedPrompt(NamedTuple):
     text: str | None  # None if it was given as ids or as messages
     token_ids: list[int]
+
+
+class TokenizedChat(NamedTuple):
+    token_ids: list[int]
+    encoder_inputs: dict[str, Any]  # empty if it has no media
+    plan: ReplyPlan | None
 
 
 class _ChatIds(list[int]):
@@ -53,11 +55,11 @@ class Inputs:
         self.default_params = _default_params(checkpoint)
 
         self._pool_tokens = started.limits.num_kv_blocks * block_size
-        self._num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
+        num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
         self._eos_token_ids = checkpoint.eos_token_ids
         if self.tokenizer.eos_token_id is not None:
             self._eos_token_ids |= {self.tokenizer.eos_token_id}
-        self._grammars = GrammarCompiler(self.tokenizer, self._num_drawable, self._eos_token_ids)
+        self._grammars = GrammarCompiler(self.tokenizer, num_drawable, self._eos_token_ids)
 
     def close(self) -> None:
         """Frees the media encoders' weights."""
@@ -84,6 +86,7 @@ class Inputs:
             listed = [listed]
         encoded = []
         for index, prompt in enumerate(listed):
+            stop_if_abandoned()
             field = "prompt" if len(listed) == 1 else f"prompt {index}"
             ids = self.encode(prompt, field, add_special_tokens=add_special_tokens)
             encoded.append(EncodedPrompt(prompt if isinstance(prompt, str) else None, ids))
@@ -94,25 +97,34 @@ class Inputs:
 
         Without `options`, its replies are not split into reasoning, text and calls.
         """
+        return self.with_media(self.tokenize_chat(messages, options))
+
+    def tokenize_chat(self, messages: Conversation, options: ChatOptions | None) -> TokenizedChat:
+        """Does the quick half of `encode_chat`, after which the prompt's length is known."""
         given = options or ChatOptions()
         media: list[Medium] | None = [] if self.media else None
         rendered = self.chat.render(messages, given, media)
+        stop_if_abandoned()
         plan = ReplyPlan(rendered, options, self.chat.marker_ids) if options else None
-        ids, inputs = self._tokenize_chat(rendered, media, given)
+        ids, inputs = self._tokenize_rendered(rendered, media, given)
         field = "the conversation, with its media," if media else "the conversation"
-        ids = self._checked(ids, field, "messages")
+        return TokenizedChat(self._checked(ids, field, "messages"), inputs, plan)
+
+    def with_media(self, chat: TokenizedChat) -> list[int]:
+        """Does the other half, which runs the media's encoders."""
         embeddings = None
-        if self.media and media:
-            embeddings = self.media.encode(ids, inputs)
-        return _ChatIds(ids, embeddings, plan)
+        if self.media and chat.encoder_inputs:
+            embeddings = self.media.encode(chat.token_ids, chat.encoder_inputs, stop_if_abandoned)
+        return _ChatIds(chat.token_ids, embeddings, chat.plan)
 
     def chat_ids(self, messages: Conversation, options: ChatOptions) -> list[int]:
         """Returns only the ids of a conversation, which need not fit the context."""
         media: list[Medium] | None = [] if self.media else None
-        ids, _ = self._tokenize_chat(self.chat.render(messages, options, media), media, options)
+        rendered = self.chat.render(messages, options, media)
+        ids, _ = self._tokenize_rendered(rendered, media, options)
         return ids
 
-    def _tokenize_chat(
+    def _tokenize_rendered(
         self, rendered: RenderedChat, media: list[Medium] | None, options: ChatOptions
     ) -> tuple[list[int], dict[str, Any]]:
         """Returns the ids, and the inputs of the media's encoders."""
@@ -122,7 +134,8 @@ class Inputs:
         if options.add_special_tokens:
             raise InvalidInputError("add_special_tokens cannot go with media", "add_special_tokens")
 
-        inputs = self.media.process(rendered.text, self.media.decode(media))
+        decoded = self.media.decode(media, stop_if_abandoned)
+        inputs = self.media.process(rendered.text, decoded, stop_if_abandoned)
         ids = inputs["input_ids"][0].tolist()
         if rendered.has_stand_ins:  # the processor's tokenizer does not know them
             text = self.tokenizer.decode(ids)
@@ -130,9 +143,16 @@ class Inputs:
         return ids, inputs
 
     def requests(
-        self, prompt_token_ids: list[int], params: SamplingParams | None, param: str = "prompt"
+        self,
+        prompt_token_ids: list[int],
+        params: SamplingParams | None,
+        param: str = "prompt",
+        recipes: dict[int, Recipe] | None = None,
     ) -> list[Request]:
-        """Returns a request for each of the `n` choices, in order."""
+        """Returns a request for each of the `n` choices, in order.
+
+        A call with several prompts passes the same `recipes` for each, so that they share work.
+        """
         if params is None:
             params = self.default_params
         if not isinstance(params, SamplingParams):
@@ -140,69 +160,33 @@ class Inputs:
             raise InvalidInputError(message, "params")
         least_reply = 0 if params.max_tokens == 0 else 1
         self._require_room(len(prompt_token_ids), least_reply, "the prompt", param)
-        check_ids(params, self.vocab_size)
+        stop_if_abandoned()
 
-        stop_ids = frozenset(params.stop_token_ids or ())
-        if not params.ignore_eos:
-            stop_ids |= self._eos_token_ids
         media = None
         plan = None
         if isinstance(prompt_token_ids, _ChatIds):
             media = prompt_token_ids.media
             plan = prompt_token_ids.plan
-        expected = plan.expectation(params) if plan else None
-        grammar = self._grammar(params, plan, expected)
+        if recipes is None or (plan and plan.needs_grammar(params)):  # that follows its prompt
+            recipes = {}
+        if id(params) not in recipes:
+            check_ids(params, self.vocab_size)
+            recipes[id(params)] = Recipe(
+                params, plan, self.tokenizer, self._grammars, self._eos_token_ids
+            )
+        recipe = recipes[id(params)]
 
         requests = []
-        for choice, masks in enumerate(self._masks(params, stop_ids, grammar)):
-            sampling = SamplingState(params, prompt_token_ids, masks, choice)
+        for sampling in recipe.states(prompt_token_ids):
             reader = None
-            if plan and expected:
-                reader = ReplyReader(plan, expected, self.tokenizer, params)
-            request = Request(sampling, self.max_model_len, self.tokenizer, stop_ids, media, reader)
-            requests.append(request)
-        return requests
-
-    def _grammar(
-        self, params: SamplingParams, plan: ReplyPlan | None, expected: Expectation | None
-    ) -> Grammar | None:
-        answer = grammar_of(params.structured_outputs) if params.structured_outputs else None
-        if plan and expected and plan.needs_grammar(params):
-            if params.ignore_eos:
-                message = "ignore_eos cannot go with an enforced call, which ends on EOS"
-                raise InvalidInputError(message, "ignore_eos")
-            source = reply_grammar(
-                expected, plan.tools, plan.choice, answer, may_think=plan.may_think
+            if plan:
+                reader = ReplyReader(plan, plan.expectation(params), self.tokenizer, params)
+            requests.append(
+                Request(
+                    sampling, self.max_model_len, self.tokenizer, recipe.stop_ids, media, reader
+                )
             )
-            param = "structured_outputs" if answer else "tools"
-            return self._grammars.compile(source, plan.marker_ids, param)
-        return self._grammars.compile(json.dumps({"grammars": [answer]})) if answer else None
-
-    def _masks(
-        self, params: SamplingParams, stop_ids: frozenset[int], grammar: Grammar | None
-    ) -> list[Masks | None]:
-        """Returns each choice's masks, and refuses those that allow no first token."""
-        banned = self._bad_words(params) + [[token] for token in self.tokenizer.missing_ids]
-        masks = [
-            Masks.of(params, self._num_drawable, stop_ids, banned, grammar and grammar.copy())
-            for _ in range(params.n)
-        ]
-        fault = masks[0] and masks[0].fault([])
-        if fault:
-            raise InvalidInputError(fault, "structured_outputs" if grammar else "allowed_token_ids")
-        return masks
-
-    def _bad_words(self, params: SamplingParams) -> list[list[int]]:
-        """Returns the words' ids, both as they are after a space and at the start of a line."""
-        spellings: set[str] = set()
-        for word in params.bad_words or ():
-            require_unicode(word, "bad_words")
-            spellings.add(word)
-            bare = word.lstrip(" ")
-            if bare:
-                spellings |= {bare, " " + bare}
-        encoded = [self.tokenizer.encode(text, add_special_tokens=False) for text in spellings]
-        return [ids for ids in encoded if ids]
+        return requests
 
     def _checked(self, ids: Sequence[Any], field: str, param: str) -> list[int]:
         if not ids:

@@ -50,6 +50,8 @@ class Request(SampledSequence):
         self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
         self.reader = reader
+        self.call: object = None  # the same for the requests of one client's call
+        self.is_bulk = False  # whether that call has so many that this one must make room
         self.at_fault = False  # whether its own options made it fail
         self.arrived_at = 0.0
         self.started_at: float | None = None
@@ -98,6 +100,8 @@ class Request(SampledSequence):
             finish_reason = "tool_calls" if self.reader and self.reader.ends_in_calls else "stop"
         elif is_full:
             finish_reason = "length"
+        elif sampling.grammar:
+            self.awaited = sampling.grammar.begin_next()
 
         self.listener(
             CompletionOutput(

@@ -40,11 +40,23 @@ class ServingEngine(AsyncEngine):
         """Whether the engine has closed or failed, so that no request can run."""
         return self._core.stopped
 
+    @property
+    def stop_reason(self) -> str | None:
+        return self._core.stop_reason
+
+    def stop(self, reason: str) -> None:
+        """Fails every request with `reason` once the present step has ended. It does not wait."""
+        self._thread.stop(reason)
+
+    def seconds_in_step(self) -> float:
+        """Returns how long the present step has run, or 0 between steps."""
+        return self._core.seconds_in_step()
+
     def occupancy(self) -> Occupancy:
         scheduler = self._core.scheduler
         return Occupancy(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + self._core.turnstile.num_held,
             prompt_tokens=scheduler.num_prompt_tokens,
         )
 

@@ -71,11 +71,14 @@ class _Replica:
         from ..server.app import create_app
 
         self._engine = ServingEngine(config)
+        self._stall_timeout = options.stall_timeout
         self._app = create_app(self._engine, config.model, options)
 
     def check_health(self) -> None:
         if self._engine.stopped:
             raise RuntimeError("the engine has stopped")
+        if self._engine.seconds_in_step() > self._stall_timeout:
+            raise RuntimeError("the engine's steps have stopped advancing")
 
     async def respond(self, prefix: bytes, scope: Scope, body: bytes) -> AsyncIterator[Message]:
         """Yields the ASGI messages of the server's response. `prefix` is only for the router."""

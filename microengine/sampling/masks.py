@@ -1,6 +1,6 @@
 """Says which tokens a sequence may draw next, as a bit for each token."""
 
-import functools
+import copy
 import math
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
@@ -10,11 +10,14 @@ import numpy
 from .params import SamplingParams
 
 if TYPE_CHECKING:
-    from .grammar import Grammar
+    from .matching import Grammar
 
 
 class Masks:
-    """One sequence's limits: allowed ids, bad words, `min_tokens` and a grammar."""
+    """A sequence's limits: allowed ids, bad words, `min_tokens` and a grammar.
+
+    Only the grammar has state, so sequences that have none can share their masks.
+    """
 
     @classmethod
     def of(
@@ -23,14 +26,14 @@ class Masks:
         size: int,
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]] = (),
-        grammar: "Grammar | None" = None,
+        has_grammar: bool = False,
     ) -> "Masks | None":
         """Returns None when all `size` tokens are always allowed.
 
         Each of `bad_words` is a run of ids that may not be completed.
         """
-        if params.allowed_token_ids or (params.min_tokens and stop_ids) or bad_words or grammar:
-            return cls(params, size, stop_ids, bad_words, grammar)
+        if params.allowed_token_ids or (params.min_tokens and stop_ids) or bad_words or has_grammar:
+            return cls(params, size, stop_ids, bad_words)
         return None
 
     def __init__(
@@ -39,54 +42,60 @@ class Masks:
         size: int,
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]],
-        grammar: "Grammar | None",
     ) -> None:
+        self.grammar: Grammar | None = None
         self._size = size
         self._min_tokens = params.min_tokens
-        self._stop_ids = stop_ids
-        self._grammar = grammar
-        self._allowed = frozenset(params.allowed_token_ids or ())  # empty allows all
-        self._banned = frozenset(word[0] for word in bad_words if len(word) == 1)
-        self._banned_after: dict[tuple[int, ...], set[int]] = {}
-        for *lead, last in bad_words:
-            if lead:
-                self._banned_after.setdefault(tuple(lead), set()).add(last)
-        self._longest_lead = max(map(len, self._banned_after), default=0)
-        # Whether a mask depends on which tokens came before, and not only on how many.
-        self.reads_tokens = bool(grammar or self._banned_after)
 
-    def record(self, token: int) -> None:
-        if self._grammar is not None:
-            self._grammar.record(token)
+        banned = [word[0] for word in bad_words if len(word) == 1]
+        self._usual = ~_bits(size, banned)
+        if params.allowed_token_ids:
+            self._usual &= _bits(size, params.allowed_token_ids)
+        self._has_usual_limit = bool(banned or params.allowed_token_ids)
+        self._early = self._usual & ~_bits(size, stop_ids)  # until `min_tokens`
+
+        self._longer_words: dict[int, list[list[int]]] = {}  # by their last token but one
+        for word in bad_words:
+            if len(word) > 1:
+                self._longer_words.setdefault(word[-2], []).append(list(word))
+        self._longest_word = max(map(len, bad_words), default=0)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether a mask depends on which tokens came before, and not only on how many."""
+        return bool(self.grammar or self._longer_words)
+
+    def with_grammar(self, grammar: "Grammar") -> "Masks":
+        """Returns one reply's masks, which share all but the grammar with these."""
+        own = copy.copy(self)
+        own.grammar = grammar
+        return own
 
     def after(self, output: list[int], recent: Sequence[int]) -> bytes | None:
         """Returns the mask for the token after `output` and `recent`, or None for no limit."""
-        banned = self._banned
-        if self._banned_after:
-            tail = (*output[-self._longest_lead :], *recent)
-            endings = (self._banned_after.get(tail[start:], ()) for start in range(len(tail)))
-            banned = banned.union(*endings)
-        strictest = banned
-        if len(output) + len(recent) < self._min_tokens:
-            strictest = banned | self._stop_ids
-
-        if self._grammar is None:
-            if self._allowed or strictest:
-                return _mask(self._size, self._allowed, strictest)
+        is_early = len(output) + len(recent) < self._min_tokens
+        completions = self._completions(output, recent) if self._longer_words else []
+        if not (self.grammar or self._has_usual_limit or is_early or completions):
             return None
 
-        legal = numpy.frombuffer(self._grammar.mask(recent), numpy.uint8)
-        for ids in (strictest, banned):  # a grammar that can only end may do so before `min_tokens`
-            mask = legal & numpy.frombuffer(_mask(self._size, self._allowed, ids), numpy.uint8)
-            if mask.any():
-                break
+        mask = self._early if is_early else self._usual
+        fallback = self._usual
+        if completions:
+            others = ~_bits(self._size, completions)
+            mask = mask & others
+            fallback = fallback & others
+        if self.grammar:
+            legal = numpy.frombuffer(self.grammar.mask(recent).bits, numpy.uint8)
+            mask = mask & legal
+            if not mask.any():  # a grammar that can only end may do so before `min_tokens`
+                mask = fallback & legal
         return mask.tobytes()
 
     def fault(self, output: list[int]) -> str | None:
         """Returns why no token may follow `output`, or None if one may."""
         mask = self.after(output, ())
-        if self._grammar is not None and self._grammar.error():
-            return f"the grammar failed: {self._grammar.error()}"
+        if self.grammar and (error := self.grammar.mask(()).error):
+            return f"the grammar failed: {error}"
         if mask is not None and int.from_bytes(mask, "little") % (1 << self._size) == 0:
             return (
                 "allowed_token_ids, bad_words, min_tokens and structured_outputs "
@@ -94,18 +103,16 @@ class Masks:
             )
         return None
 
+    def _completions(self, output: list[int], recent: Sequence[int]) -> list[int]:
+        """Returns the tokens that would complete a bad word."""
+        tail = [*output[-self._longest_word :], *recent]
+        words = self._longer_words.get(tail[-1], ()) if tail else ()
+        return [word[-1] for word in words if tail[1 - len(word) :] == word[:-1]]
+
 
 def mask_bytes(size: int) -> int:
     """Returns the length of a mask over `size` tokens, which is a whole number of 32-bit words."""
     return 4 * math.ceil(size / 32)
-
-
-@functools.lru_cache(maxsize=256)
-def _mask(size: int, allowed: frozenset[int], banned: frozenset[int]) -> bytes:
-    kept = ~_bits(size, banned)
-    if allowed:
-        kept &= _bits(size, allowed)
-    return kept.tobytes()
 
 
 def _bits(size: int, ids: Collection[int]) -> numpy.ndarray:

@@ -135,3 +135,8 @@ class SamplingParams(Options, frozen=True, kw_only=True):
                     f"logits_processors holds {reprlib.repr(hook)}, which is not a Python callable",
                     "logits_processors",
                 )
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether a token's logit depends on the tokens before it."""
+        return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)

@@ -1,5 +1,6 @@
 """Keeps each sequence's penalties and biases, as one entry for each distinct token."""
 
+import copy
 import struct
 from array import array
 from collections import defaultdict
@@ -20,36 +21,55 @@ _SMALLEST_RUN = 64  # entries
 
 
 class PenaltyEntries:
-    """One sequence's entries on the host, in the layout of `SamplingRows.entries`."""
+    """One sequence's entries on the host, in the layout of `SamplingRows.entries`.
+
+    A call's biases are made once. `for_prompt` and `for_reply` add to them, and share the rest.
+    """
 
     @classmethod
-    def of(cls, params: SamplingParams, prompt_token_ids: Sequence[int]) -> "PenaltyEntries | None":
+    def of(cls, params: SamplingParams) -> "PenaltyEntries | None":
         """Returns None for parameters with neither a penalty nor a bias."""
-        if _has_penalty(params) or params.logit_bias:
-            return cls(params, prompt_token_ids)
+        if params.has_penalty or params.logit_bias:
+            return cls(params)
         return None
 
-    def __init__(self, params: SamplingParams, prompt_token_ids: Sequence[int]) -> None:
-        self.counts_output = _has_penalty(params)  # biases alone need no counts
+    def __init__(self, params: SamplingParams) -> None:
+        self.counts_output = params.has_penalty  # biases alone need no counts
         self.values = array("i")
-        self.index_of: dict[int, int] = {}  # each token's entry
         self.changed: list[int] = []  # the entries that the table has not seen as they are now
-
-        # The repetition penalty also covers the prompt, whose tokens have a count of 0.
-        counts: dict[int, int] = {}
-        if params.repetition_penalty != 1:
-            counts = dict.fromkeys(prompt_token_ids, 0)
+        self._covers_prompt = params.repetition_penalty != 1
+        self._index_of: dict[int, int] = {}  # each token's entry, for those that this one added
+        self._inherited: tuple[dict[int, int], ...] = ()  # the same for the others
         for token, bias in (params.logit_bias or {}).items():
             (bias_bits,) = struct.unpack("=i", struct.pack("=f", bias))
-            self._add(token, counts.pop(token, UNSEEN), bias_bits)
-        for token in counts:
-            self._add(token, 0)
+            self._add(token, UNSEEN, bias_bits)
+
+    @property
+    def num_entries(self) -> int:
+        return len(self.values) // _ENTRY_SIZE
+
+    def for_prompt(self, prompt_token_ids: Sequence[int]) -> "PenaltyEntries":
+        """The repetition penalty also covers the prompt, whose tokens have a count of 0."""
+        if not self._covers_prompt:
+            return self
+        own = self._copy()
+        for token in dict.fromkeys(prompt_token_ids):
+            index = own._find(token)
+            if index is None:
+                own._add(token, 0)
+            else:
+                own.values[_ENTRY_SIZE * index + _COUNT] = 0
+        return own
+
+    def for_reply(self) -> "PenaltyEntries":
+        """Returns entries that one reply may record its tokens in."""
+        return self._copy() if self.counts_output else self
 
     def record(self, token: int) -> None:
         """Counts one more of `token` in the output."""
         if not self.counts_output:
             return
-        index = self.index_of.get(token)
+        index = self._find(token)
         if index is None:
             index = self._add(token, 1)
         else:
@@ -58,8 +78,22 @@ class PenaltyEntries:
             self.values[cell] = 1 if count == UNSEEN else count + 1
         self.changed.append(index)
 
+    def _copy(self) -> "PenaltyEntries":
+        own = copy.copy(self)
+        own.values = self.values[:]
+        own.changed = []
+        own._index_of = {}
+        own._inherited = (*self._inherited, self._index_of)
+        return own
+
+    def _find(self, token: int) -> int | None:
+        for index_of in (self._index_of, *self._inherited):
+            if token in index_of:
+                return index_of[token]
+        return None
+
     def _add(self, token: int, count: int, bias_bits: int = 0) -> int:
-        index = self.index_of[token] = len(self.index_of)
+        index = self._index_of[token] = self.num_entries
         self.values.fromlist([token, count, bias_bits])
         return index
 
@@ -87,11 +121,12 @@ class PenaltyTable:
 
     def place(self, entries: PenaltyEntries) -> int:
         """Returns where a sequence's entries start, and notes those that must be sent."""
-        count = len(entries.index_of)
+        count = entries.num_entries
         run = self.runs.get(entries)
         if run is None or count > run.capacity:
             run = self._allocate(entries, count)
-            self._changed_rows.extend(range(run.start, run.start + count))
+            rows = numpy.arange(run.start, run.start + count, dtype=numpy.int32)
+            self._changed_rows.frombytes(rows.tobytes())
             self._changed_values += entries.values
         else:
             for index in entries.changed:
@@ -117,6 +152,7 @@ class PenaltyTable:
             self.tensor.index_put_((rows,), values.view(-1, _ENTRY_SIZE))
 
     def release(self, entries: PenaltyEntries) -> None:
+        """Frees a run. If other replies share the entries, the next `place` sends them again."""
         run = self.runs.pop(entries, None)
         if run is not None:
             self._free_starts[run.capacity].append(run.start)
@@ -134,8 +170,3 @@ class PenaltyTable:
             self.tensor = torch.cat([self.tensor, more])
         run = self.runs[entries] = _Run(start, capacity)
         return run
-
-
-def _has_penalty(params: SamplingParams) -> bool:
-    additive = params.frequency_penalty or params.presence_penalty
-    return bool(additive) or params.repetition_penalty != 1

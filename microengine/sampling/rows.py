@@ -64,7 +64,7 @@ class RowPacker:
             penalties = state.penalties
             if penalties is not None:
                 cells[first + _ENTRIES_START] = self.penalties.place(penalties)
-                cells[first + _NUM_ENTRIES] = len(penalties.index_of)
+                cells[first + _NUM_ENTRIES] = penalties.num_entries
                 if recent and penalties.counts_output:
                     cells[first + _RECENT_START] = len(recent_tokens)
                     cells[first + _NUM_RECENT] = len(recent)

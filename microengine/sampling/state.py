@@ -25,13 +25,18 @@ class SamplingState:
         prompt_token_ids: Sequence[int],
         masks: Masks | None = None,
         choice: int = 0,
+        penalties: PenaltyEntries | None = None,
     ) -> None:
+        """`penalties` are those of its prompt, if they have been made for several choices."""
         self.params = params
         self.prompt_token_ids = prompt_token_ids
         self.masks = masks
         self.choice = choice  # which of the request's `n` replies this is
         self.settings = _fixed_settings(params, choice)
-        self.penalties = PenaltyEntries.of(params, prompt_token_ids)
+        if penalties is None and (biases := PenaltyEntries.of(params)):
+            penalties = biases.for_prompt(prompt_token_ids)
+        self.penalties = penalties.for_reply() if penalties else None
+        self.grammar = masks.grammar if masks else None
         # Whether a draw needs the token before it on the host, so that steps cannot overlap.
         self.reads_tokens = bool(params.logits_processors or (masks and masks.reads_tokens))
         # Whether its row needs more than settings: penalties, masks, processors or logprobs.
@@ -46,10 +51,14 @@ class SamplingState:
     def record(self, token: int) -> None:
         """Adds a token to the output."""
         self.output.append(token)
-        if self.masks is not None:
-            self.masks.record(token)
+        if self.grammar is not None:
+            self.grammar.record(token)
         if self.penalties is not None:
             self.penalties.record(token)
+
+    def can_follow(self, drafts: Sequence[int], deadline: float) -> bool:
+        """Returns whether the masks after these drafts are made by `time.monotonic`'s deadline."""
+        return self.grammar is None or self.grammar.prepare(drafts, deadline)
 
 
 def _fixed_settings(params: SamplingParams, choice: int) -> numpy.ndarray:

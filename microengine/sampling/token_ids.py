@@ -22,8 +22,12 @@ def token_ids(
     tokens: Iterable[Any], vocab_size: int, field: str, param: str | None = None
 ) -> list[int]:
     """Returns the tokens as plain ints, or raises an error that names `field` and the bad one."""
+    given = list(tokens)
+    if given and set(map(type, given)) == {int} and min(given) >= 0 and max(given) < vocab_size:
+        return given  # the usual case, made quick
+
     ids = []
-    for token in tokens:
+    for token in given:
         try:
             index = operator.index(token)
         except TypeError:

@@ -1,7 +1,6 @@
 """Continuous batching under one token budget: by priority, and then first come first served."""
 
 import bisect
-import heapq
 import itertools
 import math
 import operator
@@ -14,6 +13,7 @@ from .blocks import BlockPool
 from .cost import CostModel, Shape
 from .plan import Plan, Span
 from .sequence import Sequence, SortKey
+from .waiting import Waiting
 
 MAX_EXTRA_ROWS = 256  # of logits in one step, for scoring prompts and verifying drafts
 MIN_PACED_CHUNK = 16  # tokens, so that prefill advances whatever `max_step_ms` is
@@ -58,8 +58,7 @@ class Scheduler(Generic[S, T]):
         self._on_finish = on_finish
 
         self.running: list[S] = []  # sorted by `sort_key`
-        self.waiting: set[S] = set()
-        self._queue: list[tuple[SortKey, S]] = []  # a heap of the waiting, and of some aborted
+        self.waiting: Waiting[S] = Waiting()
         self._free_state_slots: list[int] = []
         self._arrivals = itertools.count()
 
@@ -75,18 +74,21 @@ class Scheduler(Generic[S, T]):
 
     def add(self, sequence: S) -> None:
         sequence.sort_key = SortKey(sequence.sort_key.priority, next(self._arrivals))
-        self._enqueue(sequence)
+        self.waiting.add(sequence)
 
-    def plan(self) -> list[Span[S]]:
+    def plan(self, resting: abc.Container[S] = ()) -> list[Span[S]]:
         """Plans the next step: one token for each decoding sequence, then chunks of prompts.
 
         A prompt is admitted only with budget left over, so neither kind crowds the other out.
+        The `resting` sit this step out, as does a sequence that awaits something.
         """
         plan: list[Span[S]] = []
         prompts: list[S] = []
         for sequence in self.running:  # preemption shortens the list, but only from here on
             length = len(sequence.token_ids) + sequence.num_pending
             if length >= sequence.max_length:  # its last token is pending
+                continue
+            if sequence in resting or (sequence.awaited and not sequence.is_ready):
                 continue
             if not (self.pool.reserve(sequence, length) or self._preempt_for(sequence)):
                 continue
@@ -163,8 +165,6 @@ class Scheduler(Generic[S, T]):
         if sequence.blocks:
             self._stop_running(sequence)
         self.waiting.discard(sequence)
-        if len(self._queue) > 2 * len(self.waiting):  # most of the heap is aborted sequences
-            self._queue = sorted((waiting.sort_key, waiting) for waiting in self.waiting)
         sequence.finished = True
         self._on_finish(sequence)
 
@@ -185,16 +185,12 @@ class Scheduler(Generic[S, T]):
         self.num_accepted += taken
         return taken, over
 
-    def _enqueue(self, sequence: S) -> None:
-        self.waiting.add(sequence)
-        heapq.heappush(self._queue, (sequence.sort_key, sequence))
-
     def _preempt_for(self, sequence: S) -> bool:
         """Preempts the last in order until `sequence` fits. Returns False if it was the last."""
         while not self.pool.reserve(sequence, sequence.length):
             victim = self.running[-1]
             self._stop_running(victim)
-            self._enqueue(victim)
+            self.waiting.add(victim)
             self.num_preemptions += 1
             if victim is sequence:
                 return False
@@ -203,35 +199,35 @@ class Scheduler(Generic[S, T]):
     def _admit(self, prompts: list[S], spare_tokens: int) -> None:
         """Starts waiting sequences while the step has room for them, and adds them to `prompts`."""
         backlog = sum(prompt.num_left for prompt in prompts)
+        line = self.waiting.by_arrival
         # These wait for their prefix or for a step in flight, and keep their places meanwhile.
-        deferred: list[tuple[SortKey, S]] = []
-        while self._queue and len(self.running) + len(deferred) < self._max_num_seqs:
-            # A full step still lets one short prompt in beside a single long one.
+        deferred: set[S] = set()
+        while self.waiting and len(self.running) + len(deferred) < self._max_num_seqs:
             full = backlog >= spare_tokens
-            if full and (len(prompts) != 1 or spare_tokens < 2):
+            if full and line is not self.waiting.by_length:  # only short prompts may still start
+                line = self.waiting.by_length
+                self.waiting.measure(self.pool)
+            sequence = line.first()
+            if sequence is None:
                 break
-            _, sequence = self._queue[0]
-            if sequence.finished:
-                heapq.heappop(self._queue)
-                continue
             hits = self.pool.find(sequence)
             # While it has drafts in flight, the length of its text is not known.
             unsettled = sequence.num_pending > 1 or sequence.length >= sequence.max_length
-            if hits is None or unsettled:
-                deferred.append(heapq.heappop(self._queue))
+            if hits is None or unsettled or not sequence.is_ready:
+                deferred.add(sequence)
+                line.pass_over()
                 continue
             num_cached = len(hits) * self.pool.block_size
-            if full and _SHORT * (sequence.length - num_cached) > backlog:
+            if full and not _may_overtake(sequence.length - num_cached, prompts, spare_tokens):
                 break
             # Without a spare block for each running sequence, the newcomer would soon be preempted.
             if not self.pool.admit(sequence, hits, spare=len(self.running)):
                 break
-            heapq.heappop(self._queue)
             self._start_running(sequence, num_cached)
             prompts.append(sequence)
             backlog += sequence.num_left
-        for entry in deferred:
-            heapq.heappush(self._queue, entry)
+        self.waiting.by_arrival.restore()
+        self.waiting.by_length.restore()
 
     def _start_running(self, sequence: S, num_cached: int) -> None:
         if sequence.num_admissions == 0:
@@ -244,7 +240,7 @@ class Scheduler(Generic[S, T]):
             sequence.state_slot = self._free_state_slots.pop()
         else:
             sequence.state_slot = len(self.running)
-        self.waiting.remove(sequence)
+        self.waiting.discard(sequence)
         bisect.insort(self.running, sequence, key=_sort_key)
 
     def _stop_running(self, sequence: S) -> None:
@@ -268,19 +264,16 @@ class Scheduler(Generic[S, T]):
         return min(spare, max(fitting, MIN_PACED_CHUNK))
 
     def _chunks(self, prompts: list[S], budget: int) -> list[Span[S]]:
-        """Shares `budget` tokens among the prompts, in order."""
+        """Shares `budget` tokens among the prompts: up to half to short ones, the rest in order."""
         prompts.sort(key=_sort_key)
-        # Short prompts behind a long one get up to half of the step.
-        behind = sum(prompt.num_left for prompt in prompts[1:])
-        held_back = 0
-        if _SHORT * behind <= prompts[0].num_left:
-            held_back = min(behind, budget // 2)
+        shares = _shares_of_the_short(prompts, budget // 2)
+        held_back = sum(shares.values())
 
         chunks = []
         spare_rows = MAX_EXTRA_ROWS
         for sequence in prompts:
+            held_back -= shares.get(sequence, 0)
             chunk = self._chunk(sequence, budget - held_back, spare_rows)
-            held_back = 0
             if chunk is not None:
                 chunks.append(chunk)
                 budget -= chunk.end - chunk.start
@@ -303,3 +296,26 @@ class Scheduler(Generic[S, T]):
         if end == length:
             sequence.num_pending += 1
         return Span(sequence, start, end, length, sequence.num_admissions, scored)
+
+
+def _may_overtake(length: int, prompts: abc.Sequence[Sequence], budget: int) -> bool:
+    """Returns whether a prompt is short beside those being read, and would get a share."""
+    lengths = [prompt.num_left for prompt in prompts]
+    no_longer = sum(other for other in lengths if other <= length)
+    return _SHORT * length <= max(lengths, default=0) and no_longer < budget // 2
+
+
+def _shares_of_the_short(prompts: abc.Sequence[S], budget: int) -> dict[S, int]:
+    """Divides `budget` among the prompts that are behind a much longer one, shortest first."""
+    short = []
+    longest = 0
+    for prompt in prompts:
+        if _SHORT * prompt.num_left <= longest:
+            short.append(prompt)
+        longest = max(longest, prompt.num_left)
+
+    shares = {}
+    for prompt in sorted(short, key=lambda prompt: prompt.num_left):
+        shares[prompt] = min(prompt.num_left, budget)
+        budget -= shares[prompt]
+    return shares

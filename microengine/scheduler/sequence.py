@@ -2,7 +2,8 @@
 
 import bisect
 from collections.abc import Iterable
-from typing import NamedTuple
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy
 
@@ -45,6 +46,7 @@ class Sequence:
         self.media = media
         self.sort_key = SortKey(priority, arrival=0)
         self.finished = False
+        self.awaited: Future[Any] | None = None  # work beside the steps, which its next one needs
 
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
         self.num_pending = 0  # tokens that planned steps add if all drafts stand, not yet committed
@@ -58,6 +60,11 @@ class Sequence:
         self.window_blocks: list[int] = []  # the same for windowed layers that have their own
         self.block_keys: list[bytes] = []  # the prefix cache's key for each full block
         self.num_published = 0  # blocks that have been offered to the prefix cache
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it awaits nothing."""
+        return self.awaited is None or self.awaited.done()
 
     @property
     def length(self) -> int:

@@ -1,12 +1,11 @@
-"""The ASGI application: its routes, and the limit on how much work it holds."""
+"""The ASGI application: its routes, and what answers each."""
 
-import asyncio
+import contextlib
 import functools
-import re
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import prometheus_client
+import psutil
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -16,20 +15,23 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..engine.serving import ServingEngine
+from .core.generation import Generation
 from .core.service import Service
 from .errors import UnknownModelError
+from .intake import Capacity, Intake
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
-from .transport import ReplyResponse, StreamingApp, read_body
-from .wire import Json, decode_json, json_response
+from .transport import ReplyResponse, StreamingApp, read_body, while_wanted
+from .wire import Json, json_response
 
-_MAX_SMALL_BODY_BYTES = 32 * 1024
-_SMALL_BODY_THREADS = 4
 _MAX_QUOTED_PATH = 100
-_MEDIA_FIELD = re.compile(rb'_url"|"input_audio"|"source"')
+_LEAST_REQUEST_BYTES = 384 << 20
+_REQUESTS_IN_MEMORY = 64
+_COSTLY_CALLS = 4  # of the largest kind, that the server holds at once
+_ORDINARY_SHARE = 1 / 16  # of `max_request_bytes`; a call within it is never refused for memory
 
 
 def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
@@ -78,42 +80,27 @@ async def _handle_error(http: Request, error: Exception) -> Response:
     return error_response(http.scope, error)
 
 
-class _Capacity:
-    """Counts the work that the server holds: calls being read or checked, and running choices."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._held = 0
-
-    def take(self, count: int) -> None:
-        # An idle server takes any call, or one with more choices than the limit could never run.
-        if self._held and self._held + count > self._limit:
-            message = f"the server holds its limit of {self._limit} requests"
-            raise HTTPException(429, message, {"Retry-After": "1"})
-        self._held += count
-
-    def release(self, count: int) -> None:
-        self._held -= count
-
-
 class _Handlers:
     """Answers the requests of each route."""
 
     def __init__(self, engine: ServingEngine, model_name: str, options: ServeOptions) -> None:
         self._engine = engine
         self._metrics = Metrics(engine, model_name)
-        self._service = Service(engine, model_name, observer=self._metrics.observe)
-        self._capacity = _Capacity(options.max_queued_requests)
-        self._max_body_bytes = options.max_body_bytes
+        max_request_bytes = options.max_request_bytes or _default_request_bytes()
+        self._service = Service(
+            engine, model_name, observer=self._metrics.observe, max_request_bytes=max_request_bytes
+        )
+        self._options = options
+        self._intake = Intake()
+        self._requests = Capacity(options.max_queued_requests, "requests")
+        self._memory = Capacity(_COSTLY_CALLS * max_request_bytes, "bytes for costly requests")
         self._created = datetime.now(UTC).replace(microsecond=0)
-
-        # Large bodies queue for a thread of their own, so that they hold up neither streams nor
-        # small requests.
-        self._large_body_pool = ThreadPoolExecutor(1, "large-body")
-        self._small_body_pool = ThreadPoolExecutor(_SMALL_BODY_THREADS, "small-body")
 
     async def health(self, _: Request) -> Response:
         self._require_running()
+        seconds = self._engine.seconds_in_step()
+        if seconds > self._options.stall_timeout:
+            raise HTTPException(503, f"the engine has been in one step for {seconds:.0f} seconds")
         return Response()
 
     async def metrics(self, _: Request) -> Response:
@@ -140,13 +127,8 @@ class _Handlers:
             if not isinstance(answer, Reply):
                 return json_response(answer)
 
-            num_choices = answer.generation.num_choices
-            self._capacity.take(num_choices)
-            return ReplyResponse(
-                answer,
-                error_response=endpoint.error_response,
-                on_end=functools.partial(self._capacity.release, num_choices),
-            )
+            held = self._hold(answer.generation)
+            return ReplyResponse(answer, error_response=endpoint.error_response, on_end=held.close)
         except Exception as error:
             return endpoint.error_response(error)
 
@@ -166,23 +148,31 @@ class _Handlers:
 
     async def _read_call(self, endpoint: Endpoint, http: Request) -> Reply | Json:
         """Reads the body, and has the endpoint check and tokenise it off the event loop."""
-        self._capacity.take(1)
+        self._requests.take(1)
         try:
-            content = await read_body(http, self._max_body_bytes)
-            loop = asyncio.get_running_loop()
-            pool = self._pool_for(content)
-            return await loop.run_in_executor(pool, self._handle, endpoint, content)
+            content = await read_body(http, self._options.max_body_bytes)
+            handling = self._intake.handle(
+                content, functools.partial(endpoint.handle, self._service)
+            )
+            return await while_wanted(handling, http, self._require_running)
         finally:
-            self._capacity.release(1)
+            self._requests.release(1)
 
-    def _handle(self, endpoint: Endpoint, content: bytes) -> Reply | Json:
-        return endpoint.handle(self._service, decode_json(content))
-
-    def _pool_for(self, content: bytes) -> ThreadPoolExecutor:
-        if len(content) > _MAX_SMALL_BODY_BYTES or _MEDIA_FIELD.search(content):
-            return self._large_body_pool
-        return self._small_body_pool
+    def _hold(self, generation: Generation) -> contextlib.ExitStack:
+        """Counts a call against the server's limits, until the result is closed."""
+        cost = generation.cost
+        num_bytes = cost.sure_bytes if cost.sure_bytes > _ORDINARY_SHARE * cost.limit else 0
+        with contextlib.ExitStack() as held:
+            self._requests.take(generation.num_choices)
+            held.callback(self._requests.release, generation.num_choices)
+            self._memory.take(num_bytes)
+            held.callback(self._memory.release, num_bytes)
+            return held.pop_all()
 
     def _require_running(self) -> None:
         if self._engine.stopped:
             raise HTTPException(503, "the engine has stopped")
+
+
+def _default_request_bytes() -> int:
+    return max(_LEAST_REQUEST_BYTES, psutil.virtual_memory().total // _REQUESTS_IN_MEMORY)

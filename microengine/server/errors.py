@@ -9,6 +9,8 @@ from ..errors import ContextLengthError, InvalidInputError
 
 _log = logging.getLogger(__name__)
 
+SHUTTING_DOWN = "the server is shutting down"
+
 _CODE_OF_STATUS = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 
@@ -18,6 +20,10 @@ class UnknownModelError(InvalidInputError):
 
 class RequestFailedError(RuntimeError):
     """A request that was valid could not be finished."""
+
+
+class EngineStoppedError(RequestFailedError):
+    """The engine has stopped, so the client should try another server."""
 
 
 class Failure(NamedTuple):
@@ -39,6 +45,8 @@ def failure_of(error: Exception) -> Failure:
         return Failure(400, str(error), param=error.param, code="context_length_exceeded")
     if isinstance(error, InvalidInputError):
         return Failure(400, str(error), param=error.param)
+    if isinstance(error, EngineStoppedError):
+        return Failure(503, str(error))
     if isinstance(error, RequestFailedError):
         return Failure(500, str(error))
 

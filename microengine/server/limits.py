@@ -11,10 +11,25 @@ from ..errors import InvalidInputError
 MAX_JSON_DEPTH = 64
 MAX_CHOICES = 1024  # prompts times n
 
-_MAX_COUNTS = {"n": 128, "stop": 64, "bad_words": 1024, "stop_token_ids": 1024, "tools": 512}
+MAX_JSON_CONTAINERS = 1 << 18  # objects and arrays, which cost far more than their bytes
+MAX_DETOKENIZED = 1 << 20  # ids, unless the context is longer
+
+_LARGEST_VOCABULARY = 1 << 19
+_MAX_COUNTS = {
+    "n": 128,
+    "stop": 64,
+    "bad_words": 1024,
+    "stop_token_ids": 1024,
+    "allowed_token_ids": _LARGEST_VOCABULARY,
+    "logit_bias": _LARGEST_VOCABULARY,
+    "tools": 512,
+    "messages": 1 << 15,
+    "input": 1 << 15,
+}
 
 _KIB = 1024
 _MAX_BYTES = {
+    "cache_salt": 16 * _KIB,
     "stop": 16 * _KIB,
     "bad_words": 64 * _KIB,
     "structured_outputs": 512 * _KIB,
@@ -39,7 +54,7 @@ def check_limits(fields: Mapping[str, Any]) -> None:
 
 
 def _count(name: str, value: object) -> int:
-    if isinstance(value, list):
+    if isinstance(value, list | dict):
         return len(value)
     if name == "n" and isinstance(value, int):
         return value

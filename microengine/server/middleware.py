@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .core.events import Usage
 from .protocols import error_response
+from .transport import CLIENT_LEFT
 
 _log = logging.getLogger(__name__)
 
-_CLIENT_LEFT = 499  # nginx's status for it
 _MAX_LOGGED_PATH = 100
 _POLLED_PATHS = ("/health", "/metrics")
 
@@ -81,7 +81,7 @@ class _Exchange:
 
     def log(self) -> None:
         path = self._scope["path"]
-        status = self._status if self._is_complete else _CLIENT_LEFT
+        status = self._status if self._is_complete else CLIENT_LEFT
         line = f"{self._scope['method']} {quote(path[:_MAX_LOGGED_PATH])} {status}"
 
         usage: Usage | None = self._state.get("usage")

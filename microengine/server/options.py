@@ -32,6 +32,13 @@ class ServeOptions(Options, frozen=True, kw_only=True):
         int, Meta(ge=1, description="the most requests held, running or waiting")
     ] = 4096
     max_body_bytes: Annotated[int, Meta(ge=1, description="the largest request body")] = 16 << 20
+    max_request_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="the memory that one call may take (default: 1/64 of the machine's)"),
+    ] = None
+    stall_timeout: Annotated[
+        float, Meta(gt=0, description="seconds in one step after which /health fails")
+    ] = 120
     shutdown_timeout: Annotated[
         int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")
     ] = 300

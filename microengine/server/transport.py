@@ -2,8 +2,8 @@
 
 import asyncio
 import types
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, TypeVar
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -16,6 +16,11 @@ from .wire import json_response
 
 CLIENT_TIMEOUT_SECONDS = 60.0  # for a body to arrive, and for a stream's client to read
 
+CLIENT_LEFT = 499  # nginx's status for it
+
+T = TypeVar("T")
+
+_CHECK_SECONDS = 0.25
 _DIRECT_SEND = "microengine.direct_send"  # a key of the scope
 
 _STREAM_HEADERS = [
@@ -54,6 +59,25 @@ async def read_body(http: Request, max_bytes: int) -> bytes:
     except ClientDisconnect:
         raise HTTPException(400, "the body was cut short") from None
     return bytes(content)
+
+
+async def while_wanted(work: Coroutine[Any, Any, T], http: Request, check: Callable[[], None]) -> T:
+    """Returns the result of `work`. It is cancelled if the client leaves, or if `check` raises."""
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(_wait_for_disconnect(http.receive))
+    try:
+        while True:
+            await asyncio.wait(
+                [working, watching], timeout=_CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+            )
+            if working.done():
+                return working.result()
+            if watching.done():
+                raise HTTPException(CLIENT_LEFT, "the client left")
+            check()
+    finally:
+        working.cancel()
+        watching.cancel()
 
 
 class ReplyResponse(Response):
@@ -101,7 +125,7 @@ class ReplyResponse(Response):
     async def _stream(self, send: Send, direct_send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async with asyncio.TaskGroup() as tasks:
-            writer = _Writer(direct_send, tasks)
+            writer = _Writer(direct_send, tasks, self._reply.generation.cost.limit)
             try:
                 await self._reply.stream(writer.write)
             except OSError:
@@ -118,7 +142,8 @@ class _Writer:
     started by hand, and a task takes it over if it does wait.
     """
 
-    def __init__(self, send: Send, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, send: Send, tasks: asyncio.TaskGroup, max_backlog: float) -> None:
+        self._max_backlog = max_backlog
         self._send = send
         self._tasks = tasks
         self._is_behind = False
@@ -127,6 +152,8 @@ class _Writer:
     def write(self, data: bytes) -> None:
         if self._is_behind:
             self._backlog += data
+            if len(self._backlog) > self._max_backlog:
+                raise TimeoutError("the client reads too slowly")
             return
 
         message = {"type": "http.response.body", "body": data, "more_body": True}

@@ -14,14 +14,32 @@ from starlette.responses import Response
 
 from ..errors import InvalidInputError
 from .errors import Failure, failure_of
-from .limits import MAX_JSON_DEPTH
+from .limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH
 
 Json = dict[str, Any]
 
 END_OF_STREAM = b"data: [DONE]\n\n"
 
 _ID_BYTES = 12
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"{['))
+_MOST_PIECES = 4 * MAX_JSON_CONTAINERS  # what lies beyond them is counted whole
 _TOO_DEEP = f"JSON may be nested at most {MAX_JSON_DEPTH} deep"
+
+
+def decode_body(content: bytes) -> Any:
+    """Parses a request's body, unless its objects and arrays would take too much memory."""
+    if _count_brackets(content) > MAX_JSON_CONTAINERS:
+        # Without escapes, every other piece between quotes is a string, whose brackets are text.
+        plain = content.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        outside = b"".join(plain.replace(b'""', b"").split(b'"', _MOST_PIECES)[::2])
+        if len(outside) > MAX_JSON_CONTAINERS:
+            message = f"a body may hold at most {MAX_JSON_CONTAINERS} JSON objects and arrays"
+            raise InvalidInputError(message)
+    return decode_json(content)
+
+
+def _count_brackets(content: bytes) -> int:
+    return content.count(b"{") + content.count(b"[")
 
 
 def decode_json(content: bytes | str) -> Any:
@@ -35,7 +53,8 @@ def decode_json(content: bytes | str) -> Any:
     except RecursionError:
         raise InvalidInputError(_TOO_DEEP) from None
 
-    if _is_too_deep(value):
+    may_be_deep = isinstance(content, str) or _count_brackets(content) > MAX_JSON_DEPTH
+    if may_be_deep and _is_too_deep(value):
         raise InvalidInputError(_TOO_DEEP)
     return value
 

@@ -1,11 +1,13 @@
 """Decides, for each sequence and step, how many tokens to draft."""
 
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..config import EngineConfig
+from ..sampling.lane import PATIENCE_SECONDS
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import MAX_EXTRA_ROWS, Scheduler
@@ -79,7 +81,14 @@ class Speculator:
             if count:
                 wanted[index] = Wanted(plan[index], count)
         if wanted:
-            for index, drafts in zip(wanted, self.drafter.draft([*wanted.values()]), strict=True):
+            self._add_drafts(plan, wanted)
+
+    def _add_drafts(self, plan: list[Span[Any]], wanted: dict[int, Wanted]) -> None:
+        """Adds the drafter's guesses to the plan, unless their masks would make the step wait."""
+        all_drafts = self.drafter.draft([*wanted.values()])
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        for index, drafts in zip(wanted, all_drafts, strict=True):
+            if plan[index].sequence.sampling.can_follow(drafts, deadline):
                 plan[index] = self._scheduler.add_drafts(plan[index], drafts)
 
     def _offers(self, plan: Plan[SampledSequence], shape: Shape, deadline: float) -> list[_Offer]:

@@ -87,12 +87,13 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         self.check(text)
-        # The batch call is the one that releases the GIL.
+        # The batch calls are those that release the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def decode(self, token_ids: list[int]) -> str:
-        return str(self.backend.decode(token_ids, skip_special_tokens=False))
+        (text,) = self.backend.decode_batch([token_ids], skip_special_tokens=False)
+        return str(text)
 
     def token_bytes(self, token_id: int) -> bytes:
         """Returns what the token adds to a text, which may be part of a character.

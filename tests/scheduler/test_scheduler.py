@@ -3,6 +3,7 @@ import random
 import subprocess
 import sys
 import types
+from concurrent.futures import Future
 
 import pytest
 
@@ -113,6 +114,46 @@ def test_short_prompts_and_a_long_one_do_not_starve_each_other():
         assert short.finished and long.num_computed - before >= 10
 
 
+@pytest.mark.parametrize("cached", [0, 800])
+def test_a_short_prompt_does_not_wait_behind_several_long_ones(cached):
+    scheduler = Scheduler(BlockPool(10_000, 16), 64, 512, accept)
+    earlier = add(scheduler, [1] * (cached + 1), 1)
+    while not earlier.finished:
+        step(scheduler)
+    for token in range(2, 6):
+        add(scheduler, [token] * 8000, 1)
+    add(scheduler, [6] * 1900, 1)  # which is short beside those, and takes half of each step
+    step(scheduler)
+
+    short = add(scheduler, [1] * cached + [7] * 20, 1)
+    for token in range(8, 12):
+        add(scheduler, [token] * 8000, 1)
+    step(scheduler)
+    assert short.finished
+
+
+def test_long_prompts_finish_in_order_under_a_flood_of_short_ones():
+    scheduler = new_scheduler(100, max_seqs=64, num_blocks=4000)
+    long = [add(scheduler, [token] * 1000, 1) for token in (2, 3, 4)]
+    finished = []
+    for turn in range(3 * 1000 // 50 + 3):  # they get half of each step
+        for index in range(10):
+            add(scheduler, [5 + 10 * turn + index] * 12, 1)
+        step(scheduler)
+        finished += [each for each in long if each.finished and each not in finished]
+    assert finished == long
+
+
+def test_a_sequence_sits_out_until_what_it_awaits_is_done():
+    scheduler = new_scheduler(99)
+    late, other = add(scheduler, [2, 3]), add(scheduler, [4, 5])
+    step(scheduler)
+    late.awaited = Future()
+    assert [span.sequence for span in step(scheduler)] == [other]
+    late.awaited.set_result(None)
+    assert ranges(step(scheduler)) == [(2, 3), (3, 4)]
+
+
 def test_priority_orders_admission_and_preemption():
     scheduler = new_scheduler(99, max_seqs=1)
     sequences = [add(scheduler, [7], 1, priority=priority) for priority in (1, 0, -1, 0)]
@@ -135,7 +176,7 @@ def test_a_sequence_preempted_with_drafts_in_flight_waits_to_learn_its_length():
     assert scheduler.reserve_drafts(span, 3) == 3
     in_flight = [scheduler.add_drafts(span, [7, 8, 9])]
     scheduler._stop_running(sequence)
-    scheduler._enqueue(sequence)
+    scheduler.waiting.add(sequence)
 
     assert scheduler.plan() == []
     scheduler.commit(in_flight, [Sample(7), Sample(3), Sample(9), Sample(9)])

@@ -59,7 +59,7 @@ def test_writes_go_at_once_and_keep_their_order_behind_a_full_buffer():
 
     async def write():
         async with asyncio.TaskGroup() as tasks:
-            writer = transport._Writer(send, tasks)
+            writer = transport._Writer(send, tasks, max_backlog=1000)
             has_room.set()
             writer.write(b"a")
             assert sent == [b"a"]

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 
 import httpx
 import openai
-import uvicorn
 
 from microengine import EngineConfig
 from microengine.cli.serve import _listen
 from microengine.engine.serving import ServingEngine
 from microengine.server.app import create_app
 from microengine.server.options import ServeOptions
+from microengine.server.running import Server
 
 HI = [{"role": "user", "content": "Hi"}]
 GREEDY = {"model": "tiny", "temperature": 0}
@@ -29,7 +29,7 @@ def serving(model, engine=None, **options):
         _listen(ServeOptions(port=0)) as listener,
     ):
         app = create_app(served, "tiny", ServeOptions(**options))
-        server = uvicorn.Server(uvicorn.Config(app, loop="asyncio", log_config=None))
+        server = Server(app, served, ServeOptions(**options))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
 
@@ -39,6 +39,8 @@ def serving(model, engine=None, **options):
             httpx.Client(base_url=url) as http,
             openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
         ):
-            yield SimpleNamespace(core=served._core, address=(host, port), http=http, client=client)
+            yield SimpleNamespace(
+                core=served._core, address=(host, port), http=http, client=client, uvicorn=server
+            )
         server.should_exit = True
         thread.join()

@@ -5,14 +5,17 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from ...engine.courier import Observer, Update
+from ...engine.courier import Observer, Receiver, Update
 from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
-from ..errors import RequestFailedError
+from ..errors import SHUTTING_DOWN, EngineStoppedError, RequestFailedError
+from .cost import Cost
 from .events import Event, Usage
+
+_DELTAS_IN_A_RUN = 64
 
 
 class Generation:
@@ -27,15 +30,18 @@ class Generation:
         engine: ServingEngine,
         prompts: Sequence[EncodedPrompt],
         requests: Sequence[Request],
+        cost: Cost,
         observer: Observer | None,
     ) -> None:
         self.prompts = prompts
+        self.cost = cost
         self.params = requests[0].sampling.params
         self.num_choices = len(requests)
         self.choices_per_prompt = len(requests) // len(prompts)
         self._engine = engine
         self._requests = requests
         self._observer = observer
+        self._num_collected = 0
 
         self._prompt_scores: _PromptScores | None = None
         if requests[0].sampling.params.prompt_logprobs is not None:
@@ -43,15 +49,14 @@ class Generation:
 
     async def whole(self) -> list[Event]:
         """Runs to the end, and returns one event for each choice, in order."""
-        collected: list[list[CompletionOutput]] = [[] for _ in self._requests]
+        collected = [_Collected() for _ in self._requests]
         receive = functools.partial(self._collect, collected)
-        await self._engine.run(self._requests, receive, self._observer)
-        return [_event(choice, join_deltas(deltas)) for choice, deltas in enumerate(collected)]
+        await self._run(receive)
+        return [_event(choice, each.whole()) for choice, each in enumerate(collected)]
 
     async def stream(self, emit: Callable[[list[Event]], None]) -> None:
         """Runs to the end, and calls `emit` with the events that became ready together."""
-        receive = functools.partial(self._pass_on, emit)
-        await self._engine.run(self._requests, receive, self._observer)
+        await self._run(functools.partial(self._pass_on, emit))
 
     def usage(self) -> Usage:
         first_choices = self._requests[:: self.choices_per_prompt]
@@ -63,9 +68,16 @@ class Generation:
             reasoning_tokens=sum(reader.num_reasoning_tokens for reader in readers),
         )
 
-    def _collect(self, collected: list[list[CompletionOutput]], batch: Update) -> None:
+    async def _run(self, receive: Receiver) -> None:
+        if reason := self._engine.stop_reason:
+            raise EngineStoppedError(reason)
+        await self._engine.run(self._requests, receive, self._observer)
+
+    def _collect(self, collected: list["_Collected"], batch: Update) -> None:
         for choice, delta in self._receive(batch):
-            collected[choice].append(delta)
+            collected[choice].add(delta)
+        self._num_collected += len(batch)
+        self.cost.check_held(self._num_collected)
 
     def _pass_on(self, emit: Callable[[list[Event]], None], batch: Update) -> None:
         events = []
@@ -83,6 +95,8 @@ class Generation:
                 continue
             if self._requests[choice].at_fault:
                 raise InvalidInputError(delta.error)
+            if delta.error == SHUTTING_DOWN:
+                raise EngineStoppedError(delta.error)
             raise RequestFailedError(delta.error)
 
         if self._prompt_scores is None:
@@ -101,6 +115,23 @@ def _event(choice: int, delta: CompletionOutput) -> Event:
         finish_reason=delta.finish_reason,
         stop_reason=delta.stop_reason,
     )
+
+
+class _Collected:
+    """One choice's deltas. They are joined in runs as they come, since each is large."""
+
+    def __init__(self) -> None:
+        self._runs: list[CompletionOutput] = []
+        self._latest: list[CompletionOutput] = []
+
+    def add(self, delta: CompletionOutput) -> None:
+        self._latest.append(delta)
+        if len(self._latest) == _DELTAS_IN_A_RUN:
+            self._runs.append(join_deltas(self._latest))
+            self._latest = []
+
+    def whole(self) -> CompletionOutput:
+        return join_deltas(self._runs + self._latest)
 
 
 class _PromptScores:

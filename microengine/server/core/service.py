@@ -1,18 +1,21 @@
 """Checks a spec, and makes a generation of it."""
 
 import contextlib
+import math
 import re
 import reprlib
 from collections.abc import Iterator, Sequence
 
 from ...engine.courier import Observer
 from ...engine.inputs import EncodedPrompt
-from ...engine.request import Request
+from ...engine.recipe import Recipe
 from ...engine.serving import ServingEngine
+from ...engine.turnstile import mark_as_one_call
 from ...errors import ContextLengthError, InvalidInputError
 from ...sampling.params import SamplingParams
 from ..errors import UnknownModelError
 from ..limits import MAX_CHOICES, check_limits
+from .cost import Cost
 from .generation import Generation
 from .specs import ChatSpec, CompletionSpec, FieldNames, Sampling
 
@@ -31,6 +34,7 @@ class Service:
         *,
         sampling_defaults: Sampling | None = None,
         observer: Observer | None = None,
+        max_request_bytes: float = math.inf,
     ) -> None:
         """`sampling_defaults` holds options for the specs that leave them out.
 
@@ -41,6 +45,7 @@ class Service:
         self._engine = engine
         self._sampling_defaults = sampling_defaults or {}
         self._observer = observer
+        self._max_request_bytes = max_request_bytes
 
     def check_model(self, name: str | None) -> None:
         """Refuses a call that names another model. A call may also name none."""
@@ -55,50 +60,62 @@ class Service:
             default_max_tokens = max(default_max_tokens, min_tokens)
 
         with _naming(spec.field_names):
-            check_limits(spec.sampling)
             _check_prompt_count(spec.prompts)
+            params = self._params(spec.sampling, default_max_tokens)
             prompts = self.inputs.encode_all(
                 spec.prompts, add_special_tokens=spec.add_special_tokens
             )
-            requests = self._requests(prompts, spec.sampling, default_max_tokens, param="prompt")
-        return Generation(self._engine, prompts, requests, self._observer)
+            cost = self._admit([len(prompt.token_ids) for prompt in prompts], params, spec)
+            return self._generation(prompts, params, cost, param="prompt")
 
     def chat(self, spec: ChatSpec) -> Generation:
         with _naming(spec.field_names):
-            check_limits(spec.sampling)
             check_limits({"tools": [tool.declaration for tool in spec.options.tools]})
-            token_ids = self.inputs.encode_chat(spec.messages, spec.options)
-            prompts = [EncodedPrompt(text=None, token_ids=token_ids)]
-            requests = self._requests(prompts, spec.sampling, spec.default_max_tokens, "messages")
-        return Generation(self._engine, prompts, requests, self._observer)
+            params = self._params(spec.sampling, spec.default_max_tokens)
+            chat = self.inputs.tokenize_chat(spec.messages, spec.options)
+            cost = self._admit([len(chat.token_ids)], params, spec)
+            prompts = [EncodedPrompt(text=None, token_ids=self.inputs.with_media(chat))]
+            return self._generation(prompts, params, cost, param="messages")
 
-    def _requests(
-        self,
-        prompts: Sequence[EncodedPrompt],
-        sampling: Sampling,
-        default_max_tokens: int | None,
-        param: str,
-    ) -> list[Request]:
-        """Makes a request for each choice of each prompt. `param` names the prompts in errors."""
+    def _params(self, sampling: Sampling, default_max_tokens: int | None) -> SamplingParams:
+        check_limits(sampling)
         options = {"max_tokens": default_max_tokens, **self._sampling_defaults, **sampling}
-        params = self.inputs.default_params.replace(**options)
+        return self.inputs.default_params.replace(**options)
 
-        num_choices = len(prompts) * params.n
+    def _admit(
+        self, prompt_lengths: list[int], params: SamplingParams, spec: ChatSpec | CompletionSpec
+    ) -> Cost:
+        """Refuses a call that asks for too much, before its media or its grammar take any time."""
+        num_choices = len(prompt_lengths) * params.n
         if num_choices > MAX_CHOICES:
             message = f"prompts times n is limited to {MAX_CHOICES}, got {num_choices}"
             raise InvalidInputError(message, "n")
+        # A default is cut to fit the context, but a length that was asked for has to fit.
+        if "max_tokens" in spec.sampling:
+            self._check_reply_fits(max(prompt_lengths), params)
 
+        has_tools = isinstance(spec, ChatSpec) and bool(spec.options.tools)
+        return Cost(
+            prompt_lengths,
+            params,
+            has_grammar=has_tools or params.structured_outputs is not None,
+            streamed=spec.streamed,
+            max_num_seqs=self._engine.config.max_num_seqs,
+            limit=self._max_request_bytes,
+        )
+
+    def _generation(
+        self, prompts: Sequence[EncodedPrompt], params: SamplingParams, cost: Cost, param: str
+    ) -> Generation:
+        """Makes a request for each choice of each prompt. `param` names the prompts in errors."""
+        recipes: dict[int, Recipe] = {}
         requests = []
         for prompt in prompts:
-            requests += self.inputs.requests(prompt.token_ids, params, param)
+            requests += self.inputs.requests(prompt.token_ids, params, param, recipes)
+        mark_as_one_call(requests)
+        return Generation(self._engine, prompts, requests, cost, self._observer)
 
-        # A default is cut to fit the context, but a length that was asked for has to fit.
-        if "max_tokens" in sampling:
-            self._check_reply_fits(prompts, params)
-        return requests
-
-    def _check_reply_fits(self, prompts: Sequence[EncodedPrompt], params: SamplingParams) -> None:
-        longest = max(len(prompt.token_ids) for prompt in prompts)
+    def _check_reply_fits(self, longest: int, params: SamplingParams) -> None:
         limit = self.inputs.max_model_len
         if longest + (params.max_tokens or 0) > limit:
             raise ContextLengthError(

@@ -21,6 +21,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     options: ChatOptions = ChatOptions()
     default_max_tokens: int | None = None  # unlike the option, it is cut to fit the context
+    streamed: bool = False  # so that its replies are not held
     field_names: FieldNames = {}
 
 
@@ -31,6 +32,7 @@ class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     sampling: Sampling
     default_max_tokens: int
     add_special_tokens: bool
+    streamed: bool = False
     field_names: FieldNames = {}
 
 

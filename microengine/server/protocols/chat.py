@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
+import msgspec
 from msgspec import Meta, field
 
 from ...chat.encoder import ChatOptions
@@ -16,7 +17,7 @@ from ..reply import Reply
 from ..wire import Json, new_id
 from .body import parse_body
 from .openai_body import UNSUPPORTED, GenerationBody
-from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
+from .openai_reply import OpenAIReply, PromptLogprobsField, floored, token_name
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -43,13 +44,18 @@ def handle(service: Service, raw: object) -> Reply:
     if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     spec = ChatSpec(
-        messages=body.messages, options=_options(body), sampling=_sampling(body), field_names=names
+        messages=body.messages,
+        options=_options(body),
+        sampling=_sampling(body),
+        streamed=body.stream,
+        field_names=names,
     )
     service.check_model(body.model)
     generation = service.chat(spec)
 
     tokenizer = service.inputs.tokenizer
-    writers = [_ChoiceWriter(tokenizer, body.stream) for _ in range(generation.num_choices)]
+    scores = PromptLogprobsField(tokenizer)
+    writers = [_ChoiceWriter(tokenizer, scores, body.stream) for _ in range(generation.num_choices)]
     return OpenAIReply(
         generation,
         body,
@@ -87,7 +93,8 @@ def _sampling(body: ChatBody) -> Json:
 class _ChoiceWriter:
     """Writes the events of one choice as a message, or in a stream as the deltas of one."""
 
-    def __init__(self, tokenizer: Tokenizer, streamed: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, scores: PromptLogprobsField, streamed: bool) -> None:
+        self._scores = scores
         self._tokenizer = tokenizer
         self._streamed = streamed
         self._message_key = "delta" if streamed else "message"
@@ -105,8 +112,7 @@ class _ChoiceWriter:
         if event.logprobs is not None:
             choice["logprobs"] = {"content": [self._drawn_token(each) for each in event.logprobs]}
         if event.prompt_logprobs is not None:
-            entries = event.prompt_logprobs
-            choice["prompt_logprobs"] = prompt_logprobs_field(self._tokenizer, entries)
+            choice["prompt_logprobs"] = self._scores.of(event.prompt_logprobs)
         return choice
 
     def _message(self, event: Event) -> Json:
@@ -138,9 +144,11 @@ class _ChoiceWriter:
             entry["index"] = call.index
         return entry
 
-    def _drawn_token(self, entry: TokenLogprob) -> Json:
+    def _drawn_token(self, entry: TokenLogprob) -> msgspec.Raw:
+        """Encodes at once, since a long reply's entries would take gigabytes as objects."""
         top = [self._token(token_id, logprob) for token_id, logprob in entry.top_logprobs.items()]
-        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": top}
+        token = self._token(entry.token_id, entry.logprob) | {"top_logprobs": top}
+        return msgspec.Raw(msgspec.json.encode(token))
 
     def _token(self, token_id: int, logprob: float) -> Json:
         return {

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -16,7 +16,7 @@ from ..reply import Reply
 from ..wire import Json
 from .body import parse_body
 from .openai_body import GenerationBody
-from .openai_reply import OpenAIReply, floored, prompt_logprobs_field, token_name
+from .openai_reply import OpenAIReply, PromptLogprobsField, floored, token_name
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -40,7 +40,9 @@ def handle(service: Service, raw: object) -> Reply:
         if body.echo:
             text = prompt.text or tokenizer.decode(prompt.token_ids)
             echo = _Echo(text=text, first_token_id=prompt.token_ids[0])
-        writers += [_ChoiceWriter(tokenizer, echo) for _ in range(generation.choices_per_prompt)]
+        scores = PromptLogprobsField(tokenizer)
+        for _ in range(generation.choices_per_prompt):
+            writers.append(_ChoiceWriter(tokenizer, echo, scores))
 
     return OpenAIReply(
         generation,
@@ -61,15 +63,9 @@ def _spec(body: CompletionBody) -> CompletionSpec:
         sampling=sampling,
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         add_special_tokens=body.add_special_tokens,
+        streamed=body.stream,
         field_names=body.field_names(),
     )
-
-
-class _Echo(NamedTuple):
-    """A prompt that is to be repeated before its completion."""
-
-    text: str
-    first_token_id: int  # it has no logprob to carry its id
 
 
 class _Logprobs(msgspec.Struct):
@@ -77,14 +73,27 @@ class _Logprobs(msgspec.Struct):
 
     tokens: list[str] = []
     token_logprobs: list[float | None] = []
-    top_logprobs: list[dict[str, float] | None] = []
+    top_logprobs: list[msgspec.Raw | None] = []
     text_offset: list[int] = []
+
+
+class _Echo(msgspec.Struct):
+    """A prompt that is to be repeated before each of its completions."""
+
+    text: str
+    first_token_id: int  # it has no logprob to carry its id
+    # The first choice to be written leaves these for the others.
+    logprobs: _Logprobs | None = None
+    decoder_state: tuple[bytes, int] = (b"", 0)
 
 
 class _ChoiceWriter:
     """Writes the events of one choice as text, and keeps count of where each token begins."""
 
-    def __init__(self, tokenizer: Tokenizer, echo: _Echo | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, echo: _Echo | None, scores: PromptLogprobsField
+    ) -> None:
+        self._scores = scores
         self._tokenizer = tokenizer
         self._echo = echo  # None once it has been written
         self._text_offset = 0
@@ -108,14 +117,24 @@ class _ChoiceWriter:
         if event.logprobs is not None:
             logprobs = _Logprobs()
             if echo is not None:
-                self._add_prompt(logprobs, echo, prompt_logprobs or ())
+                logprobs = self._echoed(echo, prompt_logprobs or ())
                 prompt_logprobs = None  # so that they are not sent twice
             self._add_completion(logprobs, event.logprobs)
             choice["logprobs"] = logprobs
 
         if prompt_logprobs is not None:
-            choice["prompt_logprobs"] = prompt_logprobs_field(self._tokenizer, prompt_logprobs)
+            choice["prompt_logprobs"] = self._scores.of(prompt_logprobs)
         return choice
+
+    def _echoed(self, echo: _Echo, entries: Sequence[TokenLogprob | None]) -> _Logprobs:
+        """Returns a copy of the prompt's logprobs, and moves past its text."""
+        if echo.logprobs is None:
+            echo.logprobs = _Logprobs()
+            self._add_prompt(echo.logprobs, echo, entries)
+            echo.decoder_state = self._decoder.getstate()
+        self._decoder.setstate(echo.decoder_state)
+        self._text_offset = len(echo.text)
+        return _Logprobs(*map(list.copy, msgspec.structs.astuple(echo.logprobs)))
 
     def _add_prompt(
         self, logprobs: _Logprobs, echo: _Echo, entries: Sequence[TokenLogprob | None]
@@ -131,7 +150,6 @@ class _ChoiceWriter:
             is_written = echo.text.startswith(name, self._text_offset)
             if is_written or token_id not in self._tokenizer.special_tokens:
                 self._advance_past(token_id)
-        self._text_offset = len(echo.text)
 
     def _add_completion(self, logprobs: _Logprobs, entries: Sequence[TokenLogprob]) -> None:
         for entry in entries:
@@ -155,7 +173,7 @@ class _ChoiceWriter:
             for candidate, logprob in candidates.items()
         }
         logprobs.token_logprobs.append(floored(entry.logprob))
-        logprobs.top_logprobs.append(top)
+        logprobs.top_logprobs.append(msgspec.Raw(msgspec.json.encode(top)))
 
     def _advance_past(self, token_id: int) -> None:
         self._text_offset += len(self._decoder.decode(self._tokenizer.token_bytes(token_id)))

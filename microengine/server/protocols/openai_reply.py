@@ -12,6 +12,7 @@ from ...text.tokenizer import Tokenizer
 from .. import wire
 from ..core.events import Event
 from ..core.generation import Generation
+from ..portions import in_portions, stream_in_portions
 from ..reply import Reply, Write
 from ..wire import Json
 from .openai_body import GenerationBody, StreamOptions
@@ -57,17 +58,32 @@ class OpenAIReply(Reply):
         }
 
     async def whole(self) -> Json:
-        events = await self.generation.whole()
-        choices = [self._writers[event.choice].write(event) for event in events]
+        choices: list[Json] = []
+        async for written in in_portions(await self.generation.whole(), self._write_choices):
+            choices += written
         return self._envelope | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, write: Write) -> None:
-        await self.generation.stream(lambda events: write(b"".join(map(self._encode, events))))
+        params = self.generation.params
+        if params.logprobs is None and params.prompt_logprobs is None:
+            await self.generation.stream(lambda events: write(self._encode_all(events)))
+        else:
+            await stream_in_portions(self.generation, self._encode_all, write)
         if self._stream_options.include_usage:
             write(wire.data_event(self._envelope | {"usage": self._usage(), "choices": []}))
 
     def error_event(self, error: Exception) -> bytes:
         return wire.error_event(error)
+
+    def _write_choices(self, events: list[Event]) -> list[Json]:
+        choices = [self._writers[event.choice].write(event) for event in events]
+        for choice in choices:
+            if choice["logprobs"] is not None:  # as JSON, they take a fraction of the memory
+                choice["logprobs"] = msgspec.Raw(msgspec.json.encode(choice["logprobs"]))
+        return choices
+
+    def _encode_all(self, events: list[Event]) -> bytes:
+        return b"".join(map(self._encode, events))
 
     def _encode(self, event: Event) -> bytes:
         template = self._templates.get(event.choice)
@@ -124,11 +140,22 @@ def token_name(tokenizer: Tokenizer, token_id: int) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def prompt_logprobs_field(
-    tokenizer: Tokenizer, entries: Sequence[TokenLogprob | None]
-) -> list[Json | None]:
-    """Writes vLLM's extra field. The prompt's first token has no logprob, so its entry is null."""
-    return [None if entry is None else _candidates_by_id(tokenizer, entry) for entry in entries]
+class PromptLogprobsField:
+    """Writes vLLM's extra field for one prompt, once for all its choices."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._written: msgspec.Raw | None = None
+
+    def of(self, entries: Sequence[TokenLogprob | None]) -> msgspec.Raw:
+        """The prompt's first token has no logprob, so its entry is null."""
+        if self._written is None:
+            items = [
+                msgspec.json.encode(entry and _candidates_by_id(self._tokenizer, entry))
+                for entry in entries
+            ]
+            self._written = msgspec.Raw(b"[%b]" % b",".join(items))
+        return self._written
 
 
 def _candidates_by_id(tokenizer: Tokenizer, entry: TokenLogprob) -> Json:

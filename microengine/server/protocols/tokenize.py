@@ -9,6 +9,7 @@ from ...chat.tools import read_tools
 from ...errors import InvalidInputError
 from ...sampling.token_ids import token_ids
 from ..core.service import Service
+from ..limits import MAX_DETOKENIZED
 from ..wire import Json
 from .body import Body, parse_body
 from .openai_body import IGNORED, UNSUPPORTED
@@ -62,5 +63,8 @@ def detokenize(service: Service, raw: object) -> Json:
     body = parse_body(raw, DetokenizeBody)
     service.check_model(body.model)
 
+    limit = max(MAX_DETOKENIZED, service.inputs.max_model_len)
+    if len(body.tokens) > limit:
+        raise InvalidInputError(f"tokens is limited to {limit}, got {len(body.tokens)}", "tokens")
     tokens = token_ids(body.tokens, service.inputs.vocab_size, "tokens")
     return {"prompt": service.inputs.tokenizer.decode(tokens)}

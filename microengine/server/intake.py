@@ -1,0 +1,78 @@
+"""Decides how much work the server holds, and which thread checks each body."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from starlette.exceptions import HTTPException
+
+from ..engine.abandonment import in_thread
+from .wire import decode_body
+
+_MAX_SMALL_BODY_BYTES = 32 * 1024
+_SMALL_BODY_THREADS = 4
+_CONVERSATION_FIELDS = ("messages", "input")
+_PART_FIELDS = ("content", "output")
+_MEDIA_TYPES = ("image", "image_url", "input_image", "audio_url", "input_audio", "video_url")
+
+T = TypeVar("T")
+
+
+class Capacity:
+    """Counts something that the server's calls hold, and refuses a call that would pass a limit."""
+
+    def __init__(self, limit: int, unit: str) -> None:
+        self._limit = limit
+        self._unit = unit
+        self._held = 0
+
+    def take(self, count: int) -> None:
+        # An idle server takes any call, or one with more than the limit could never run.
+        if count and self._held and self._held + count > self._limit:
+            message = f"the server holds its limit of {self._limit} {self._unit}"
+            raise HTTPException(429, message, {"Retry-After": "1"})
+        self._held += count
+
+    def release(self, count: int) -> None:
+        self._held -= count
+
+
+class Intake:
+    """Large bodies and media each queue for a thread of their own, and so hold up nothing else."""
+
+    def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(_SMALL_BODY_THREADS, "small-body")
+        self._large = ThreadPoolExecutor(1, "large-body")
+        self._media = ThreadPoolExecutor(1, "media")
+
+    async def handle(self, content: bytes, handle: Callable[[object], T]) -> T:
+        """Calls `handle` with the decoded body. Cancelling this stops the work."""
+        threads = self._large if len(content) > _MAX_SMALL_BODY_BYTES else self._small
+        work = functools.partial(_decode_and_handle, content, handle)
+        try:
+            return await in_thread(functools.partial(work, takes_media=False), threads)
+        except _HoldsMediaError:
+            pass  # it waits as bytes, which take less memory
+        return await in_thread(functools.partial(work, takes_media=True), self._media)
+
+
+class _HoldsMediaError(Exception):
+    pass
+
+
+def _decode_and_handle(content: bytes, handle: Callable[[object], T], *, takes_media: bool) -> T:
+    body = decode_body(content)
+    if not takes_media and _holds_media(body, _CONVERSATION_FIELDS):
+        raise _HoldsMediaError
+    return handle(body)
+
+
+def _holds_media(holder: object, fields: tuple[str, ...]) -> bool:
+    """Looks for a part that any protocol takes for a medium."""
+    if not isinstance(holder, dict):
+        return False
+    if holder.get("type") in _MEDIA_TYPES:
+        return True
+    lists = [holder[name] for name in fields if isinstance(holder.get(name), list)]
+    return any(_holds_media(item, _PART_FIELDS) for items in lists for item in items)

@@ -1,0 +1,98 @@
+"""Runs the application on uvicorn: closes idle connections, and ends streams at shutdown."""
+
+import asyncio
+import errno
+import logging
+import math
+import resource
+import socket
+import time
+from typing import Any
+
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from ..engine.serving import ServingEngine
+from .errors import SHUTTING_DOWN
+from .options import ServeOptions
+
+_log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 30.0  # for a request's headers to arrive
+CROWDED_SECONDS = 1.0  # the same, when few file descriptors are left
+_CROWDED_SHARE = 0.8  # of the process's file descriptors
+_LAST_WORDS_SECONDS = (
+    5  # for the last step to end and error events to go out, after `shutdown_timeout`
+)
+_WARNING_SECONDS = 60
+
+
+class _Connection(HttpToolsProtocol):
+    """Remembers since when it has waited for a request. uvicorn's own timer ends at any byte."""
+
+    waiting_since = math.inf
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self.waiting_since = time.monotonic()
+        super().connection_made(transport)
+
+    def on_response_complete(self) -> None:
+        self.waiting_since = time.monotonic()
+        super().on_response_complete()
+
+    def is_overdue(self, now: float, crowded: bool) -> bool:
+        if self.cycle is None or self.cycle.response_complete:
+            if self.transport.get_write_buffer_size():  # a reply is still going out
+                return False
+            return now - self.waiting_since > (CROWDED_SECONDS if crowded else IDLE_SECONDS)
+        return False  # a body has a time limit of its own
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, engine: ServingEngine, options: ServeOptions) -> None:
+        config = uvicorn.Config(
+            app, loop="asyncio", http=_Connection, log_level="warning", lifespan="off"
+        )
+        super().__init__(config)
+        self._engine = engine
+        self._shutdown_timeout = options.shutdown_timeout
+        self._warned_at = -math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_exception_handler(self._handle_exception)
+        await super().startup(sockets)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # there are ten ticks in a second
+            self._close_overdue()
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn's own time limit would cancel the streams, and tell their clients nothing."""
+        loop = asyncio.get_running_loop()
+        loop.call_later(self._shutdown_timeout, self._engine.stop, SHUTTING_DOWN)
+        loop.call_later(self._shutdown_timeout + _LAST_WORDS_SECONDS, self._drop_connections)
+        await super().shutdown(sockets)
+
+    def _close_overdue(self) -> None:
+        connections = list(self.server_state.connections)
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        crowded = 0 < _CROWDED_SHARE * limit < len(connections)
+        now = time.monotonic()
+        for connection in connections:
+            if isinstance(connection, _Connection) and connection.is_overdue(now, crowded):
+                connection.transport.close()
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    def _handle_exception(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """asyncio would log a traceback for each of thousands of attempts to accept."""
+        error = context.get("exception")
+        if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+            loop.default_exception_handler(context)
+        elif time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            _log.warning("new connections must wait: %s (see ulimit -n)", error.strerror)
