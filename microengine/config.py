@@ -142,6 +142,14 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     quantization: Annotated[
         Literal["int8", "int4"] | None, Meta(description="quantise 16-bit weights at load")
     ] = None
+    lora_modules: Annotated[
+        dict[_Name, _Name] | None,
+        Meta(description="LoRA adapters, each as a name and a PEFT folder or hub name"),
+    ] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        Meta(description="whether logprobs are the model's own, or those that were sampled from"),
+    ] = "raw_logprobs"
     max_model_len: Annotated[
         Count | None,
         Meta(

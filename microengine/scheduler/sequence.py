@@ -44,6 +44,8 @@ class Sequence:
         self.max_length = max_length
         self.cache_salt = cache_salt
         self.media = media
+        self.lora_slot = 0  # where the worker keeps its LoRA adapter; 0 is the base model
+        self.lora_digest = b""  # of that adapter's weights, for the prefix cache
         self.sort_key = SortKey(priority, arrival=0)
         self.finished = False
         self.awaited: Future[Any] | None = None  # work beside the steps, which its next one needs
