@@ -53,14 +53,24 @@ class Sampler:
     """Samples in two calls: `prepare` before the model runs, and `sample` on its logits."""
 
     def __init__(
-        self, num_tokens: int, kernels: CpuKernels | None, device: torch.device, offload: bool
+        self,
+        num_tokens: int,
+        kernels: CpuKernels | None,
+        device: torch.device,
+        offload: bool,
+        *,
+        processed_logprobs: bool = False,
     ) -> None:
-        """Ids from `num_tokens` up are never drawn, since the tokenizer cannot decode them."""
+        """Ids from `num_tokens` up are never drawn, since the tokenizer cannot decode them.
+
+        With `processed_logprobs`, a draw reports the distribution that it was drawn from.
+        """
         self.offloaded = offload and device != HOST
         self.device = HOST if offload else device
         self.packer = RowPacker(self.device)
         self._num_tokens = num_tokens
         self._kernels = kernels
+        self._processed_logprobs = processed_logprobs
         self._host_logits = torch.empty(0, dtype=torch.uint8, device=HOST)
 
     def prepare(
