@@ -127,11 +127,7 @@ class LogitsRow {
       return argmax();
     }
 
-    // Min-p and top-k each come down to a floor under the logits.
-    float floor = std::max(logit_of_weight(row.log_min_p), kLowestFloat);
-    if (row.top_k > 0 && row.top_k < size_) {
-      floor = std::max(floor, logits_[top_ids(row.top_k).back()]);
-    }
+    float floor = min_p_and_top_k_floor(row);
     if (row.top_p >= 1) {
       return gumbel_max(floor, Noise(row));
     }
@@ -165,6 +161,29 @@ class LogitsRow {
     }
   }
 
+  // Writes the first `size` processed logits, whose softmax is the distribution that `token` was
+  // drawn from. A greedy row has temperature 1 and no filter. This uses the copy up.
+  void write_processed(const RowSettings& row, int32_t token, int size, float* processed) {
+    const bool is_greedy = row.inverse_temperature == 0;
+    summarize(is_greedy ? 1 : row.inverse_temperature);
+
+    float floor = kLowestFloat;
+    if (!is_greedy) {
+      floor = min_p_and_top_k_floor(row);
+      if (row.top_p < 1) {
+        floor = top_p_floor(row.top_p, floor);
+      }
+      // The draw added up its masses in another order, and has the last word on its own token.
+      floor = std::min(floor, logits_[token]);
+    }
+
+    for (int id = 0; id < size_; id += kLanes) {
+      const Vec x = load(logits_ + id);
+      store(logits_ + id, x >= floor ? (x - max_) * inverse_temperature_ : splat(-kInfinity));
+    }
+    std::copy_n(logits_, size, processed);
+  }
+
   // Writes to `values` the log-probability of `token`, and then those of the `count` best tokens,
   // whose ids go to `best_ids`.
   void logprobs(int32_t token, int count, float* values, int32_t* best_ids) {
@@ -193,6 +212,12 @@ class LogitsRow {
     double least;
     double most;
     double least_of_head;
+  };
+
+  // This is a token that may be in the nucleus.
+  struct Candidate {
+    float logit;
+    float weight;
   };
 
   // Returns the least float that compares greater than `x`. Denormals are flushed, so the float
@@ -336,6 +361,64 @@ class LogitsRow {
     };
   }
 
+  // Returns the lowest logit that min-p and top-k both keep.
+  float min_p_and_top_k_floor(const RowSettings& row) {
+    const float floor = std::max(logit_of_weight(row.log_min_p), kLowestFloat);
+    if (row.top_k > 0 && row.top_k < size_) {
+      return std::max(floor, logits_[top_ids(row.top_k).back()]);
+    }
+    return floor;
+  }
+
+  // Lists the tokens at or above `floor` in `candidates_`.
+  void list_candidates(float floor) {
+    candidates_.clear();
+    for (int group = 0; group < size_; group += kGroup) {
+      if (!reaches(group, floor)) {
+        continue;
+      }
+      for (int i = group; i < group + kGroup; i += kLanes) {
+        const Vec x = load(logits_ + i);
+        const Vec weight = weights(x, floor);
+        for_each_lane(lanes_at_least(x, splat(floor)), [&](int lane) {
+          candidates_.push_back({.logit = x[lane], .weight = weight[lane]});
+        });
+      }
+    }
+  }
+
+  // Returns the lowest logit that top-p keeps among the tokens at or above `floor`.
+  float top_p_floor(float top_p, float floor) {
+    const double total = mass(floor, floor).least;
+
+    // Even a whole row of lighter tokens would weigh less than what top-p drops.
+    const double least_weight = (1.0 - top_p) * total / size_;
+    const float least_logit = std::min(logit_of_weight(std::log(least_weight)), max_);
+    list_candidates(std::max(floor, least_logit));
+
+    // Halves the run of candidates that holds the last one kept, so that none need be sorted.
+    auto first = candidates_.begin();
+    auto last = candidates_.end();
+    double before_first = 0;
+    while (last - first > 1) {
+      const auto middle = first + (last - first) / 2;
+      std::nth_element(first, middle, last, [](const Candidate& a, const Candidate& b) {
+        return a.logit > b.logit;
+      });
+      double before_middle = before_first;
+      for (auto candidate = first; candidate < middle; candidate++) {
+        before_middle += candidate->weight;
+      }
+      if (before_middle < top_p * total) {
+        first = middle;
+        before_first = before_middle;
+      } else {
+        last = middle;
+      }
+    }
+    return first->logit;
+  }
+
   // Returns the token at or above `floor` with the highest scaled logit plus Gumbel noise. The
   // noise of a uniform u is below -log(u), so a lane's peak and its least hash rule out nearly
   // every token without a logarithm.
@@ -382,6 +465,7 @@ class LogitsRow {
 
   Scratch scratch_;  // holds the logits, and then the peaks
   std::vector<int32_t> ids_;
+  std::vector<Candidate> candidates_;
   float* logits_ = nullptr;
   float* peaks_ = nullptr;
   float max_ = 0;

@@ -44,8 +44,9 @@ struct ForEachRow : Phase {
 };
 
 // Draws a token for each row, or kNoToken where the row holds NaN or +inf or allows nothing.
+// Unless `processed` is null, each row that has a token also writes its processed logits there.
 inline void sample(ThreadPool& pool, const Logits& logits, const SamplingRows& rows,
-                   int32_t* tokens) {
+                   int32_t* tokens, float* processed = nullptr) {
   const int64_t mask_words = ceil_div(logits.vocab_size, kMaskWordBits);
   ForEachRow phase(logits.num_rows, [&](int row, LogitsRow& copy) {
     const RowSettings& settings = rows.settings[row];
@@ -61,6 +62,10 @@ inline void sample(ThreadPool& pool, const Logits& logits, const SamplingRows& r
     copy.penalize(settings, rows.entries + settings.entries_start,
                   rows.recent + settings.recent_start);
     tokens[row] = copy.draw(settings);
+    if (processed && tokens[row] != kNoToken) {
+      float* own = processed + int64_t(row) * logits.vocab_size;
+      copy.write_processed(settings, tokens[row], logits.vocab_size, own);
+    }
   });
   pool.run({&phase});
 }
