@@ -312,17 +312,17 @@ void bind_sampler(nb::module_& module) {
       .def("__init__", init, "data"_a, "dtype"_a, "num_rows"_a, "vocab_size"_a, "stride"_a);
 
   const auto run_sample = [](ThreadPool& pool, Logits logits, Address settings, Address entries,
-                             Address recent, Address masks, Address tokens) {
+                             Address recent, Address masks, Address tokens, Address processed) {
     const SamplingRows rows{
         .settings = at<RowSettings>(settings),
         .entries = at<Entry>(entries),
         .recent = at<int32_t>(recent),
         .masks = at<uint32_t>(masks),
     };
-    sample(pool, logits, rows, at<int32_t>(tokens));
+    sample(pool, logits, rows, at<int32_t>(tokens), at<float>(processed));
   };
   module.def("sample", run_sample, "pool"_a, "logits"_a, "settings"_a, "entries"_a, "recent"_a,
-             "masks"_a, "tokens"_a, WithoutGil());
+             "masks"_a, "tokens"_a, "processed"_a = 0, WithoutGil());
 
   const auto run_logprobs = [](ThreadPool& pool, Logits logits, Address tokens, int count,
                                Address values, Address best_ids) {
