@@ -30,6 +30,23 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Te
     return reference_sampling.sample(logits, rows)
 
 
+def sample_and_process(
+    logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None
+) -> tuple[Tensor, Tensor]:
+    """Returns the tokens of `sample`, and float32 logits whose softmax they were drawn from.
+
+    These processed logits are -inf for a token that could not be drawn. A greedy row gets its
+    masks, biases and penalties, but no temperature or filter. A row with no token is undefined.
+    """
+    if cuda.runs_triton(logits.device):
+        from .cuda import sampling_processed
+
+        return sampling_processed.sample_and_process(logits, rows)
+    if kernels is not None and logits.is_cpu:
+        return cpu_sampling.sample_and_process(logits, rows, kernels)
+    return reference_sampling.sample_and_process(logits, rows)
+
+
 def logprobs(
     logits: Tensor, tokens: Tensor, count: int, kernels: CpuKernels | None
 ) -> tuple[Tensor, Tensor]:

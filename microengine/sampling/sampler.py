@@ -1,5 +1,6 @@
 """Turns a step's logits into tokens, on the model's device or on the host."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -134,7 +135,10 @@ class Sampler:
         rows = self.packer.unpack(work.rows, uploaded)
         if previous is not None:
             rows = _caught_up(rows, previous)
-        tokens = ops.sample(allowed, rows, self._kernels)
+        if self._processed_logprobs and work.reported:
+            tokens, logits = ops.sample_and_process(allowed, rows, self._kernels)
+        else:
+            tokens = ops.sample(allowed, rows, self._kernels)
         results = {"tokens": tokens}
 
         if work.reported:
@@ -201,4 +205,8 @@ def _caught_up(rows: SamplingRows, previous: Previous) -> SamplingRows:
 
 def _entry(token: int, logprobs: list[float], best: list[int]) -> TokenLogprob:
     """Names a row of `ops.logprobs`, which has the token's own value and then the best tokens'."""
-    return TokenLogprob(token, logprobs[0], dict(zip(best, logprobs[1:], strict=False)))
+    top = dict(zip(best, logprobs[1:], strict=False))
+    # Tokens that cannot be drawn come last, and JSON has no way to write their -inf.
+    while top and top[best[len(top) - 1]] == -math.inf:
+        top.popitem()
+    return TokenLogprob(token, logprobs[0], top)

@@ -38,7 +38,8 @@ def penalized(x, token, params, prompt, output):
     )
 
 
-def expected_token(logits, params, prompt, output):
+def kept_logits(logits, params, prompt, output):
+    """The scaled logit of each token that may be drawn. A greedy row is not scaled or filtered."""
     allowed = set(params.allowed_token_ids or range(len(logits)))
     if len(output) < params.min_tokens:
         allowed -= set(params.stop_token_ids)
@@ -47,10 +48,8 @@ def expected_token(logits, params, prompt, output):
         t: penalized(logits[t] + bias.get(t, 0), t, params, prompt, output) for t in sorted(allowed)
     }
     x = {token: value for token, value in x.items() if value > -math.inf}
-    if not x:
-        return -1
-    if params.temperature == 0:
-        return max(x, key=x.get)
+    if not x or params.temperature == 0:
+        return x
     best = max(x.values())
     x = {token: (value - best) / params.temperature for token, value in x.items()}
     x = {token: value for token, value in x.items() if math.exp(value) >= params.min_p}
@@ -62,10 +61,23 @@ def expected_token(logits, params, prompt, output):
         if params.top_p == 1 or above < params.top_p * total:
             floor = value
         above += math.exp(value)
-    noise = gumbel_noise(
-        params.seed, len(output), [token for token, value in x.items() if value >= floor]
-    )
+    return {token: value for token, value in x.items() if value >= floor}
+
+
+def expected_token(logits, params, prompt, output):
+    x = kept_logits(logits, params, prompt, output)
+    if not x:
+        return -1
+    if params.temperature == 0:
+        return max(x, key=x.get)
+    noise = gumbel_noise(params.seed, len(output), x)
     return max(noise, key=lambda token: x[token] + noise[token])
+
+
+def expected_logprobs(logits, params, prompt, output):
+    x = kept_logits(logits, params, prompt, output)
+    log_total = torch.tensor(list(x.values()), dtype=torch.float64).logsumexp(0).item()
+    return {token: value - log_total for token, value in x.items()}
 
 
 def random_case(rng, rows, size):

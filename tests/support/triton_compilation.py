@@ -32,7 +32,7 @@ from microengine_kernels.cuda import tile_table
 from microengine_kernels.formats import Int8Weight
 from microengine_kernels.interface import Projection
 from microengine_kernels.settings import GELU, DeltaNet, Gate, HeadNorms, Routing, Scoring
-from microengine_kernels.transfer import HOST
+from microengine_kernels.transfer import HOST, upload
 
 BLOCK_SIZE = 16
 HIDDEN_SIZE = 256
@@ -211,6 +211,13 @@ def run_blocks(ops):
     return ops.experts(zeros(2, HIDDEN_SIZE), zeros(2, 32), routing, gate_up, down, norm=norm)
 
 
+def run_processed_logprobs():
+    """Launches the sampler on Qwen's vocabulary, and reports what it drew from."""
+    sampler = Sampler(10**6, None, HOST, False, processed_logprobs=True)
+    work = sampler.prepare([(SamplingState(SamplingParams(logprobs=0), [0]), ())])
+    sampler.sample(zeros(1, 151_936), work, upload(work.uploads, HOST))
+
+
 def plan_of(spans):
     plan = []
     for start, end, known in spans:
@@ -258,6 +265,7 @@ every_state(2, 5, heads=16, kv_heads=2, head_dim=512, scale=1.0)
 exact_backend.compile(run_variants)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 exact_backend.compile(run_blocks)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 run_step([(0, 5, 5)], vendor_backend)
+run_processed_logprobs()
 for dtype in (torch.float16, torch.float32):  # packing launches each default tile
     odd = torch.zeros(1001, 75, dtype=dtype)
     exact_backend.pack([odd, odd], torch.zeros(2002), gated=True)

@@ -9,6 +9,19 @@ from .native import CpuKernels, NativeObject, address
 
 def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels) -> Tensor:
     """Draws a token for each row of `logits`."""
+    return _sample(logits, rows, kernels)
+
+
+def sample_and_process(
+    logits: Tensor, rows: SamplingRows, kernels: CpuKernels
+) -> tuple[Tensor, Tensor]:
+    """Returns a token for each row of `logits`, and the processed logits."""
+    processed = torch.empty(logits.shape, dtype=torch.float32, device="cpu")
+    return _sample(logits, rows, kernels, processed=processed.data_ptr()), processed
+
+
+def _sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels, **outputs: int) -> Tensor:
+    """Draws the tokens. `outputs` are the addresses of what else the kernel is to write."""
     logits = _readable(logits, kernels)
     tokens = torch.empty(logits.shape[0], dtype=torch.int32, device="cpu")
     kernels.module.sample(
@@ -19,6 +32,7 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels) -> Tensor:
         recent=address(rows.recent, torch.int32),
         masks=address(rows.masks, torch.int32),
         tokens=tokens.data_ptr(),
+        **outputs,
     )
     return tokens
 

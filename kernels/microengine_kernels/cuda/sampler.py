@@ -11,6 +11,8 @@ In the functions below, `row` points to a scratch row and `settings` to that row
 is the row's highest logit, and a token's mass is its probability over that of the best token.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -36,7 +38,7 @@ from .sampling_settings import (
     load_float,
 )
 
-_SLICE_WARPS = 8
+SLICE_WARPS = 8
 _ROW_WARPS = 16
 
 # What `_race_kernel` finds in a slice. The score and the mass are float32 bits.
@@ -45,14 +47,22 @@ _LEADER_TOKEN = tl.constexpr(1)
 _SLICE_MASS = tl.constexpr(2)
 _LEADER_SIZE = tl.constexpr(3)
 
-_GROUPS_PER_TILE = tl.constexpr(64)
+GROUPS_PER_TILE = tl.constexpr(64)
 _PEAK_BISECTIONS = tl.constexpr(8)  # more would leave fewer groups to read, and the same token
 _NO_TOKEN = tl.constexpr(NO_TOKEN)
 _INT32_MAX = tl.constexpr(2**31 - 1)
 
 
+class Drawn(NamedTuple):
+    """The tokens of a draw, and the memory that it worked in."""
+
+    tokens: Tensor
+    scratch: Tensor  # [rows, slices, SLICE_SIZE]: the logits after masks, biases and penalties
+    peaks: Tensor  # [rows, slices, GROUPS_PER_SLICE]
+
+
 @triton.jit
-def _load_peaks(peaks: tl.tensor, num_slices: tl.tensor, MAX_SLICES: tl.constexpr) -> tl.tensor:
+def load_peaks(peaks: tl.tensor, num_slices: tl.tensor, MAX_SLICES: tl.constexpr) -> tl.tensor:
     """Loads the peaks of the program's row, padded with -inf."""
     num_groups = num_slices * GROUPS_PER_SLICE
     peaks += tl.program_id(0).to(tl.int64) * num_groups
@@ -61,13 +71,13 @@ def _load_peaks(peaks: tl.tensor, num_slices: tl.tensor, MAX_SLICES: tl.constexp
 
 
 @triton.jit
-def _has_top_k(settings: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+def has_top_k(settings: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
     top_k = tl.load(settings + TOP_K)
     return (top_k > 0) & (top_k < vocab_size)
 
 
 @triton.jit
-def _min_p_floor(best: tl.tensor, settings: tl.tensor) -> tl.tensor:
+def min_p_floor(best: tl.tensor, settings: tl.tensor) -> tl.tensor:
     """Returns the lowest logit that min-p keeps, which is always finite."""
     log_min_p = load_float(settings + LOG_MIN_P)
     inverse_temperature = load_float(settings + INVERSE_TEMPERATURE)
@@ -102,13 +112,13 @@ def _race_kernel(
     settings += index * NUM_SETTINGS
     row = scratch + index * num_slices * SLICE_SIZE
     leader = leaders + (index * num_slices + tl.program_id(1)) * _LEADER_SIZE
-    if (load_float(settings + INVERSE_TEMPERATURE) == 0) | _has_top_k(settings, vocab_size):
+    if (load_float(settings + INVERSE_TEMPERATURE) == 0) | has_top_k(settings, vocab_size):
         return
 
     ids = tl.program_id(1) * SLICE_SIZE + tl.arange(0, SLICE_SIZE)
     x = tl.load(row + ids)
-    best = tl.max(_load_peaks(peaks, num_slices, MAX_SLICES))
-    score, token, mass = _race(x, ids, x >= _min_p_floor(best, settings), best, settings)
+    best = tl.max(load_peaks(peaks, num_slices, MAX_SLICES))
+    score, token, mass = _race(x, ids, x >= min_p_floor(best, settings), best, settings)
     tl.store(leader + _LEADER_SCORE, score.to(tl.int32, bitcast=True))
     tl.store(leader + _LEADER_TOKEN, token)
     tl.store(leader + _SLICE_MASS, mass.to(tl.int32, bitcast=True))
@@ -132,7 +142,7 @@ def _merge_leaders(
 
 
 @triton.jit
-def _list_groups(listed: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
+def list_groups(listed: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
     """Writes the wanted groups' numbers to `listed`, in order, and returns how many there are."""
     flags = is_wanted.to(tl.int32)
     groups = tl.arange(0, is_wanted.shape[0])
@@ -143,18 +153,18 @@ def _list_groups(listed: tl.tensor, is_wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_listed(
+def load_listed(
     row: tl.tensor, listed: tl.tensor, first: tl.tensor, num_listed: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Loads a tile of the listed groups, and returns its logits and their ids."""
-    places = first + tl.arange(0, _GROUPS_PER_TILE)[:, None]
+    places = first + tl.arange(0, GROUPS_PER_TILE)[:, None]
     groups = tl.load(listed + places, mask=places < num_listed, other=0)
     ids = groups * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
     return tl.load(row + ids, mask=places < num_listed, other=-INFINITY), ids
 
 
 @triton.jit
-def _raise_floor(
+def raise_floor(
     group_peaks: tl.tensor, k: tl.tensor, floor: tl.tensor, best: tl.tensor
 ) -> tl.tensor:
     """Raises `floor` to a value that k peaks reach, so the k-th best logit reaches it too."""
@@ -170,7 +180,7 @@ def _raise_floor(
 
 
 @triton.jit
-def _top_k_floor(
+def top_k_floor(
     row: tl.tensor,
     listed: tl.tensor,
     num_listed: tl.tensor,
@@ -187,8 +197,8 @@ def _top_k_floor(
         count = tl.zeros((), tl.int32)
         lowest_above = tl.full((), INFINITY, tl.float32)
         highest_below = tl.full((), -INFINITY, tl.float32)
-        for first in range(0, num_listed, _GROUPS_PER_TILE):
-            x, _ = _load_listed(row, listed, first, num_listed)
+        for first in range(0, num_listed, GROUPS_PER_TILE):
+            x, _ = load_listed(row, listed, first, num_listed)
             count += tl.sum((x >= pivot).to(tl.int32))
             lowest_above = tl.minimum(lowest_above, tl.min(tl.where(x >= pivot, x, INFINITY)))
             highest_below = tl.maximum(highest_below, tl.max(tl.where(x < pivot, x, -INFINITY)))
@@ -217,8 +227,8 @@ def _race_listed(
     best_score = tl.full((), -INFINITY, tl.float32)
     winner = tl.zeros((), tl.int32)
     total_mass = tl.zeros((), tl.float32)
-    for first in range(0, num_listed, _GROUPS_PER_TILE):
-        x, ids = _load_listed(row, listed, first, num_listed)
+    for first in range(0, num_listed, GROUPS_PER_TILE):
+        x, ids = load_listed(row, listed, first, num_listed)
         score, token, mass = _race(x, ids, (x >= floor) & (x > threshold), best, settings)
         winner = tl.where(score > best_score, token, winner)
         best_score = tl.maximum(score, best_score)
@@ -237,9 +247,9 @@ def _mass_above(
 ) -> tl.tensor:
     """Returns the mass of the listed logits that exceed `threshold`."""
     inverse_temperature = load_float(settings + INVERSE_TEMPERATURE)
-    lane_mass = tl.zeros((_GROUPS_PER_TILE, GROUP_SIZE), tl.float32)
-    for first in range(0, num_listed, _GROUPS_PER_TILE):
-        x, _ = _load_listed(row, listed, first, num_listed)
+    lane_mass = tl.zeros((GROUPS_PER_TILE, GROUP_SIZE), tl.float32)
+    for first in range(0, num_listed, GROUPS_PER_TILE):
+        x, _ = load_listed(row, listed, first, num_listed)
         lane_mass += tl.where(x > threshold, tl.exp((x - best) * inverse_temperature), 0.0)
     return tl.sum(lane_mass)
 
@@ -257,12 +267,12 @@ def _draw(
     MAX_SLICES: tl.constexpr,
 ) -> tl.tensor:
     """Draws a token at a temperature above zero, under min-p, top-k and top-p."""
-    floor = _min_p_floor(best, settings)
-    if _has_top_k(settings, vocab_size):
+    floor = min_p_floor(best, settings)
+    if has_top_k(settings, vocab_size):
         top_k = tl.load(settings + TOP_K)
-        floor = _raise_floor(group_peaks, top_k, floor, best)
-        num_listed = _list_groups(listed, group_peaks >= floor)
-        floor = _top_k_floor(row, listed, num_listed, top_k, floor, best)
+        floor = raise_floor(group_peaks, top_k, floor, best)
+        num_listed = list_groups(listed, group_peaks >= floor)
+        floor = top_k_floor(row, listed, num_listed, top_k, floor, best)
         threshold = tl.full((), -INFINITY, tl.float32)
         token, total_mass = _race_listed(row, listed, num_listed, floor, threshold, best, settings)
     else:
@@ -273,7 +283,7 @@ def _draw(
     undecided = (top_p < 1) & (tl.load(row + token) < best)
     while undecided:
         threshold = tl.load(row + token)
-        num_listed = _list_groups(listed, group_peaks > threshold)
+        num_listed = list_groups(listed, group_peaks > threshold)
         mass = _mass_above(row, listed, num_listed, threshold, best, settings)
         undecided = mass >= top_p * total_mass
         if undecided:
@@ -300,7 +310,7 @@ def _choose_kernel(
     listed += index * num_slices * GROUPS_PER_SLICE
     row = scratch + index * num_slices * SLICE_SIZE
 
-    group_peaks = _load_peaks(peaks, num_slices, MAX_SLICES)
+    group_peaks = load_peaks(peaks, num_slices, MAX_SLICES)
     best = tl.max(group_peaks)
     if tl.abs(best) == INFINITY:
         token = tl.full((), _NO_TOKEN, tl.int32)
@@ -321,6 +331,11 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
 
     A row that holds NaN or +inf, or that allows no token, draws NO_TOKEN.
     """
+    return draw(logits, rows).tokens
+
+
+def draw(logits: Tensor, rows: SamplingRows) -> Drawn:
+    """Launches the three kernels."""
     if logits.stride(1) != 1:
         logits = logits.contiguous()
     num_rows, vocab_size = logits.shape
@@ -346,7 +361,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
             masks=rows.masks,
             scratch=scratch,
             peaks=peaks,
-            num_warps=_SLICE_WARPS,
+            num_warps=SLICE_WARPS,
             enable_fp_fusion=False,
         )
         _race_kernel[(num_rows, num_slices)](
@@ -356,7 +371,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
             peaks=peaks,
             leaders=leaders,
             MAX_SLICES=max_slices,
-            num_warps=_SLICE_WARPS,
+            num_warps=SLICE_WARPS,
             enable_fp_fusion=False,
         )
         _choose_kernel[(num_rows,)](
@@ -372,4 +387,4 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
             num_warps=_ROW_WARPS,
             enable_fp_fusion=False,
         )
-    return tokens
+    return Drawn(tokens=tokens, scratch=scratch, peaks=peaks)

@@ -37,11 +37,35 @@ class _Entries(NamedTuple):
     valid: Tensor  # false for padding
 
 
+class _Drawn(NamedTuple):
+    """The tokens of a draw, and what they were drawn from."""
+
+    tokens: Tensor
+    logits: Tensor  # after masks, biases and penalties
+    floor: Tensor  # [rows, 1]: the lowest logit that the filters keep, unless the row is greedy
+
+
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     """Draws an int32 token for each row, and leaves `logits` alone.
 
     A row that holds NaN or +inf, or that allows no token, draws NO_TOKEN.
     """
+    return _draw(logits, rows).tokens
+
+
+def sample_and_process(logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
+    """Returns the tokens of `sample`, and float32 logits whose softmax they were drawn from."""
+    drawn = _draw(logits, rows)
+    inverse_temperature = _Settings(rows)["inverse_temperature"]
+    is_greedy = inverse_temperature == 0
+
+    is_kept = is_greedy | (drawn.logits >= drawn.floor)
+    shifted = drawn.logits - drawn.logits.amax(-1, keepdim=True)
+    scaled = shifted * torch.where(is_greedy, 1, inverse_temperature)
+    return drawn.tokens, torch.where(is_kept, scaled, -torch.inf)
+
+
+def _draw(logits: Tensor, rows: SamplingRows) -> _Drawn:
     settings = _Settings(rows)
     vocab_size = logits.shape[1]
     ids = torch.arange(vocab_size, device=logits.device)
@@ -62,7 +86,8 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     scores = torch.where(inverse_temperature == 0, x, noisy)
 
     can_draw = (logits < torch.inf).all(-1) & (best[:, 0] > -torch.inf)
-    return torch.where(can_draw, scores.argmax(-1), NO_TOKEN).int()
+    tokens = torch.where(can_draw, scores.argmax(-1), NO_TOKEN).int()
+    return _Drawn(tokens=tokens, logits=x, floor=floor)
 
 
 def penalize(logits: Tensor, rows: SamplingRows) -> None:
