@@ -35,12 +35,15 @@ def user(content: object) -> list[dict[str, object]]:
     return [{"role": "user", "content": content}]
 
 
+def object_schema(width: int) -> dict[str, object]:
+    return {"type": "object", "properties": {word: {"type": "string"} for word in words(width)}}
+
+
 def text_calls() -> dict[str, Call]:
     many = ["Hello"] * 1024
     crowd: dict[str, Any] = {"prompt": ["Hello"] * 8, "n": 128, "max_tokens": 500}
     biases = dict.fromkeys(range(VOCABULARY), 1)
-    schema = {"type": "object", "properties": {word: {"type": "string"} for word in words(20)}}
-    wide = {"type": "object", "properties": {word: {"type": "string"} for word in words(14_000)}}
+    schema = object_schema(20)
     tools = [
         {"type": "function", "function": {"name": word, "parameters": schema, "strict": True}}
         for word in words(512)
@@ -54,6 +57,9 @@ def text_calls() -> dict[str, Call]:
             prompt=ids(2000), prompt_logprobs=100, n=128
         ),
         "the same with n 10": call(prompt=ids(2000), prompt_logprobs=100, n=10, max_tokens=1),
+        "500 tokens, prompt_logprobs 100, n 40": call(
+            prompt=ids(500), prompt_logprobs=100, n=40, max_tokens=1
+        ),
         "500 tokens, echo, logprobs 100, n 64": call(
             prompt=ids(500), echo=True, logprobs=100, n=64
         ),
@@ -76,6 +82,9 @@ def text_calls() -> dict[str, Call]:
         "2,000 tokens with a penalty, n 128": call(
             prompt=ids(2000), n=128, max_tokens=500, repetition_penalty=1.2
         ),
+        "2,000 tokens with their ids, 1,024 choices": call(
+            prompt=[ids(2000)] * 8, n=128, max_tokens=1, return_token_ids=True
+        ),
         "four prompts of 8,000 tokens": Call(long_prompts, "/v1/completions"),
         "1,024 prompts of 15 kB": call(prompt=[PROSE[at : at + 15_000] for at in range(1024)]),
         "detokenize 8 million ids": call("/detokenize", tokens=[1] * 8_000_000),
@@ -97,7 +106,8 @@ def text_calls() -> dict[str, Call]:
         "a regex with many states, 1,024 choices": call(
             **crowd, guided_regex="[a-z ]*a[a-z ]{200}"
         ),
-        "a schema of 14,000 properties": call(prompt="Hello", guided_json=wide),
+        "a schema of 14,000 properties": call(prompt="Hello", guided_json=object_schema(14_000)),
+        "a schema of 7,000 properties": call(prompt="Hello", guided_json=object_schema(7000)),
         "512 strict tools": call(CHAT, messages=user("Hello"), tools=tools),
     }
 

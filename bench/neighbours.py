@@ -27,6 +27,7 @@ ORDINARY_JOBS = 24
 ORDINARY_CLIENTS = 3
 SOAK_PERIODS = 5
 FLAT_MB = 50
+SOAK_QUEUE = 8192  # so that four calls of 1,024 choices are all served beside the ordinary ones
 
 
 @contextlib.contextmanager
@@ -184,7 +185,10 @@ def main() -> None:
     calls = media_calls() if has_media else text_calls()
     calls = {name: costly for name, costly in calls.items() if arguments.only in name}
     model = MEDIA_MODEL if has_media else DEFAULT_MODEL
-    with running_server(model, "--num-kv-blocks", str(KV_BLOCKS)) as server:
+    flags = ["--num-kv-blocks", str(KV_BLOCKS)]
+    if arguments.part == "soak":
+        flags += ["--max-queued-requests", str(SOAK_QUEUE)]
+    with running_server(model, *flags) as server:
         fill_kv_pool(server)
         if arguments.part == "soak":
             is_sound = soak(server, calls, arguments.seconds)

@@ -62,8 +62,11 @@ def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOpt
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
 
-        _announce(listener, options)
-        server.run([listener])
+        try:
+            _announce(listener, options)
+            server.run([listener])
+        finally:
+            gc.unfreeze()  # or cycles are never freed, and nanobind reports leaks at exit
 
 
 def _announce(listener: socket.socket, options: ServeOptions) -> None:

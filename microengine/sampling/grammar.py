@@ -1,9 +1,12 @@
 """Compiles a schema, pattern or grammar for llguidance to hold replies to."""
 
+import contextlib
+import contextvars
 import json
+import math
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
@@ -18,6 +21,26 @@ from .schemas import JSON_LAYOUT, Json, enforceable
 _LIMITS = LLParserLimits(verbose_errors=False)
 _TAG = re.compile("<.+>")
 _IRREVERSIBLE = re.compile(r"\b(max_tokens|stop)\s*=")  # llguidance cannot roll these rules back
+
+_LARGE_SOURCE = 64 * 1024  # characters
+_LARGE_REPEAT = 10_000  # bytes that a grammar forces, each of which llguidance walks at once
+_LONG_REPEAT = re.compile(r'(?:\{|"min(?:Length|Items)":) *([1-9][0-9]{2,8})')
+
+_defers_large = contextvars.ContextVar("defers_large", default=False)
+
+
+class LargeGrammarError(Exception):
+    """A grammar may take seconds and a hundred megabytes to compile, so it should wait its turn."""
+
+
+@contextlib.contextmanager
+def deferring_large_grammars() -> Iterator[None]:
+    """Within this block, `compile` raises LargeGrammarError instead of starting on one."""
+    token = _defers_large.set(True)
+    try:
+        yield
+    finally:
+        _defers_large.reset(token)
 
 
 class GrammarCompiler:
@@ -35,6 +58,8 @@ class GrammarCompiler:
         self, source: str, as_text: frozenset[int] = frozenset(), param: str = "structured_outputs"
     ) -> Compiled:
         """The special tokens in `as_text` may stand for their text. Errors name `param`."""
+        if _defers_large.get() and _looks_large(source):
+            raise LargeGrammarError
         try:
             matcher = LLMatcher(self._vocabulary(as_text), source, log_level=0, limits=_LIMITS)
             bits = matcher.compute_bitmask()  # some faults show only at the first token
@@ -81,6 +106,13 @@ class GrammarCompiler:
                 vocabulary[text] = token["id"]  # or it would be given another id
                 kept.append(token)
         definition["added_tokens"] = kept
+
+
+def _looks_large(source: str) -> bool:
+    """llguidance cannot be stopped or asked beforehand, so this is a guess from the text."""
+    if len(source) > _LARGE_SOURCE:
+        return True
+    return math.prod(map(int, _LONG_REPEAT.findall(source))) >= _LARGE_REPEAT  # they may nest
 
 
 def grammar_of(form: StructuredOutputsParams) -> Json:

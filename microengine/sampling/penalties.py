@@ -18,6 +18,8 @@ from .params import SamplingParams
 _ENTRY_SIZE = 3  # a token, its count in the output, and the bits of its float32 bias
 _COUNT = 1
 _SMALLEST_RUN = 64  # entries
+_LARGE_RUN = 4096  # entries
+_LARGE_TABLE = 1 << 20  # entries; a smaller table is not worth giving back
 
 
 class PenaltyEntries:
@@ -112,10 +114,14 @@ class PenaltyTable:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.tensor = torch.zeros(_SMALLEST_RUN, _ENTRY_SIZE, dtype=torch.int32, device=device)
+        self._start_afresh(device)
+
+    def _start_afresh(self, device: torch.device) -> None:
+        self.tensor = _zeros(_SMALLEST_RUN, device)
         self.runs: dict[PenaltyEntries, _Run] = {}
         self._free_starts: defaultdict[int, list[int]] = defaultdict(list)  # by capacity
         self._num_used = 0
+        self._num_owned = 0  # of the rows that have been used, those that are not free again
         self._changed_rows = array("i")
         self._changed_values = array("i")
 
@@ -125,9 +131,7 @@ class PenaltyTable:
         run = self.runs.get(entries)
         if run is None or count > run.capacity:
             run = self._allocate(entries, count)
-            rows = numpy.arange(run.start, run.start + count, dtype=numpy.int32)
-            self._changed_rows.frombytes(rows.tobytes())
-            self._changed_values += entries.values
+            self._fill(run, entries)
         else:
             for index in entries.changed:
                 cell = _ENTRY_SIZE * index
@@ -153,12 +157,27 @@ class PenaltyTable:
 
     def release(self, entries: PenaltyEntries) -> None:
         """Frees a run. If other replies share the entries, the next `place` sends them again."""
+        self._free(entries)
+        if self._num_used > max(_LARGE_TABLE, 8 * self._num_owned):
+            self._start_afresh(self.tensor.device)  # the few that are left are sent again too
+
+    def _free(self, entries: PenaltyEntries) -> None:
         run = self.runs.pop(entries, None)
         if run is not None:
             self._free_starts[run.capacity].append(run.start)
+            self._num_owned -= run.capacity
+
+    def _fill(self, run: _Run, entries: PenaltyEntries) -> None:
+        end = run.start + entries.num_entries
+        if self.tensor.is_cpu and entries.num_entries > _LARGE_RUN:  # an upload would copy it twice
+            values = numpy.frombuffer(entries.values, numpy.int32)
+            self.tensor.numpy()[run.start : end] = values.reshape(-1, _ENTRY_SIZE)
+        else:
+            self._changed_rows.frombytes(numpy.arange(run.start, end, dtype=numpy.int32).tobytes())
+            self._changed_values += entries.values
 
     def _allocate(self, entries: PenaltyEntries, count: int) -> _Run:
-        self.release(entries)
+        self._free(entries)
         capacity = max(_SMALLEST_RUN, 1 << count.bit_length())
         if self._free_starts[capacity]:
             start = self._free_starts[capacity].pop()
@@ -166,7 +185,15 @@ class PenaltyTable:
             start = self._num_used
             self._num_used += capacity
         if self._num_used > self.tensor.shape[0]:
-            more = self.tensor.new_zeros(self._num_used, _ENTRY_SIZE)
-            self.tensor = torch.cat([self.tensor, more])
+            larger = _zeros(2 * self._num_used, self.tensor.device)
+            larger[:start] = self.tensor[:start]
+            self.tensor = larger
+        self._num_owned += capacity
         run = self.runs[entries] = _Run(start, capacity)
         return run
+
+
+def _zeros(num_entries: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":  # unlike torch's, NumPy's zeros take memory only once they are written
+        return torch.from_numpy(numpy.zeros((num_entries, _ENTRY_SIZE), numpy.int32))
+    return torch.zeros(num_entries, _ENTRY_SIZE, dtype=torch.int32, device=device)

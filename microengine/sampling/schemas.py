@@ -45,6 +45,8 @@ _TYPE_NAMES = {
     dict: "object",
 }
 _MOST_VISITS = 256  # of the schemas that one value's types are gathered from
+# llguidance has 65,536 symbols and takes six for each, and it needs seconds to find that out.
+_MOST_OPTIONAL_PROPERTIES = 11_000
 
 
 def enforceable(root: Json) -> Json:
@@ -144,6 +146,7 @@ def _rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def _enforceable_part(given: Json, root: Json) -> Json:
+    _check_width(given)
     schema = dict(given)
     schema.pop("uniqueItems", None)
     if schema.get("format") not in KNOWN_FORMATS:
@@ -158,6 +161,15 @@ def _enforceable_part(given: Json, root: Json) -> Json:
     if schema.get("patternProperties") and schema.get("properties"):
         _require_further_keys(schema)
     return schema
+
+
+def _check_width(schema: Json) -> None:
+    declared = schema.get("properties")
+    if not isinstance(declared, dict):
+        return
+    num_optional = len(declared) - len(_listed(schema.get("required", [])))
+    if num_optional > _MOST_OPTIONAL_PROPERTIES:
+        raise ValueError(f"an object has {num_optional} optional properties, too many to compile")
 
 
 def _looks_around(schema: object) -> bool:

@@ -15,15 +15,17 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..engine.serving import ServingEngine
+from .core.cost import Cost
 from .core.generation import Generation
 from .core.service import Service
 from .errors import UnknownModelError
-from .intake import Capacity, Intake
+from .intake import MAX_SMALL_BODY_BYTES, Capacity, Intake
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
+from .sweeper import Sweeper
 from .transport import ReplyResponse, StreamingApp, read_body, while_wanted
 from .wire import Json, json_response
 
@@ -31,7 +33,6 @@ _MAX_QUOTED_PATH = 100
 _LEAST_REQUEST_BYTES = 384 << 20
 _REQUESTS_IN_MEMORY = 64
 _COSTLY_CALLS = 4  # of the largest kind, that the server holds at once
-_ORDINARY_SHARE = 1 / 16  # of `max_request_bytes`; a call within it is never refused for memory
 
 
 def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
@@ -92,6 +93,7 @@ class _Handlers:
         )
         self._options = options
         self._intake = Intake()
+        self._sweeper = Sweeper()
         self._requests = Capacity(options.max_queued_requests, "requests")
         self._memory = Capacity(_COSTLY_CALLS * max_request_bytes, "bytes for costly requests")
         self._created = datetime.now(UTC).replace(microsecond=0)
@@ -149,6 +151,7 @@ class _Handlers:
     async def _read_call(self, endpoint: Endpoint, http: Request) -> Reply | Json:
         """Reads the body, and has the endpoint check and tokenise it off the event loop."""
         self._requests.take(1)
+        content = b""
         try:
             content = await read_body(http, self._options.max_body_bytes)
             handling = self._intake.handle(
@@ -157,17 +160,24 @@ class _Handlers:
             return await while_wanted(handling, http, self._require_running)
         finally:
             self._requests.release(1)
+            if len(content) > MAX_SMALL_BODY_BYTES:
+                self._sweeper.sweep_soon()
 
     def _hold(self, generation: Generation) -> contextlib.ExitStack:
         """Counts a call against the server's limits, until the result is closed."""
         cost = generation.cost
-        num_bytes = cost.sure_bytes if cost.sure_bytes > _ORDINARY_SHARE * cost.limit else 0
+        num_bytes = cost.sure_bytes if cost.is_high else 0  # an ordinary call is never refused
         with contextlib.ExitStack() as held:
+            held.callback(self._sweep_after, cost)
             self._requests.take(generation.num_choices)
             held.callback(self._requests.release, generation.num_choices)
             self._memory.take(num_bytes)
             held.callback(self._memory.release, num_bytes)
             return held.pop_all()
+
+    def _sweep_after(self, cost: Cost) -> None:
+        if cost.is_high or cost.has_grammar:  # what a grammar takes is not known
+            self._sweeper.sweep_soon()
 
     def _require_running(self) -> None:
         if self._engine.stopped:

@@ -8,9 +8,10 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 
 from ..engine.abandonment import in_thread
+from ..sampling.grammar import LargeGrammarError, deferring_large_grammars
 from .wire import decode_body
 
-_MAX_SMALL_BODY_BYTES = 32 * 1024
+MAX_SMALL_BODY_BYTES = 32 * 1024
 _SMALL_BODY_THREADS = 4
 _CONVERSATION_FIELDS = ("messages", "input")
 _PART_FIELDS = ("content", "output")
@@ -39,33 +40,37 @@ class Capacity:
 
 
 class Intake:
-    """Large bodies and media each queue for a thread of their own, and so hold up nothing else."""
+    """Large bodies, large grammars and media each queue for one thread, and hold up no others."""
 
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(_SMALL_BODY_THREADS, "small-body")
         self._large = ThreadPoolExecutor(1, "large-body")
+        self._grammars = ThreadPoolExecutor(1, "large-grammar")
         self._media = ThreadPoolExecutor(1, "media")
 
     async def handle(self, content: bytes, handle: Callable[[object], T]) -> T:
         """Calls `handle` with the decoded body. Cancelling this stops the work."""
-        threads = self._large if len(content) > _MAX_SMALL_BODY_BYTES else self._small
-        work = functools.partial(_decode_and_handle, content, handle)
+        threads = self._large if len(content) > MAX_SMALL_BODY_BYTES else self._small
         try:
-            return await in_thread(functools.partial(work, takes_media=False), threads)
+            return await in_thread(functools.partial(_handle_if_quick, content, handle), threads)
         except _HoldsMediaError:
-            pass  # it waits as bytes, which take less memory
-        return await in_thread(functools.partial(work, takes_media=True), self._media)
+            threads = self._media
+        except LargeGrammarError:
+            threads = self._grammars
+        # It waits as bytes, which take less memory, and then starts afresh.
+        return await in_thread(lambda: handle(decode_body(content)), threads)
 
 
 class _HoldsMediaError(Exception):
     pass
 
 
-def _decode_and_handle(content: bytes, handle: Callable[[object], T], *, takes_media: bool) -> T:
+def _handle_if_quick(content: bytes, handle: Callable[[object], T]) -> T:
     body = decode_body(content)
-    if not takes_media and _holds_media(body, _CONVERSATION_FIELDS):
+    if _holds_media(body, _CONVERSATION_FIELDS):
         raise _HoldsMediaError
-    return handle(body)
+    with deferring_large_grammars():
+        return handle(body)
 
 
 def _holds_media(holder: object, fields: tuple[str, ...]) -> bool:

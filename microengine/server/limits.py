@@ -12,6 +12,8 @@ MAX_JSON_DEPTH = 64
 MAX_CHOICES = 1024  # prompts times n
 
 MAX_JSON_CONTAINERS = 1 << 18  # objects and arrays, which cost far more than their bytes
+MAX_FIELDS = 4096  # at the top of a body, known or not
+MAX_PARTS = 1 << 16  # of content, in all the messages together
 MAX_DETOKENIZED = 1 << 20  # ids, unless the context is longer
 
 _LARGEST_VOCABULARY = 1 << 19
@@ -45,12 +47,24 @@ def check_limits(fields: Mapping[str, Any]) -> None:
             message = f"{name} is limited to {limit}, got {reprlib.repr(count)}"
             raise InvalidInputError(message, name)
 
+    for name in ("messages", "input"):
+        count = _count_parts(fields.get(name))
+        if count > MAX_PARTS:
+            raise InvalidInputError(f"{name} is limited to {MAX_PARTS} parts, got {count}", name)
+
     for name, limit in _MAX_BYTES.items():
         if name not in fields:
             continue
         size = len(msgspec.json.encode(fields[name]))
         if size > limit:
             raise InvalidInputError(f"{name} is limited to {limit} bytes of JSON, got {size}", name)
+
+
+def _count_parts(messages: object) -> int:
+    if not isinstance(messages, list):
+        return 0
+    contents = [message.get("content") for message in messages if isinstance(message, dict)]
+    return sum(len(content) for content in contents if isinstance(content, list))
 
 
 def _count(name: str, value: object) -> int:

@@ -1,6 +1,7 @@
 """Reads bodies and sends replies over HTTP, and gives up on a client that stalls or leaves."""
 
 import asyncio
+import contextlib
 import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from .reply import Reply
-from .wire import json_response
+from .wire import Json, json_pieces, json_response
 
 CLIENT_TIMEOUT_SECONDS = 60.0  # for a body to arrive, and for a stream's client to read
 
@@ -21,6 +22,8 @@ CLIENT_LEFT = 499  # nginx's status for it
 T = TypeVar("T")
 
 _CHECK_SECONDS = 0.25
+_BLOCK_BYTES = 1 << 20  # of one write, since each layer on the way to the socket copies it
+_CHOICE_DEPTH = 3  # at which a choice's fields lie in a reply
 _DIRECT_SEND = "microengine.direct_send"  # a key of the scope
 
 _STREAM_HEADERS = [
@@ -117,7 +120,9 @@ class ReplyResponse(Response):
             return
 
         try:
-            response = json_response(await self._reply.whole())
+            content = await self._reply.whole()
+            is_large = self._reply.generation.cost.is_high
+            response = _LargeResponse(content) if is_large else json_response(content)
         except Exception as error:
             response = self._error_response(error)
         await response(scope, receive, send)
@@ -133,6 +138,28 @@ class ReplyResponse(Response):
             except Exception as error:
                 writer.write(self._reply.error_event(error))
         await _write(send, self._reply.end_of_stream, more=False)
+
+
+class _LargeResponse(Response):
+    """Sends JSON a block at a time, so that what its choices share is held only once."""
+
+    def __init__(self, content: Json) -> None:
+        self._pieces = list(json_pieces(content, _CHOICE_DEPTH))
+        length = sum(map(len, self._pieces))
+        super().__init__(headers={"content-length": str(length)}, media_type="application/json")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        block = bytearray()
+        with contextlib.suppress(OSError):  # a closed connection, or a client that stopped reading
+            for piece in self._pieces:
+                for start in range(0, len(piece), _BLOCK_BYTES):
+                    if len(block) >= _BLOCK_BYTES:
+                        await _write(send, bytes(block))
+                        block.clear()
+                        await asyncio.sleep(0)  # a write waits only if the client is behind
+                    block += piece[start : start + _BLOCK_BYTES]
+            await _write(send, bytes(block), more=False)
 
 
 class _Writer:
@@ -167,8 +194,8 @@ class _Writer:
         async with asyncio.timeout(CLIENT_TIMEOUT_SECONDS):
             await _resume(sending, awaited)
         while self._backlog:
-            data = bytes(self._backlog)
-            self._backlog.clear()
+            data = bytes(self._backlog[:_BLOCK_BYTES])
+            del self._backlog[:_BLOCK_BYTES]
             await _write(self._send, data)
         self._is_behind = False
 

@@ -5,7 +5,7 @@ This module imports no torch, so that a proxy can use it.
 
 import codecs
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -80,9 +80,27 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, media_type="application/json")
 
 
+def json_pieces(value: object, depth: int) -> Iterator[bytes | memoryview]:
+    """Encodes a value in pieces. What is `msgspec.Raw` within `depth` levels is not copied."""
+    if isinstance(value, msgspec.Raw):
+        yield memoryview(value)
+    elif depth and value and isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + msgspec.json.encode(key) + b":"
+            yield from json_pieces(item, depth - 1)
+        yield b"}"
+    elif depth and value and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield b"," if index else b"["
+            yield from json_pieces(item, depth - 1)
+        yield b"]"
+    else:
+        yield msgspec.json.encode(value)
+
+
 def data_event(content: Json) -> bytes:
     """Encodes one server-sent event."""
-    return b"data: " + msgspec.json.encode(content) + b"\n\n"
+    return b"data: %b\n\n" % msgspec.json.encode(content)
 
 
 def named_event(content: Json) -> bytes:

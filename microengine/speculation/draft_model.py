@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from microengine_kernels.rows import NO_TOKEN
 
 from ..models.checkpoint import Checkpoint
+from ..sampling.lane import PATIENCE_SECONDS
 from ..scheduler.cost import Shape
 from ..scheduler.plan import Span
 from ..scheduler.scheduler import MIN_PACED_CHUNK, Scheduler
@@ -129,7 +131,11 @@ class DraftModel:
         counts = {each.span.sequence: each.num_drafts for each in wanted}
         plan = self._reading_plan(spans)
         while plan:
-            plan = [span for span in self._run(plan) if len(span.drafts) < counts[span.sequence]]
+            further = [span for span in self._run(plan) if len(span.drafts) < counts[span.sequence]]
+            deadline = time.monotonic() + PATIENCE_SECONDS  # for the masks of the next drafts
+            plan = [
+                span for span in further if span.sequence.sampling.can_follow(span.drafts, deadline)
+            ]
         return [self._progress[span.sequence].drafts for span in spans]
 
     def release(self, sequence: SampledSequence) -> None:

@@ -173,6 +173,20 @@ def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
             process.kill()
 
 
+def test_serve_ends_without_a_warning_with_a_media_model(family):
+    command = [sys.executable, "-m", "microengine", "serve", family("qwen3_5"), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            announcement = next(line for line in process.stderr if line.startswith("serving on"))
+            assert httpx.get(announcement.split()[-1] + "/models").status_code == 200
+            process.send_signal(signal.SIGTERM)
+            _, log = process.communicate(timeout=60)
+            assert re.sub(r" [0-9.]+ s", "", log).splitlines() == ["GET /v1/models 200"]
+            assert process.returncode == 0
+        finally:
+            process.kill()
+
+
 def test_chat_keeps_the_conversation_and_ctrl_c_stops_only_the_reply(run, tiny, monkeypatch):
     asked = []
     stream = Engine.stream

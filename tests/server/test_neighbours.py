@@ -70,6 +70,7 @@ def test_a_grammar_is_compiled_once_for_all_prompts(server, monkeypatch):
         ({"cache_salt": "a" * 20_000}, "cache_salt"),
         ({"allowed_token_ids": [1] * 600_000}, "allowed_token_ids"),
         ({"metadata": [[]] * 300_000}, None),
+        (dict.fromkeys(map(str, range(5000)), 1), None),
     ],
 )
 def test_a_call_past_a_limit_is_refused_before_any_request_is_made(
@@ -78,6 +79,13 @@ def test_a_call_past_a_limit_is_refused_before_any_request_is_made(
     made = count_calls(monkeypatch, server.core.inputs, "requests")
     response = complete(server, **fields)
     assert (response.status_code, response.json()["error"]["param"], made) == (400, param, [])
+
+
+def test_too_many_parts_are_not_rendered(server, monkeypatch):
+    rendered = count_calls(monkeypatch, server.core.inputs.chat, "render")
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 35_000}] * 2
+    error = server.http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]
+    assert "parts" in error["message"] and rendered == []
 
 
 def test_brackets_in_text_are_no_containers(server):

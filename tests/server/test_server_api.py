@@ -290,7 +290,7 @@ ONLY_DECLARED = CITY | {"patternProperties": {"^city$": {"type": "string"}}}
         ({"response_format": {"type": "json_object", "schema": ONLY_DECLARED}}, "response_format"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
-        ({"return_token_ids": True}, "return_token_ids"),
+        ({"return_prompt_text": True}, "return_prompt_text"),
     ],
 )
 def test_an_error_names_the_field_that_was_sent(server, fields, param):

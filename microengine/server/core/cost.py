@@ -6,13 +6,16 @@ from ...errors import InvalidInputError
 from ...sampling.params import SamplingParams
 
 _MIB = 1 << 20
+_ORDINARY_SHARE = 1 / 16  # of the limit
 
 # These are in bytes. bench/neighbours.py shows what calls really take.
 _CHOICE = 4096
-_PROMPT_TOKEN = 12  # for each choice
+_PROMPT_TOKEN = 40  # an int object, and its place in a list
+_PROMPT_TOKEN_COPY = 12  # for each choice
 _REPLY_TOKEN = 64
+_ID_WRITTEN = 24  # its JSON, and the copies on the way to the socket
 _LOGPROB_HELD = 100
-_LOGPROB_WRITTEN = 150  # its JSON, and the copies on the way to the socket
+_LOGPROB_WRITTEN = 150  # likewise
 _PENALTY = 48  # an entry of one choice, on the host and in the sampler's table
 _GRAMMAR = 256 * 1024  # one running choice's copy
 
@@ -30,17 +33,24 @@ class Cost:
         *,
         has_grammar: bool,
         streamed: bool,
+        returns_ids: bool,
         max_num_seqs: int,
         limit: float,
     ) -> None:
         self.limit = limit
-        self._token_bytes = _REPLY_TOKEN
+        self.has_grammar = has_grammar
+        self._token_bytes = _REPLY_TOKEN + (_ID_WRITTEN if returns_ids else 0)
         if params.logprobs is not None:
             self._token_bytes += (params.logprobs + 1) * (_LOGPROB_HELD + _LOGPROB_WRITTEN)
 
         num_choices = len(prompt_lengths) * params.n
         prompt_tokens = sum(prompt_lengths)
-        items = {"n": num_choices * _CHOICE + params.n * prompt_tokens * _PROMPT_TOKEN}
+        items = {
+            "prompt": prompt_tokens * _PROMPT_TOKEN,
+            "n": num_choices * _CHOICE + params.n * prompt_tokens * _PROMPT_TOKEN_COPY,
+        }
+        if returns_ids:
+            items["return_token_ids"] = params.n * prompt_tokens * _ID_WRITTEN
         if params.prompt_logprobs is not None:
             entries = prompt_tokens * (params.prompt_logprobs + 1)
             items["prompt_logprobs"] = entries * (_LOGPROB_HELD + params.n * _LOGPROB_WRITTEN)
@@ -62,6 +72,7 @@ class Cost:
             items[self._reply_field] = num_choices * sure_tokens * self._token_bytes
 
         self.sure_bytes = sum(items.values())
+        self._most_bytes = self.sure_bytes
         if self.sure_bytes > limit:
             largest = max(items, key=items.__getitem__)
             raise InvalidInputError(
@@ -70,9 +81,16 @@ class Cost:
                 largest,
             )
 
+    @property
+    def is_high(self) -> bool:
+        """Whether the call has taken more than ordinary ones do, or is sure to."""
+        return self._most_bytes > _ORDINARY_SHARE * self.limit
+
     def check_held(self, num_tokens: int) -> None:
         """Refuses to go on once the tokens that have not been sent have passed the limit."""
-        if self._fixed_bytes + num_tokens * self._token_bytes > self.limit:
+        held_bytes = self._fixed_bytes + num_tokens * self._token_bytes
+        self._most_bytes = max(self._most_bytes, held_bytes)
+        if held_bytes > self.limit:
             message = f"the replies have grown to {num_tokens:,} tokens, and {self._advice()}"
             raise InvalidInputError(message, self._reply_field)
 

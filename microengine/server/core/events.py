@@ -18,6 +18,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
     reasoning: str = ""
     text: str
     tool_calls: Sequence[ToolCall] = ()  # in a stream, each holds a part of its arguments
+    token_ids: list[int] | None = None  # only if the spec `returns_ids`
     logprobs: list[TokenLogprob] | None
     prompt_logprobs: list[TokenLogprob | None] | None  # only in a choice's first event
     finish_reason: FinishReason | None  # only in its last
@@ -27,6 +28,7 @@ class Event(msgspec.Struct, kw_only=True, gc=False):
         """Whether the event holds text and nothing else, as most in a stream do."""
         return (
             self.finish_reason is None
+            and self.token_ids is None
             and self.logprobs is None
             and self.prompt_logprobs is None
             and not self.reasoning

@@ -32,6 +32,8 @@ class Generation:
         requests: Sequence[Request],
         cost: Cost,
         observer: Observer | None,
+        *,
+        returns_ids: bool,
     ) -> None:
         self.prompts = prompts
         self.cost = cost
@@ -41,6 +43,7 @@ class Generation:
         self._engine = engine
         self._requests = requests
         self._observer = observer
+        self._returns_ids = returns_ids
         self._num_collected = 0
 
         self._prompt_scores: _PromptScores | None = None
@@ -52,7 +55,9 @@ class Generation:
         collected = [_Collected() for _ in self._requests]
         receive = functools.partial(self._collect, collected)
         await self._run(receive)
-        return [_event(choice, each.whole()) for choice, each in enumerate(collected)]
+        return [
+            _event(choice, each.whole(), self._returns_ids) for choice, each in enumerate(collected)
+        ]
 
     async def stream(self, emit: Callable[[list[Event]], None]) -> None:
         """Runs to the end, and calls `emit` with the events that became ready together."""
@@ -82,9 +87,9 @@ class Generation:
     def _pass_on(self, emit: Callable[[list[Event]], None], batch: Update) -> None:
         events = []
         for choice, delta in self._receive(batch):
-            has_parts = delta.text or delta.reasoning or delta.tool_calls
+            has_parts = delta.text or delta.reasoning or delta.tool_calls or self._returns_ids
             if has_parts or delta.logprobs or delta.prompt_logprobs or delta.finish_reason:
-                events.append(_event(choice, delta))
+                events.append(_event(choice, delta, self._returns_ids))
         if events:
             emit(events)
 
@@ -104,12 +109,13 @@ class Generation:
         return self._prompt_scores.share(batch)
 
 
-def _event(choice: int, delta: CompletionOutput) -> Event:
+def _event(choice: int, delta: CompletionOutput, returns_ids: bool) -> Event:
     return Event(
         choice=choice,
         reasoning=delta.reasoning,
         text=delta.text,
         tool_calls=delta.tool_calls,
+        token_ids=delta.token_ids if returns_ids else None,
         logprobs=delta.logprobs,
         prompt_logprobs=delta.prompt_logprobs,
         finish_reason=delta.finish_reason,

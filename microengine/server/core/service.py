@@ -66,7 +66,7 @@ class Service:
                 spec.prompts, add_special_tokens=spec.add_special_tokens
             )
             cost = self._admit([len(prompt.token_ids) for prompt in prompts], params, spec)
-            return self._generation(prompts, params, cost, param="prompt")
+            return self._generation(prompts, params, cost, spec)
 
     def chat(self, spec: ChatSpec) -> Generation:
         with _naming(spec.field_names):
@@ -75,7 +75,7 @@ class Service:
             chat = self.inputs.tokenize_chat(spec.messages, spec.options)
             cost = self._admit([len(chat.token_ids)], params, spec)
             prompts = [EncodedPrompt(text=None, token_ids=self.inputs.with_media(chat))]
-            return self._generation(prompts, params, cost, param="messages")
+            return self._generation(prompts, params, cost, spec)
 
     def _params(self, sampling: Sampling, default_max_tokens: int | None) -> SamplingParams:
         check_limits(sampling)
@@ -100,20 +100,28 @@ class Service:
             params,
             has_grammar=has_tools or params.structured_outputs is not None,
             streamed=spec.streamed,
+            returns_ids=spec.returns_ids,
             max_num_seqs=self._engine.config.max_num_seqs,
             limit=self._max_request_bytes,
         )
 
     def _generation(
-        self, prompts: Sequence[EncodedPrompt], params: SamplingParams, cost: Cost, param: str
+        self,
+        prompts: Sequence[EncodedPrompt],
+        params: SamplingParams,
+        cost: Cost,
+        spec: ChatSpec | CompletionSpec,
     ) -> Generation:
-        """Makes a request for each choice of each prompt. `param` names the prompts in errors."""
+        """Makes a request for each choice of each prompt."""
+        param = "messages" if isinstance(spec, ChatSpec) else "prompt"
         recipes: dict[int, Recipe] = {}
         requests = []
         for prompt in prompts:
             requests += self.inputs.requests(prompt.token_ids, params, param, recipes)
         mark_as_one_call(requests)
-        return Generation(self._engine, prompts, requests, cost, self._observer)
+        return Generation(
+            self._engine, prompts, requests, cost, self._observer, returns_ids=spec.returns_ids
+        )
 
     def _check_reply_fits(self, longest: int, params: SamplingParams) -> None:
         limit = self.inputs.max_model_len

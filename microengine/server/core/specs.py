@@ -22,6 +22,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     options: ChatOptions = ChatOptions()
     default_max_tokens: int | None = None  # unlike the option, it is cut to fit the context
     streamed: bool = False  # so that its replies are not held
+    returns_ids: bool = False  # whether the reply lists token ids, so that no token may be skipped
     field_names: FieldNames = {}
 
 
@@ -33,6 +34,7 @@ class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     default_max_tokens: int
     add_special_tokens: bool
     streamed: bool = False
+    returns_ids: bool = False
     field_names: FieldNames = {}
 
 

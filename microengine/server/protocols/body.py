@@ -8,7 +8,7 @@ import msgspec
 
 from ...config import checked, fields, reject_unknown
 from ...errors import InvalidInputError
-from ..limits import check_limits
+from ..limits import MAX_FIELDS, check_limits
 from ..wire import Json
 
 _LEAST_TOP_P = 1e-30  # keeps the best token alone, which is what clients mean by 0
@@ -56,6 +56,8 @@ def _meaningful_fields(raw: object, body_type: type[Body]) -> Json:
     """Drops the fields that ask for nothing, and refuses those that ask for what is not here."""
     if not isinstance(raw, dict):
         raise InvalidInputError(f"the body must be a JSON object, got {reprlib.repr(raw)}")
+    if len(raw) > MAX_FIELDS:
+        raise InvalidInputError(f"a body is limited to {MAX_FIELDS} fields, got {len(raw)}")
 
     given = {}
     for name, value in raw.items():

@@ -17,7 +17,7 @@ from ..reply import Reply
 from ..wire import Json, new_id
 from .body import parse_body
 from .openai_body import UNSUPPORTED, GenerationBody
-from .openai_reply import OpenAIReply, PromptLogprobsField, floored, token_name
+from .openai_reply import Namer, OpenAIReply, PromptLogprobsField, floored, namer_for
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -48,6 +48,7 @@ def handle(service: Service, raw: object) -> Reply:
         options=_options(body),
         sampling=_sampling(body),
         streamed=body.stream,
+        returns_ids=body.return_token_ids,
         field_names=names,
     )
     service.check_model(body.model)
@@ -55,7 +56,14 @@ def handle(service: Service, raw: object) -> Reply:
 
     tokenizer = service.inputs.tokenizer
     scores = PromptLogprobsField(tokenizer)
-    writers = [_ChoiceWriter(tokenizer, scores, body.stream) for _ in range(generation.num_choices)]
+    name_of = namer_for(body, tokenizer)
+    writers = [
+        _ChoiceWriter(tokenizer, name_of, scores, body.stream)
+        for _ in range(generation.num_choices)
+    ]
+    opening = None
+    if body.return_token_ids:
+        opening = {"prompt_token_ids": list(generation.prompts[0].token_ids)}
     return OpenAIReply(
         generation,
         body,
@@ -63,6 +71,7 @@ def handle(service: Service, raw: object) -> Reply:
         model_name=service.model_name,
         id_prefix="chatcmpl",
         object_name="chat.completion.chunk" if body.stream else "chat.completion",
+        opening=opening,
     )
 
 
@@ -93,9 +102,12 @@ def _sampling(body: ChatBody) -> Json:
 class _ChoiceWriter:
     """Writes the events of one choice as a message, or in a stream as the deltas of one."""
 
-    def __init__(self, tokenizer: Tokenizer, scores: PromptLogprobsField, streamed: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, name_of: Namer, scores: PromptLogprobsField, streamed: bool
+    ) -> None:
         self._scores = scores
         self._tokenizer = tokenizer
+        self._name_of = name_of
         self._streamed = streamed
         self._message_key = "delta" if streamed else "message"
         self._has_sent_role = False
@@ -109,6 +121,8 @@ class _ChoiceWriter:
             self._message_key: self._message(event),
             "logprobs": None,
         }
+        if event.token_ids is not None:
+            choice["token_ids"] = event.token_ids
         if event.logprobs is not None:
             choice["logprobs"] = {"content": [self._drawn_token(each) for each in event.logprobs]}
         if event.prompt_logprobs is not None:
@@ -152,7 +166,7 @@ class _ChoiceWriter:
 
     def _token(self, token_id: int, logprob: float) -> Json:
         return {
-            "token": token_name(self._tokenizer, token_id),
+            "token": self._name_of(token_id),
             "logprob": floored(logprob),
             "bytes": list(self._tokenizer.token_bytes(token_id)),
         }

@@ -16,7 +16,7 @@ from ..reply import Reply
 from ..wire import Json
 from .body import parse_body
 from .openai_body import GenerationBody
-from .openai_reply import OpenAIReply, PromptLogprobsField, floored, token_name
+from .openai_reply import Namer, OpenAIReply, PromptLogprobsField, floored, namer_for, token_name
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -34,6 +34,7 @@ def handle(service: Service, raw: object) -> Reply:
     generation = service.complete(spec)
 
     tokenizer = service.inputs.tokenizer
+    name_of = namer_for(body, tokenizer)
     writers = []
     for prompt in generation.prompts:
         echo = None
@@ -41,8 +42,11 @@ def handle(service: Service, raw: object) -> Reply:
             text = prompt.text or tokenizer.decode(prompt.token_ids)
             echo = _Echo(text=text, first_token_id=prompt.token_ids[0])
         scores = PromptLogprobsField(tokenizer)
+        prompt_ids = None
+        if body.return_token_ids:
+            prompt_ids = msgspec.Raw(msgspec.json.encode(prompt.token_ids))
         for _ in range(generation.choices_per_prompt):
-            writers.append(_ChoiceWriter(tokenizer, echo, scores))
+            writers.append(_ChoiceWriter(tokenizer, name_of, echo, prompt_ids, scores))
 
     return OpenAIReply(
         generation,
@@ -64,6 +68,7 @@ def _spec(body: CompletionBody) -> CompletionSpec:
         default_max_tokens=_DEFAULT_MAX_TOKENS,
         add_special_tokens=body.add_special_tokens,
         streamed=body.stream,
+        returns_ids=body.return_token_ids,
         field_names=body.field_names(),
     )
 
@@ -91,11 +96,18 @@ class _ChoiceWriter:
     """Writes the events of one choice as text, and keeps count of where each token begins."""
 
     def __init__(
-        self, tokenizer: Tokenizer, echo: _Echo | None, scores: PromptLogprobsField
+        self,
+        tokenizer: Tokenizer,
+        name_of: Namer,
+        echo: _Echo | None,
+        prompt_ids: msgspec.Raw | None,
+        scores: PromptLogprobsField,
     ) -> None:
         self._scores = scores
         self._tokenizer = tokenizer
+        self._name_of = name_of
         self._echo = echo  # None once it has been written
+        self._prompt_ids = prompt_ids  # likewise
         self._text_offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -112,6 +124,11 @@ class _ChoiceWriter:
         }
         if echo is not None:
             choice["text"] = echo.text + event.text
+        if self._prompt_ids is not None:
+            choice["prompt_token_ids"] = self._prompt_ids
+            self._prompt_ids = None
+        if event.token_ids is not None:
+            choice["token_ids"] = event.token_ids
 
         prompt_logprobs = event.prompt_logprobs
         if event.logprobs is not None:
@@ -160,7 +177,7 @@ class _ChoiceWriter:
     def _add_token(
         self, logprobs: _Logprobs, token_id: int, entry: TokenLogprob | None, offset: int
     ) -> None:
-        logprobs.tokens.append(token_name(self._tokenizer, token_id))
+        logprobs.tokens.append(self._name_of(token_id))
         logprobs.text_offset.append(offset)
         if entry is None:
             logprobs.token_logprobs.append(None)
@@ -169,8 +186,7 @@ class _ChoiceWriter:
 
         candidates = entry.top_logprobs | {token_id: entry.logprob}
         top = {
-            token_name(self._tokenizer, candidate): floored(logprob)
-            for candidate, logprob in candidates.items()
+            self._name_of(candidate): floored(logprob) for candidate, logprob in candidates.items()
         }
         logprobs.token_logprobs.append(floored(entry.logprob))
         logprobs.top_logprobs.append(msgspec.Raw(msgspec.json.encode(top)))

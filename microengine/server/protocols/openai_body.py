@@ -42,8 +42,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "chat_template": (),
     "spaces_between_special_tokens": (True,),
     "include_reasoning": (True,),
-    "return_token_ids": (False,),
-    "return_tokens_as_token_ids": (False,),
     "return_prompt_text": (False,),
     "mm_processor_kwargs": ({},),
     "media_io_kwargs": ({},),
@@ -95,6 +93,8 @@ class GenerationBody(Body, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def __post_init__(self) -> None:
         if self.stream_options is not None and not self.stream:

@@ -1,8 +1,9 @@
 """Writes the parts that the replies of OpenAI's completions and chat APIs have in common."""
 
+import functools
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import msgspec
@@ -19,6 +20,8 @@ from .openai_body import GenerationBody, StreamOptions
 
 _LOGPROB_FLOOR = -9999.0  # JSON has no -inf
 _PLACEHOLDER = "\0"  # stands for the text in a template
+
+Namer = Callable[[int], str]  # gives a token's name in logprobs
 
 
 class ChoiceWriter(Protocol):
@@ -45,9 +48,12 @@ class OpenAIReply(Reply):
         model_name: str,
         id_prefix: str,
         object_name: str,
+        opening: Json | None = None,
     ) -> None:
+        """`opening` holds further fields for the reply, or for a stream's first event."""
         super().__init__(generation, streamed=body.stream)
         self._writers = writers
+        self._opening = opening or {}
         self._stream_options = body.stream_options or StreamOptions()
         self._templates: dict[int, list[bytes]] = {}  # by choice, once its first event is written
         self._envelope: Json = {
@@ -61,7 +67,7 @@ class OpenAIReply(Reply):
         choices: list[Json] = []
         async for written in in_portions(await self.generation.whole(), self._write_choices):
             choices += written
-        return self._envelope | {"choices": choices, "usage": self._usage()}
+        return self._envelope | self._opening | {"choices": choices, "usage": self._usage()}
 
     async def stream(self, write: Write) -> None:
         params = self.generation.params
@@ -96,7 +102,8 @@ class OpenAIReply(Reply):
         return encoded
 
     def _encode_in_full(self, event: Event) -> bytes:
-        chunk = dict(self._envelope)
+        chunk = self._envelope | self._opening
+        self._opening = {}
         if self._stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         elif self._stream_options.include_usage:
@@ -135,9 +142,19 @@ def token_name(tokenizer: Tokenizer, token_id: int) -> str:
     """Returns a token's text. One that is not text by itself gets a name that tells it apart."""
     data = tokenizer.token_bytes(token_id)
     try:
-        return data.decode() or f"token_id:{token_id}"
+        return data.decode() or _id_name(token_id)
     except UnicodeDecodeError:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def namer_for(body: GenerationBody, tokenizer: Tokenizer) -> Namer:
+    if body.return_tokens_as_token_ids:
+        return _id_name
+    return functools.partial(token_name, tokenizer)
+
+
+def _id_name(token_id: int) -> str:
+    return f"token_id:{token_id}"
 
 
 class PromptLogprobsField:
@@ -150,11 +167,12 @@ class PromptLogprobsField:
     def of(self, entries: Sequence[TokenLogprob | None]) -> msgspec.Raw:
         """The prompt's first token has no logprob, so its entry is null."""
         if self._written is None:
-            items = [
-                msgspec.json.encode(entry and _candidates_by_id(self._tokenizer, entry))
-                for entry in entries
-            ]
-            self._written = msgspec.Raw(b"[%b]" % b",".join(items))
+            written = bytearray(b"[")  # one buffer, since it can take tens of megabytes
+            for index, entry in enumerate(entries):
+                written += b"," if index else b""
+                written += msgspec.json.encode(entry and _candidates_by_id(self._tokenizer, entry))
+            written += b"]"
+            self._written = msgspec.Raw(written)
         return self._written
 
 

@@ -14,10 +14,12 @@ from ..wire import Json
 from .body import Body, parse_body
 from .openai_body import IGNORED, UNSUPPORTED
 
+_UNSUPPORTED = UNSUPPORTED | {"return_token_ids": (False,), "return_tokens_as_token_ids": (False,)}
+
 
 class TokenizeBody(Body, kw_only=True):
     ignored: ClassVar = IGNORED
-    unsupported: ClassVar = UNSUPPORTED
+    unsupported: ClassVar = _UNSUPPORTED
 
     prompt: str | None = None
     add_special_tokens: bool = True  # to a prompt
@@ -32,7 +34,7 @@ class TokenizeBody(Body, kw_only=True):
 
 class DetokenizeBody(Body, kw_only=True):
     ignored: ClassVar = IGNORED
-    unsupported: ClassVar = UNSUPPORTED
+    unsupported: ClassVar = _UNSUPPORTED
 
     tokens: list[int]
 
@@ -60,11 +62,13 @@ def tokenize(service: Service, raw: object) -> Json:
 
 
 def detokenize(service: Service, raw: object) -> Json:
+    # This comes first, since parsing would check and copy every id.
+    given = raw.get("tokens") if isinstance(raw, dict) else None
+    limit = max(MAX_DETOKENIZED, service.inputs.max_model_len)
+    if isinstance(given, list) and len(given) > limit:
+        raise InvalidInputError(f"tokens is limited to {limit}, got {len(given)}", "tokens")
+
     body = parse_body(raw, DetokenizeBody)
     service.check_model(body.model)
-
-    limit = max(MAX_DETOKENIZED, service.inputs.max_model_len)
-    if len(body.tokens) > limit:
-        raise InvalidInputError(f"tokens is limited to {limit}, got {len(body.tokens)}", "tokens")
     tokens = token_ids(body.tokens, service.inputs.vocab_size, "tokens")
     return {"prompt": service.inputs.tokenizer.decode(tokens)}

@@ -1,0 +1,121 @@
+"""A costly call takes no more memory than it must, and gives it back."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pytest
+import torch
+
+from helpers import wait_until
+from microengine import SamplingParams
+from microengine.sampling import grammar
+from microengine.sampling.penalties import PenaltyEntries, PenaltyTable
+from microengine.server import sweeper, transport, wire
+from serving import serving
+
+SCORED = {"prompt": [1] * 100, "prompt_logprobs": 20, "n": 4, "max_tokens": 1, "seed": 1}
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    with serving(tiny(), max_request_bytes=8 << 20) as server:
+        yield server
+
+
+def complete(server, **fields):
+    body = {"prompt": "a", "max_tokens": 1} | fields
+    return server.http.post("/v1/completions", json=body, timeout=60)
+
+
+def test_large_grammars_compile_one_at_a_time_and_small_ones_do_not_wait(server, monkeypatch):
+    gate = threading.Event()
+    began = []
+    matcher = grammar.LLMatcher
+
+    def held_if_large(vocabulary, source, **options):
+        if "20000" in source:
+            began.append(threading.current_thread().name)
+            assert gate.wait(60)
+        return matcher(vocabulary, source, **options)
+
+    monkeypatch.setattr(grammar, "LLMatcher", held_if_large)
+    with ThreadPoolExecutor(6) as pool:
+        large = [pool.submit(complete, server, guided_regex="a{20000}") for _ in range(6)]
+        wait_until(lambda: began and len(server.uvicorn.server_state.tasks) == 6)
+        assert complete(server, guided_regex="b{9}").json()["choices"][0]["text"] == "b"
+        assert len(began) == 1
+        gate.set()
+    assert [call.result().json()["choices"][0]["text"] for call in large] == ["a"] * 6
+    assert began == ["large-grammar_0"] * 6
+
+
+def test_a_schema_too_wide_to_compile_is_refused_without_trying(server, monkeypatch):
+    monkeypatch.setattr(grammar.GrammarCompiler, "compile", None)
+    schema = {"properties": {f"key{index}": {} for index in range(14_000)}}
+    error = complete(server, guided_json=schema).json()["error"]
+    assert error["param"] == "guided_json" and "optional properties" in error["message"]
+
+
+def test_a_large_reply_goes_out_in_blocks(server, monkeypatch):
+    sizes = []
+    write = transport._write
+
+    async def measured(send, data, **options):
+        sizes.append(len(data))
+        await write(send, data, **options)
+
+    monkeypatch.setattr(transport, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(transport, "_write", measured)
+    response = complete(server, **SCORED)
+    assert sum(sizes) == int(response.headers["content-length"]) > 400_000
+    assert max(sizes) < 20_000
+    assert [len(choice["prompt_logprobs"]) for choice in response.json()["choices"]] == [100] * 4
+
+
+def test_pieces_add_up_to_the_json_and_copy_nothing_raw():
+    shared = bytearray(b"[1,2]")
+    value = {"é": [{"raw": msgspec.Raw(shared), "deep": {"a": [None]}}, {}, []], "b": 1.5}
+    pieces = list(wire.json_pieces(value, depth=3))
+    assert b"".join(pieces) == msgspec.json.encode(value)
+    shared[1:2] = b"7"
+    assert json.loads(b"".join(pieces))["é"][0]["raw"] == [7, 2]
+
+
+@pytest.mark.parametrize("fields", [SCORED, {"user": "a" * 50_000}, {"guided_regex": "a"}])
+def test_memory_is_given_back_after_a_costly_call_only(server, monkeypatch, fields):
+    def is_sweeping():
+        return any(thread.name == "sweeper" for thread in threading.enumerate())
+
+    wait_until(lambda: not is_sweeping())
+    threads = []
+    monkeypatch.setattr(sweeper, "_LEAST_GROWTH", -(1 << 60))
+    monkeypatch.setattr(
+        sweeper, "_release_memory", lambda: threads.append(threading.current_thread().name)
+    )
+    assert complete(server).status_code == 200
+    wait_until(lambda: not (server.uvicorn.server_state.tasks or is_sweeping()))
+    assert threads == []
+
+    assert complete(server, **fields).status_code == 200
+    wait_until(lambda: threads == ["sweeper"])
+
+
+def test_the_penalty_table_shrinks_and_keeps_what_is_left():
+    def placed(entries):
+        start = table.place(entries)
+        table.write(*map(torch.from_numpy, table.take_changes()))
+        return table.tensor[start : start + entries.num_entries].flatten().tolist()
+
+    table = PenaltyTable(torch.device("cpu"))
+    small = PenaltyEntries(SamplingParams(logit_bias={3: 1.0}))
+    params = SamplingParams(logit_bias=dict.fromkeys(range(40_000), 1.0), presence_penalty=1)
+    biases = PenaltyEntries(params)
+    crowd = [biases.for_reply() for _ in range(20)]
+    for entries in (small, *crowd, small, crowd[0]):
+        assert placed(entries) == entries.values.tolist()
+
+    for entries in crowd:
+        table.release(entries)
+    assert placed(small) == small.values.tolist() and len(table.tensor) < 1000
