@@ -42,12 +42,48 @@ def add_flags(parser: argparse.ArgumentParser, title: str, options: type[Options
     for field in struct.fields:
         if not isinstance(field.type, inspect.Metadata):
             continue  # it has no description, being only for Python
+        settings = _argparse_settings(field.type.type)
+        if field.name == "lora_modules":
+            settings = {"action": _NamedPaths, "nargs": "+", "metavar": "NAME=PATH"}
         group.add_argument(
             flag_of(field.name),
             help=_help_text(field.type, field.default),
             default=argparse.SUPPRESS,
-            **_argparse_settings(field.type.type),
+            **settings,
         )
+
+
+class _NamedPaths(argparse.Action):
+    """Gathers `name=path`, or vLLM's `{"name": ..., "path": ...}`, from every use of a flag."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        paths = getattr(namespace, self.dest, {})
+        for value in values:
+            name, _, path = value.partition("=")
+            if value.startswith("{"):
+                try:
+                    name, path = msgspec.structs.astuple(
+                        msgspec.json.decode(value, type=_NamedPath)
+                    )
+                except (msgspec.DecodeError, UnicodeError) as error:
+                    raise argparse.ArgumentError(self, str(error)) from None
+            if not (name and path):
+                raise argparse.ArgumentError(self, f"expected NAME=PATH, got {value!r}")
+            if name in paths:
+                raise argparse.ArgumentError(self, f"the name {name!r} is given twice")
+            paths[name] = path
+        setattr(namespace, self.dest, paths)
+
+
+class _NamedPath(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    path: str
 
 
 def _help_text(metadata: inspect.Metadata, default: object) -> str:

@@ -12,7 +12,7 @@ class _Array(msgspec.Struct, array_like=True):
     data: bytearray
 
 
-class StepMessage(msgspec.Struct, array_like=True):
+class StepMessage(msgspec.Struct, tag=True, array_like=True):
     """A `HostBatch`, and which worker is to run it."""
 
     worker_index: int

@@ -9,10 +9,14 @@ import logging
 import weakref
 
 import msgspec
+import torch
+from torch import Tensor
 
 from ..batch import Batch, upload_batch
 from ..config import EngineConfig
 from ..errors import describe
+from ..updates.orders import Order
+from ..updates.upkeep import Upkeep
 from ..worker.ranks import Ranks
 from ..worker.startup import start
 from .group import Group
@@ -23,12 +27,24 @@ _DISMISSAL = b""  # the message that ends the other ranks
 _SECONDS_FOR_A_REASON = 2
 
 
-class Leader(Ranks):
+class _Member(Ranks):
+    """One of several ranks. Any but the first has no one to tell of its steps."""
+
+    def __init__(self, group: Group) -> None:
+        self.collectives = self._group = group
+
+    def share(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.cpu().contiguous()
+        self._group.broadcast(tensor.view(-1).view(torch.uint8))
+        return tensor
+
+
+class Leader(_Member):
     """The first rank."""
 
     def __init__(self, group: Group, processes: RankProcesses | None) -> None:
         """`processes` are the other ranks, unless torchrun started them."""
-        self.collectives = self._group = group
+        super().__init__(group)
         self._processes = processes
         self._failure: str | None = None
         if processes:
@@ -46,6 +62,9 @@ class Leader(Ranks):
         message = StepMessage.of(worker_index, batch)
         self._group.broadcast_bytes(msgspec.msgpack.encode(message))
         _broadcast_fields(self._group, batch, message.from_device)
+
+    def tell(self, order: bytes) -> None:
+        self._group.broadcast_bytes(order)
 
     def step_failed(self, error: BaseException) -> str:
         """Ends the ranks, since they may have stopped at different collectives."""
@@ -77,22 +96,19 @@ def _end_ranks(group: Group, processes: RankProcesses | None, dismiss: bool = Tr
     group.close()
 
 
-class _Follower(Ranks):
-    """A rank other than the first. It has no one to tell of its steps."""
-
-    def __init__(self, group: Group) -> None:
-        self.collectives = group
-
-
 def follow(config: EngineConfig, group: Group) -> None:
     """Loads this rank's shard, and runs the first rank's steps until it is dismissed."""
     logging.getLogger("microengine").setLevel(logging.ERROR)  # the first rank says the same
     with contextlib.closing(group):
-        started = start(config, _Follower(group))
+        started = start(config, _Member(group))
         workers = list(filter(None, [started.worker, started.draft_worker]))
-        decoder = msgspec.msgpack.Decoder(StepMessage)
+        upkeep = Upkeep(started)
+        decoder = msgspec.msgpack.Decoder(StepMessage | Order)
         for content in iter(group.broadcast_bytes, _DISMISSAL):
             message = decoder.decode(content)
+            if not isinstance(message, StepMessage):
+                upkeep.follow(message)
+                continue
             worker = workers[message.worker_index]
             batch = upload_batch(message.host_batch(), worker.placement.device)
             _broadcast_fields(group, batch, message.from_device)

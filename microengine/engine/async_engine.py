@@ -11,7 +11,9 @@ from typing import Any, Self, TypeVar
 from ..config import DEFAULT_MODEL
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
+from ..updates.given import NewWeights
 from .abandonment import in_thread
+from .adapters import LoraChoice, LoraChoices
 from .base import BaseEngine, GivenChoice, Job, Params, Tools, Variables, chat_options
 from .inputs import Conversation, Prompt
 from .thread import EngineThread
@@ -28,10 +30,16 @@ class AsyncEngine(BaseEngine):
         weakref.finalize(self, self._thread.stop)  # if it is dropped without `close`
 
     async def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        lora_request: LoraChoices = None,
     ) -> list[RequestOutput]:
         """Completes a text, a list of ids, or a list of either. Results are in input order."""
-        return await self._run(await self._prepare(self._prompt_jobs, prompts, params))
+        return await self._run(
+            await self._prepare(self._prompt_jobs, prompts, params, lora_request)
+        )
 
     async def chat(
         self,
@@ -41,10 +49,13 @@ class AsyncEngine(BaseEngine):
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,
+        lora_request: LoraChoices = None,
     ) -> list[RequestOutput]:
         """Replies to a list of messages, or to a list of such lists."""
         options = chat_options(tools, tool_choice, chat_template_kwargs)
-        return await self._run(await self._prepare(self._chat_jobs, messages, params, options))
+        return await self._run(
+            await self._prepare(self._chat_jobs, messages, params, options, lora_request)
+        )
 
     async def stream(
         self,
@@ -54,14 +65,39 @@ class AsyncEngine(BaseEngine):
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,
+        lora_request: LoraChoice = None,
     ) -> AsyncGenerator[CompletionOutput, None]:
         """Yields the reply to a text, a list of ids or a list of messages, in deltas."""
         options = chat_options(tools, tool_choice, chat_template_kwargs)
-        requests = await self._prepare(self._stream_requests, prompt, params, options)
+        requests = await self._prepare(self._stream_requests, prompt, params, options, lora_request)
         async with contextlib.aclosing(self._thread.deltas(requests)) as updates:
             async for update in updates:
                 for _, delta in update:
                     yield delta
+
+    async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter under a name. It replaces any that had the name, for new requests."""
+        await self._change(self._adapters.load, name, path)
+
+    async def unload_lora(self, name: str) -> None:
+        """Forgets an adapter. Its memory is freed once the replies that use it have ended."""
+        self._adapters.unload(name)
+
+    async def update_weights(self, weights: NewWeights) -> None:
+        """Writes new weights once the replies in progress have ended. Later requests wait."""
+        await self._change(self._control.update_weights, weights)
+
+    async def reset_prefix_cache(self) -> None:
+        """Has later requests compute their whole prompts."""
+        await self._change(self._control.reset_prefix_cache)
+
+    async def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache, and moves the weights to the host, or at level 2 drops them."""
+        await self._change(self._control.sleep, level)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory of "weights", of "kv_cache", or by default of both."""
+        await self._change(self._control.wake_up, tags)
 
     def close(self) -> None:
         """Fails the requests that are left, and frees the model."""
@@ -77,6 +113,11 @@ class AsyncEngine(BaseEngine):
         """Checks and encodes a call's input off the event loop."""
         self._thread.require_own_process()
         return await in_thread(functools.partial(work, *arguments))
+
+    async def _change(self, work: Callable[..., None], *arguments: object) -> None:
+        """Once begun, a change goes on even if this is cancelled."""
+        self._thread.require_own_process()
+        await asyncio.to_thread(work, *arguments)
 
     async def _run(self, jobs: list[Job]) -> list[RequestOutput]:
         requests = [request for job in jobs for request in job.requests]

@@ -10,6 +10,8 @@ from ..config import DEFAULT_MODEL, EngineConfig, checked
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
 from ..sampling.params import SamplingParams
+from .adapters import Adapters, LoraChoice, LoraChoices
+from .control import Control
 from .core import EngineCore
 from .inputs import Conversation, EncodedPrompt, Prompt
 from .recipe import Recipe
@@ -54,11 +56,18 @@ class BaseEngine:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
         """Loads `model`, a hub name or a folder. The options are the fields of `EngineConfig`."""
         options["model"] = model
-        for name, value in options.items():
-            if isinstance(value, os.PathLike):
-                options[name] = os.fspath(value)
+        options = {name: _as_text(value) for name, value in options.items()}
+        if isinstance(modules := options.get("lora_modules"), Mapping):
+            options["lora_modules"] = {name: _as_text(path) for name, path in modules.items()}
         self.config = EngineConfig(**options)
         self._core = EngineCore(self.config)
+        self._control = Control(self._core)
+        self._adapters = Adapters(self._control)
+        try:
+            self._load_adapters()
+        except BaseException:
+            self._core.close()
+            raise
 
     @property
     def max_model_len(self) -> int:
@@ -79,42 +88,67 @@ class BaseEngine:
         """Returns what the engine has done since it started."""
         return self._core.stats()
 
-    def _prompt_jobs(self, prompts: Prompt | Sequence[Prompt], params: Params) -> list[Job]:
-        return self._jobs(self._core.inputs.encode_all(prompts), params)
+    def _load_adapters(self) -> None:
+        if folder := getattr(self._core.checkpoint, "lora_folder", None):
+            self._adapters.load_default(folder)
+        for name, path in (self.config.lora_modules or {}).items():
+            self._adapters.load(name, path)
+
+    def _prompt_jobs(
+        self, prompts: Prompt | Sequence[Prompt], params: Params, lora: LoraChoices
+    ) -> list[Job]:
+        return self._jobs(self._core.inputs.encode_all(prompts), params, lora)
 
     def _chat_jobs(
-        self, messages: Conversation | Sequence[Conversation], params: Params, options: ChatOptions
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: Params,
+        options: ChatOptions,
+        lora: LoraChoices,
     ) -> list[Job]:
         conversations: Sequence[Any] = messages
         if not _is_list_of(messages, list, tuple):
             conversations = [messages]
         encode = self._core.inputs.encode_chat
         return self._jobs(
-            [EncodedPrompt(None, encode(each, options)) for each in conversations], params
+            [EncodedPrompt(None, encode(each, options)) for each in conversations], params, lora
         )
 
-    def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any) -> list[Job]:
+    def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any, lora: LoraChoices) -> list[Job]:
         if not isinstance(params, list | tuple):
             params = [params] * len(prompts)
         if len(params) != len(prompts):
             message = f"params has {len(params)} entries for {len(prompts)} prompts"
             raise InvalidInputError(message, "params")
+        adapters = self._adapters.find_each(lora, len(prompts))
         recipes: dict[int, Recipe] = {}
-        return [
-            Job(prompt, self._core.inputs.requests(prompt.token_ids, own, recipes=recipes))
-            for prompt, own in zip(prompts, params, strict=True)
-        ]
+        jobs = []
+        for prompt, own, adapter in zip(prompts, params, adapters, strict=True):
+            requests = self._core.inputs.requests(prompt.token_ids, own, recipes=recipes)
+            if adapter:
+                adapter.apply_to(requests)
+            jobs.append(Job(prompt, requests))
+        return jobs
 
     def _stream_requests(
-        self, prompt: Any, params: SamplingParams | None, options: ChatOptions
+        self, prompt: Any, params: SamplingParams | None, options: ChatOptions, lora: LoraChoice
     ) -> list[Request]:
         inputs = self._core.inputs
         if _is_list_of(prompt, Mapping):
-            return inputs.requests(inputs.encode_chat(prompt, options), params)
-        if options.tools or options.variables or options.tool_choice.mode == "required":
+            token_ids = inputs.encode_chat(prompt, options)
+        elif options.tools or options.variables or options.tool_choice.mode == "required":
             message = "tools and chat_template_kwargs go with messages, and not with a plain prompt"
             raise InvalidInputError(message, "prompt")
-        return inputs.requests(inputs.encode(prompt), params)
+        else:
+            token_ids = inputs.encode(prompt)
+        requests = inputs.requests(token_ids, params)
+        if adapter := self._adapters.find(lora):
+            adapter.apply_to(requests)
+        return requests
+
+
+def _as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _is_list_of(value: object, *kinds: type) -> bool:

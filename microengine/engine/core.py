@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent import futures
+from typing import Any, TypeVar
 
 from ..batch import AttentionState
 from ..config import EngineConfig
@@ -17,11 +18,13 @@ from ..scheduler.cost import Shape
 from ..scheduler.plan import Plan, Span
 from ..scheduler.scheduler import Scheduler
 from ..speculation.speculator import make_speculator
+from ..updates.upkeep import Upkeep
 from ..worker.kv_cache import bytes_per_sequence
 from ..worker.memory import release_unused_memory
 from ..worker.ranks import Ranks
 from ..worker.startup import start
 from ..worker.worker import LaunchedStep
+from .gate import Chore, Gate
 from .inputs import Inputs
 from .interrupts import deferred_signals
 from .request import Listener, Request
@@ -31,6 +34,8 @@ from .turnstile import Turnstile
 _log = logging.getLogger(__name__)
 
 CLOSED = "the engine is closed"
+
+T = TypeVar("T")
 
 
 class EngineCore:
@@ -52,7 +57,9 @@ class EngineCore:
 
         self._ranks = started.ranks
         self.inputs = Inputs(started, config.block_size)
+        self.checkpoint = started.checkpoint
         self.worker = started.worker
+        self.upkeep = Upkeep(started)
         self.scheduler = Scheduler(
             limits.new_pool(config.block_size),
             limits.max_num_seqs,
@@ -61,6 +68,7 @@ class EngineCore:
             on_finish=self._release,
             max_step_ms=config.max_step_ms,
         )
+        self.gate = Gate()
         self.turnstile = Turnstile(self.scheduler, limits.max_num_seqs)
         self._speculator = make_speculator(config, started, self.scheduler, clock)
         # Whether a step may start before the host has seen the last one's tokens. A sampler on
@@ -69,6 +77,7 @@ class EngineCore:
         if self._speculator and not self._speculator.drafter.sees_past_pending:
             self.overlaps = False
 
+        self.wake: Callable[[], None] | None = None  # if a thread of its own runs the steps
         self.closed = False
         self._stop_reason: str | None = None  # why it has closed, or will at the next step
         self._step_began_at: float | None = None  # while one runs
@@ -78,8 +87,8 @@ class EngineCore:
         self._idle_seconds = 0.0  # how long the latest commit waited for the device
         self._steps = dict.fromkeys(AttentionState, 0)
         self._lock = threading.Lock()
-        # Arrivals and aborts wait here, so that neither has to wait for a step.
-        self._inbox: deque[tuple[Callable[[Request], None], Request]] = deque()
+        # Arrivals, aborts and chores wait here, so that none has to wait for a step.
+        self._inbox: deque[tuple[Callable[[Any], None], Request | Chore]] = deque()
 
     @property
     def stopped(self) -> bool:
@@ -97,6 +106,8 @@ class EngineCore:
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Queues a request, whose deltas will go to `listener`."""
+        if refusal := self.gate.refusal:
+            raise RuntimeError(refusal)
         request.listener = listener
         request.arrived_at = self._clock()
         self._inbox.append((self._add, request))
@@ -117,6 +128,37 @@ class EngineCore:
                     self._read_inbox()
                 finally:
                     self._lock.release()
+
+    def post(self, work: Callable[[], T], *, after_replies: bool = False) -> futures.Future[T]:
+        """Has `work` done between two steps, with none in flight. It never blocks."""
+        chore = Chore(work, after_replies)
+        self._inbox.append((self.gate.add_chore, chore))
+        if self.stopped:
+            chore = Chore(work)
+            chore.fail(RuntimeError(self.stop_reason))
+        elif self.wake:
+            self.wake()
+        return chore
+
+    def between_steps(self, work: Callable[[], T], *, after_replies: bool = False) -> T:
+        """Does the same, and waits for the result."""
+        if self._stepping_thread == threading.get_ident():
+            raise RuntimeError("the engine cannot be changed from within its own step")
+        chore = self.post(work, after_replies=after_replies)
+        try:
+            while not (self.wake or chore.done()):
+                self.step()
+            return chore.result()
+        finally:
+            chore.cancel()  # if the wait was interrupted
+
+    def fail_replies(self, error: str) -> None:
+        """Ends every request that has passed the gate. It is for a chore to call."""
+        self._fail(self.scheduler.unfinished + self.turnstile.held, error)
+
+    def break_down(self, error: BaseException) -> None:
+        """Stops the engine, because a chore has left the model half changed."""
+        self.stop(f"the engine stopped: {self._ranks.step_failed(error)}")
 
     def step(self) -> bool:
         """Runs one step, and returns whether there was any work."""
@@ -158,6 +200,9 @@ class EngineCore:
 
     def _step(self) -> bool:
         self._read_inbox()
+        self._do_chores()
+        if self.gate.paused or self.stopped:
+            return False
         self._trace.begin_step()
         self._wait_for_masks()
 
@@ -176,6 +221,24 @@ class EngineCore:
         self._read_inbox()
         return bool(plan or previous) or self._wait_for_any()
 
+    def _do_chores(self) -> None:
+        """Does those that are due, and then lets in the requests that waited for them."""
+        while not self.stopped and (chore := self.gate.next_chore(self._has_replies)):
+            if self._in_flight:
+                step, self._in_flight = self._in_flight, None
+                self._commit(step)
+            self._step_began_at = None  # new weights may take long, and that is no stall
+            chore.do()
+            self._step_began_at = time.monotonic()
+
+        if self.gate.held and self.gate.is_open:
+            held, self.gate.held = self.gate.held, {}
+            for request in held:
+                self._admit(request)
+
+    def _has_replies(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting or self.turnstile.num_held)
+
     def _wait_for_masks(self) -> None:
         """Gives masks a moment to be made, unless their grammar has proved slow."""
         soon = []
@@ -191,17 +254,22 @@ class EngineCore:
         requests = self.scheduler.unfinished
         awaited = [request.awaited for request in requests if request.awaited]
         futures.wait(awaited, PATIENCE_SECONDS, futures.FIRST_COMPLETED)
-        return bool(requests or self.turnstile.num_held)
+        if requests and not awaited:  # they wait for blocks that are lent to another server
+            time.sleep(PATIENCE_SECONDS)
+        return self._has_replies() or not self.gate.is_open
 
     def _shut_down(self) -> None:
         self._read_inbox()
-        self._fail(self.scheduler.unfinished + self.turnstile.held, self.stop_reason or CLOSED)
+        reason = self.stop_reason or CLOSED
+        self.fail_replies(reason)
+        self._fail(list(self.gate.held), reason)
+        self.gate.fail_chores(reason)
         if self.closed:
             return
         self.closed = True
         self._trace.close()
         device = self.worker.placement.device
-        del self.worker, self._speculator, self._in_flight
+        del self.worker, self.upkeep, self._speculator, self._in_flight
         self.inputs.close()
         self._ranks.close()
         release_unused_memory(device)
@@ -279,12 +347,24 @@ class EngineCore:
             action(request)
 
     def _add(self, request: Request) -> None:
-        self.turnstile.add(request)
         self._trace.arrive(request)
+        if self.gate.is_open and not self.gate.held:
+            self._admit(request)
+        else:
+            self.gate.held[request] = None
+
+    def _admit(self, request: Request) -> None:
+        if self.gate.refusal:
+            self._fail([request], self.gate.refusal)
+            return
+        request.cache_epoch = self.gate.cache_epoch
+        self.turnstile.add(request)
 
     def _release(self, request: Request) -> None:
         self._trace.finish(request)
+        self.gate.held.pop(request, None)
         self.turnstile.release(request)
+        request.adapter = None
         if request.awaited:
             request.awaited.cancel()
         if self.closed:

@@ -1,5 +1,6 @@
 """The blocking engine. The calling thread runs the steps."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
@@ -9,6 +10,8 @@ from tqdm import tqdm
 
 from ..outputs import CompletionOutput, RequestOutput
 from ..sampling.params import SamplingParams
+from ..updates.given import NewWeights
+from .adapters import LoraChoice, LoraChoices
 from .base import BaseEngine, GivenChoice, Job, Params, Tools, Variables, chat_options
 from .inputs import Conversation, Prompt
 from .request import Request
@@ -18,13 +21,19 @@ class Engine(BaseEngine):
     """Loads a model and generates text with it."""
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params = None,
+        *,
+        progress: bool = True,
+        lora_request: LoraChoices = None,
     ) -> list[RequestOutput]:
         """Completes a text, a list of ids, or a list of either. Results are in input order.
 
         All input is checked before any of it runs. `progress` shows a bar if stderr is a terminal.
+        `lora_request` names an adapter for all the prompts, or is a list with one for each.
         """
-        return self._run(self._prompt_jobs(prompts, params), progress)
+        return self._run(self._prompt_jobs(prompts, params, lora_request), progress)
 
     def chat(
         self,
@@ -35,10 +44,11 @@ class Engine(BaseEngine):
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,
+        lora_request: LoraChoices = None,
     ) -> list[RequestOutput]:
         """Replies to a list of messages, or to a list of such lists, as `generate` does."""
         options = chat_options(tools, tool_choice, chat_template_kwargs)
-        return self._run(self._chat_jobs(messages, params, options), progress)
+        return self._run(self._chat_jobs(messages, params, options, lora_request), progress)
 
     def stream(
         self,
@@ -48,13 +58,41 @@ class Engine(BaseEngine):
         tools: Tools = None,
         tool_choice: GivenChoice = "auto",
         chat_template_kwargs: Variables = None,
+        lora_request: LoraChoice = None,
     ) -> Generator[CompletionOutput, None, None]:
         """Yields the reply to a text, a list of ids or a list of messages, in deltas.
 
         Closing the generator aborts the request.
         """
         options = chat_options(tools, tool_choice, chat_template_kwargs)
-        return self._deltas(self._stream_requests(prompt, params, options))
+        return self._deltas(self._stream_requests(prompt, params, options, lora_request))
+
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Loads a PEFT adapter under a name. It replaces any that had the name, for new requests."""
+        self._adapters.load(name, path)
+
+    def unload_lora(self, name: str) -> None:
+        """Forgets an adapter. Its memory is freed once the replies that use it have ended."""
+        self._adapters.unload(name)
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Writes named tensors, or a checkpoint at a path, over the model's weights.
+
+        Replies in progress end first, on the old weights. Bad input changes nothing.
+        """
+        self._control.update_weights(weights)
+
+    def reset_prefix_cache(self) -> None:
+        """Has later requests compute their whole prompts."""
+        self._control.reset_prefix_cache()
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the KV cache, and moves the weights to the host, or at level 2 drops them."""
+        self._control.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory of "weights", of "kv_cache", or by default of both."""
+        self._control.wake_up(tags)
 
     def close(self) -> None:
         """Fails the requests that are left, and frees the model."""

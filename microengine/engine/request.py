@@ -50,6 +50,7 @@ class Request(SampledSequence):
         self._detokenizer = Detokenizer(params.stop or (), params.include_stop_str_in_output)
 
         self.reader = reader
+        self.adapter: object = None  # which stays loaded while a request refers to it
         self.call: object = None  # the same for the requests of one client's call
         self.is_bulk = False  # whether that call has so many that this one must make room
         self.at_fault = False  # whether its own options made it fail

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from ..config import EngineConfig
+from .adapters import Adapters
 from .async_engine import AsyncEngine
+from .control import Control
 from .courier import Observer, Receiver, Update
 from .inputs import Inputs
 from .request import Request
@@ -36,6 +38,14 @@ class ServingEngine(AsyncEngine):
         return self._core.inputs
 
     @property
+    def adapters(self) -> Adapters:
+        return self._adapters
+
+    @property
+    def control(self) -> Control:
+        return self._control
+
+    @property
     def stopped(self) -> bool:
         """Whether the engine has closed or failed, so that no request can run."""
         return self._core.stopped
@@ -54,9 +64,10 @@ class ServingEngine(AsyncEngine):
 
     def occupancy(self) -> Occupancy:
         scheduler = self._core.scheduler
+        num_held = self._core.turnstile.num_held + len(self._core.gate.held)
         return Occupancy(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + self._core.turnstile.num_held,
+            waiting=len(scheduler.waiting) + num_held,
             prompt_tokens=scheduler.num_prompt_tokens,
         )
 

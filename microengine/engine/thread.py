@@ -28,6 +28,7 @@ class EngineThread:
         self._process_id = os.getpid()
         # Unlike an Event, this may be used by a signal's handler or the garbage collector.
         self._wake_ups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        core.wake = self.wake
         self._thread = threading.Thread(target=self._run, name="microengine", daemon=True)
         self._thread.start()
         # A daemon thread that is still inside a kernel when the interpreter ends would crash it.

@@ -49,7 +49,13 @@ def build_models(
 def _native_models(
     spec: DecoderSpec, new_loader: Callable[[], Loader], collectives: Collectives, with_mtp: bool
 ) -> list[Model]:
-    decoder = Decoder(spec, new_loader(), collectives, with_mtp)
-    if spec.mtp and with_mtp:
-        return [decoder, MtpHead(spec.mtp, new_loader(), decoder)]
-    return [decoder]
+    load = new_loader()
+    decoder = Decoder(spec, load, collectives, with_mtp)
+    decoder.inventory = load.inventory
+    if not (spec.mtp and with_mtp):
+        return [decoder]
+
+    load = new_loader()
+    head = MtpHead(spec.mtp, load, decoder)
+    head.inventory = load.inventory
+    return [decoder, head]

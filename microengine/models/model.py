@@ -9,6 +9,7 @@ from torch import Tensor
 from microengine_kernels import Backend
 
 from ..batch import Batch, InputFormat
+from ..weights.loader import Inventory
 from ..weights.precision import Precision
 from .cache import Caches, CacheSpec
 from .collectives import Collectives
@@ -35,6 +36,7 @@ class Model(abc.ABC):
     cache_specs: Sequence[CacheSpec]
     input_format: InputFormat
     expectation: Expectation | None = None  # for an untested family, which must meet it at load
+    inventory: Inventory | None = None  # of a native model's weights
 
     @abc.abstractmethod
     def bind(self, caches: Caches) -> Forward:

@@ -96,6 +96,11 @@ class BlockPool:
             self._blocks.release(block)
         sequence.blocks = []
 
+    def forget_unused(self) -> None:
+        """Lets the blocks that are only cached be taken before any untouched one."""
+        for key in list(self._blocks.place_of):
+            self._blocks.forget(key)
+
     # Only the subclasses have anything to do in the next four.
 
     def chunk_end(self, sequence: Sequence, start: int, end: int) -> int:
@@ -120,7 +125,7 @@ class BlockPool:
         for index in range(len(keys), len(sequence.token_ids) // self.block_size):
             start = index * self.block_size
             end = start + self.block_size
-            parent = keys[-1] if keys else _root_key(sequence.cache_salt)
+            parent = keys[-1] if keys else _root_key(sequence.cache_salt) + _weights_key(sequence)
             tokens = array("I", sequence.token_ids[start:end])
             content = parent + tokens.tobytes()
             if sequence.media:
@@ -135,3 +140,9 @@ def _root_key(salt: str | None) -> bytes:
     if salt is not None:
         message = b"+" + salt.encode(errors="surrogatepass")
     return hashlib.blake2b(message, digest_size=_KEY_BYTES, person=b"salt").digest()
+
+
+def _weights_key(sequence: Sequence) -> bytes:
+    """Returns what stands for the weights and the adapter that a sequence runs on."""
+    message = b"%d:%b" % (sequence.cache_epoch, sequence.lora_digest)
+    return hashlib.blake2b(message, digest_size=_KEY_BYTES).digest()

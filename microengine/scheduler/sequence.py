@@ -46,6 +46,7 @@ class Sequence:
         self.media = media
         self.lora_slot = 0  # where the worker keeps its LoRA adapter; 0 is the base model
         self.lora_digest = b""  # of that adapter's weights, for the prefix cache
+        self.cache_epoch = 0  # it shares no block with a sequence of another
         self.sort_key = SortKey(priority, arrival=0)
         self.finished = False
         self.awaited: Future[Any] | None = None  # work beside the steps, which its next one needs

@@ -63,6 +63,14 @@ class Destination(NamedTuple):
     place_in_stack: int | None
 
 
+class Inventory(NamedTuple):
+    """What a loader has made, in order. It lets the same weights be rewritten later."""
+
+    made: list[Matrix | Stack | Tensor]
+    answers: dict[str, bool]  # whether the checkpoint had each name that a layer asked about
+    constants: dict[str, float]
+
+
 class Loader:
     """Gives layers their weights, by the names that the checkpoint has for them."""
 
@@ -74,10 +82,12 @@ class Loader:
         self.shard = shard
         self.destinations: dict[str, list[Destination]] = defaultdict(list)
         self.num_bytes = 0  # of the matrices so far
+        self.inventory = Inventory(made=[], answers={}, constants={})
         self._source = source
 
     def __contains__(self, name: str) -> bool:
-        return name in self._source
+        self.inventory.answers[name] = name in self._source
+        return self.inventory.answers[name]
 
     def floats(self, name: str, *shape: int) -> Tensor:
         """Returns a small tensor on the host in float32, which is how every op uses them."""
@@ -87,7 +97,14 @@ class Loader:
         return stored.to(torch.float32, copy=True)
 
     def to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.clone(memory_format=torch.contiguous_format).to(self.backend.device)
+        kept = tensor.clone(memory_format=torch.contiguous_format).to(self.backend.device)
+        self.inventory.made.append(kept)
+        return kept
+
+    def constant(self, name: str) -> float:
+        """Returns a single number. It is built into the forward pass, so it can never change."""
+        self.inventory.constants[name] = self.floats(name, 1).item()
+        return self.inventory.constants[name]
 
     def norm(self, name: str, width: int, style: NormStyle) -> Norm:
         weight = self.floats(f"{name}.weight", width) + style.offset
@@ -111,6 +128,7 @@ class Loader:
         weights = [self._read(cut, precision or self.precision) for cut in cuts]
         matrix = self.backend.pack(weights, torch.cat(biases) if biases else None, gated=gated)
         self._record(cuts, [weight.shape[0] for weight in weights], matrix, None)
+        self.inventory.made.append(matrix)
         return matrix
 
     def stack(self, matrices: Sequence[Fused], *, gated: bool = False) -> Stack:
@@ -131,13 +149,16 @@ class Loader:
         stack = self.backend.pack_stack(projections(), gated=gated)
         for place, fused in enumerate(matrices):
             self._record(fused.cuts, heights, stack, place)
+        self.inventory.made.append(stack)
         return stack
 
     def derived_stack(self, matrices: Iterable[Tensor]) -> Stack:
         """Packs matrices that a layer has worked out from the checkpoint's, without quantising."""
         weights = [self.precision.unquantized().convert(matrix) for matrix in matrices]
         self.num_bytes += sum(weight.nbytes for weight in weights)
-        return self.backend.pack_stack(Projection([weight]) for weight in weights)
+        stack = self.backend.pack_stack(Projection([weight]) for weight in weights)
+        self.inventory.made.append(stack)
+        return stack
 
     def column_parallel(
         self,
@@ -176,6 +197,7 @@ class Loader:
         matrix = self.backend.pack([weight])
         self.num_bytes += weight.nbytes
         self._record([cut], [weight.shape[0]], matrix, None)
+        self.inventory.made.append(matrix)
         return matrix
 
     def are_equal(self, first: str, second: str, shape: tuple[int, int]) -> bool:

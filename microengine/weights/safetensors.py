@@ -39,7 +39,7 @@ class SafetensorsSource(Source):
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._folder = paths[0].parent
-        self.entries = {_plain_name(entry.stored_name): entry for entry in _entries(paths)}
+        self.entries = {plain_name(entry.stored_name): entry for entry in _entries(paths)}
         self._elements: Counter[str] = Counter()  # by stored type
         for entry in self.entries.values():
             self._elements[entry.type] += math.prod(entry.shape)
@@ -104,7 +104,7 @@ def _entries(paths: Sequence[Path]) -> Iterator[Entry]:
                 yield Entry(path, name, header.get_dtype(), header.get_shape())
 
 
-def _plain_name(stored_name: str) -> str:
+def plain_name(stored_name: str) -> str:
     """Returns the name that a tensor would have in a checkpoint of the decoder alone."""
     for prefix, plain in _PLAIN_PREFIXES.items():
         if stored_name.startswith(prefix):

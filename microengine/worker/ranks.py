@@ -1,5 +1,7 @@
 """What an engine asks of the processes that share its model."""
 
+from torch import Tensor
+
 from ..batch import Batch
 from ..errors import describe
 from ..models.collectives import Collectives
@@ -17,6 +19,13 @@ class Ranks:
 
     def announce(self, worker_index: int, batch: Batch) -> None:
         """Tells the other ranks to run `batch` on the model (index 0) or its MTP head (1)."""
+
+    def tell(self, order: bytes) -> None:
+        """Sends the other ranks an order to carry out between steps."""
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """Returns the first rank's tensor, on every rank. The others give one of its shape."""
+        return tensor
 
     def step_failed(self, error: BaseException) -> str:
         """Takes note of a step that raised, and returns what to tell its requests."""

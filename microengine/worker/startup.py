@@ -96,7 +96,11 @@ class _Startup:
         # The ranks that draw on this device's memory.
         self.num_sharing = ranks.collectives.local_size if self.device.type == "cpu" else 1
         self.sampler = Sampler(
-            self.num_tokens, self.placement.cpu_kernels, self.device, self.placement.offload
+            self.num_tokens,
+            self.placement.cpu_kernels,
+            self.device,
+            self.placement.offload,
+            processed_logprobs=config.logprobs_mode == "processed_logprobs",
         )
 
     def run(self) -> Started:

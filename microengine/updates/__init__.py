@@ -1,0 +1,1 @@
+"""Changes a loaded model: its weights, its adapters, and whether it holds its memory."""

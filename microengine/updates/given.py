@@ -1,0 +1,68 @@
+"""Reads what a caller gives as new weights: named tensors, or a checkpoint's path."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..weights.folder import _weight_file_names as weight_file_names
+from ..weights.safetensors import FLOAT_TYPES, SafetensorsSource, plain_name
+from .weights import refuse
+
+NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+
+class Given(NamedTuple):
+    tensors: dict[str, Tensor]  # by the names that a checkpoint of the decoder alone would have
+    whole: bool  # whether they claim to be a whole checkpoint
+
+
+def read_given(weights: NewWeights) -> Given:
+    """Copies nothing: a file's tensors are mapped, and a trainer's stay where they are."""
+    if isinstance(weights, str | os.PathLike):
+        path = Path(weights).expanduser()
+        source = SafetensorsSource(files_at(path))
+        source.check_nothing_is_quantized()
+        floats = [name for name, entry in source.entries.items() if entry.type in FLOAT_TYPES]
+        return Given({name: source.load(name) for name in floats}, whole=path.is_dir())
+
+    if not isinstance(weights, Iterable):
+        refuse(f"weights must be named tensors or a path, got {reprlib.repr(weights)}")
+    tensors: dict[str, Tensor] = {}
+    for pair in weights.items() if isinstance(weights, Mapping) else weights:
+        name, tensor = _named_tensor(pair)
+        if name in tensors:
+            refuse(f"{name} is given twice")
+        tensors[name] = tensor
+    if not tensors:
+        refuse("weights holds no tensors")
+    return Given(tensors, whole=False)
+
+
+def files_at(path: Path) -> list[Path]:
+    """Returns the safetensors files of a folder, or the one file that `path` is."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        refuse(f"there is no file or folder {path}")
+    if (path / "adapter_config.json").is_file():
+        refuse(f"{path} holds a PEFT adapter, which is loaded as one and not as weights")
+    files = [path / name for name in weight_file_names(path)]
+    for file in files:
+        if not file.is_file():
+            refuse(f"{path} has no {file.name}")
+    return files
+
+
+def _named_tensor(pair: object) -> tuple[str, Tensor]:
+    match pair:
+        case (str(name), Tensor() as tensor):
+            is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided
+            if not is_plain or tensor.is_meta or tensor.dtype not in FLOAT_TYPES.values():
+                refuse(f"{name} must be a whole, dense tensor of float32, bfloat16 or float16")
+            return plain_name(name), tensor.detach()
+    refuse(f"each weight must be a name and a tensor, got {reprlib.repr(pair)}")
