@@ -44,6 +44,7 @@ class AttentionFields(Generic[Array]):
     seq_lens: Array  # [seqs], tokens in the cache once this step has written its own
     known_lens: Array  # [seqs], `seq_lens` without drafts
     state_slots: Array  # [seqs], each sequence's index into the recurrent-state buffers
+    lora_slots: Array  # [seqs], where each sequence's LoRA adapter is kept; 0 is the base model
     seq_indices: Array  # [tokens], the sequence that each belongs to
     block_tables: Array  # [seqs, most blocks], padded with 0
     slot_mapping: Array  # [tokens], block * block_size + offset
@@ -137,6 +138,7 @@ class AttentionMetadata(AttentionFields[Tensor]):
     query_start_loc_cpu: Tensor
     seq_lens_cpu: Tensor
     known_lens_cpu: Tensor
+    lora_slots_cpu: Tensor
 
     def __post_init__(self) -> None:
         _check_devices(self, self.device)
@@ -243,6 +245,7 @@ def make_host_batch(
         seq_lens=ends,
         known_lens=numpy.minimum(ends, lengths),
         state_slots=_int32([span.sequence.state_slot for span in plan]),
+        lora_slots=_int32([span.sequence.lora_slot for span in plan]),
         seq_indices=seq_of_token,
         block_tables=block_tables,
         slot_mapping=slot_mapping,
@@ -267,6 +270,7 @@ def upload_batch(
         query_start_loc_cpu=torch.from_numpy(host.query_start_loc),
         seq_lens_cpu=torch.from_numpy(host.seq_lens),
         known_lens_cpu=torch.from_numpy(host.known_lens),
+        lora_slots_cpu=torch.from_numpy(host.lora_slots),
     )
     return Batch(
         **{name: tensors[name] for name in TOKEN_FIELDS},

@@ -35,6 +35,35 @@ struct TileRows : RowOp {
   }
 };
 
+// Does the same, and beside it shrinks the rows that have adapters. A group of those is a task.
+struct TileAndShrinkRows : TileRows {
+  LoraTerms loras;
+  int num_groups = 0;
+
+  TileAndShrinkRows(Rows in, Norm norm, Matrix matrix, Scratch& scratch, LoraTerms loras)
+      : TileRows(in, norm, matrix, scratch), loras(loras) {}
+
+  void plan() override {
+    TileRows::plan();
+    num_groups = loras.plan(step->num_threads);
+    num_tasks += num_groups;
+  }
+
+  void warm(int task) override {
+    if (task < num_groups) {
+      loras.warm(task);
+    }
+  }
+
+  void run(int task, int thread) override {
+    if (task < num_groups) {
+      loras.shrink(task, thread);
+    } else {
+      TileRows::run(task - num_groups, thread);
+    }
+  }
+};
+
 // Multiplies tiled rows by a matrix. A task is a block of tiles against a range of panels.
 struct Multiply : Op {
   // A few tiles are bound by memory and want long streams, so each thread gets one range. More are

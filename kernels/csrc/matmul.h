@@ -1,8 +1,9 @@
-// Multiplies tiled rows by a matrix, with the bias, the gate and the residual fused in.
+// Multiplies tiled rows by a matrix, with adapters, the bias, the gate and the residual fused in.
 // Each output is one accumulator that walks the inputs in order, whatever the tiling.
 #pragma once
 
 #include "byte_tile.h"
+#include "lora.h"
 
 namespace ISA {
 
@@ -34,6 +35,7 @@ struct Matmul {
   Matrix matrix;
   Gate gate;
   bool add_to_out = false;
+  const LoraTerms* loras = nullptr;  // what adapters add to the products, if the layer has any
 
   // Returns how many tiles are few enough to stay in L2 while the weights go by.
   int tiles_per_block() const {
@@ -122,9 +124,7 @@ struct Matmul {
             float_tile<W, rows()>(in.tile(tile), view, sums);
           }
         });
-        for (int row = 0; row < height; row++) {
-          finish(out[tile * in.height + row], panel, sums[row]);
-        }
+        finish(out, tile * in.height, height, panel, sums);
       }
     }
   }
@@ -164,8 +164,8 @@ struct Matmul {
           const float unit = in.integer ? in.units()[index] : kE4M3Shortfall;
           sums[row][0] *= load(scales) * unit;
           sums[row][1] *= load(scales + kLanes) * unit;
-          finish(out[index], panel, sums[row]);
         }
+        finish(out, tile * in.height, height, panel, sums);
       }
     }
   }
@@ -187,14 +187,24 @@ struct Matmul {
         for (int row = 0; row < num_rows; row++) {
           sums[row][0] *= load(scales);
           sums[row][1] *= load(scales + kLanes);
-          finish(out[first * in.height + row], panel, sums[row]);
         }
+        finish(out, first * in.height, num_rows, panel, sums);
       }
     }
   }
 
+  // Turns a panel's sums for `count` rows into their outputs.
+  INLINE void finish(Rows out, int first_row, int count, int panel, Vec (*sums)[2]) const {
+    if (loras) {
+      loras->expand(first_row, count, panel, sums);
+    }
+    for (int row = 0; row < count; row++) {
+      finish_row(out[first_row + row], panel, sums[row]);
+    }
+  }
+
   // Applies the bias and the gate to one row's sums for a panel, and writes them to that row.
-  INLINE void finish(float* row, int panel, const Vec (&sums)[2]) const {
+  INLINE void finish_row(float* row, int panel, const Vec (&sums)[2]) const {
     Vec left = sums[0];
     Vec right = sums[1];
     if (matrix.bias) {

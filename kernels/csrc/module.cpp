@@ -29,6 +29,7 @@ void bind_constants(nb::module_& module) {
   module.attr("CACHE_SLACK") = kCacheSlack;
   module.attr("HAS_BFLOAT_DOT") = kHasBFloatDot;
   module.attr("PANEL") = kPanel;
+  module.attr("RANKS_AT_ONCE") = kRanksAtOnce;
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
@@ -139,6 +140,31 @@ void bind_matrix(nb::module_& module) {
       .def("fill", fill, "first_channel"_a, "rows"_a, "count"_a, WithoutGil());
 }
 
+// Binds the adapters of one matrix.
+void bind_lora_slots(nb::module_& module) {
+  const auto put = [](LoraSlots& self, int slot, DType dtype, int ranks, Address down,
+                      Address scales, int depth, Address starts, Address up) {
+    const Lora lora{
+        .dtype = dtype,
+        .ranks = ranks,
+        .down = at<void>(down),
+        .scales = at<float>(scales),
+        .depth = depth,
+        .starts = at<int32_t>(starts),
+        .up = at<void>(up),
+    };
+    self.set(slot, lora);
+  };
+  const auto clear = [](LoraSlots& self, int slot) {
+    self.set(slot, Lora{});
+  };
+  nb::class_<LoraSlots>(module, "LoraSlots")
+      .def(nb::init<>())
+      .def("put", put, "slot"_a, "dtype"_a, "ranks"_a, "down"_a, "scales"_a, "depth"_a, "starts"_a,
+           "up"_a)
+      .def("clear", clear, "slot"_a);
+}
+
 // Binds the settings of the ops. Those that are left out mean that there is no such thing.
 void bind_settings(nb::module_& module) {
   const auto init_norm = [](Norm* self, Address weight, float eps) {
@@ -232,8 +258,8 @@ void bind_step(nb::module_& module) {
                        Address seq_indices, Address rope_positions, int num_outputs,
                        Address output_rows, Address next_slots, int num_seqs,
                        Address query_start_loc, Address known_lens, Address state_slots,
-                       Pages pages, Pages window_pages, int num_media, int media_width,
-                       Address media_rows, Address media) {
+                       Address lora_slots, Pages pages, Pages window_pages, int num_media,
+                       int media_width, Address media_rows, Address media) {
     new (self) Step{
         .num_tokens = num_tokens,
         .token_ids = at<int32_t>(token_ids),
@@ -247,6 +273,7 @@ void bind_step(nb::module_& module) {
         .query_start_loc = at<int32_t>(query_start_loc),
         .known_lens = at<int32_t>(known_lens),
         .state_slots = at<int32_t>(state_slots),
+        .lora_slots = at<int32_t>(lora_slots),
         .pages = pages,
         .window_pages = window_pages,
         .num_media = num_media,
@@ -259,8 +286,8 @@ void bind_step(nb::module_& module) {
       .def("__init__", init, "num_tokens"_a, "token_ids"_a = 0, "positions"_a = 0,
            "seq_indices"_a = 0, "rope_positions"_a = 0, "num_outputs"_a = 0, "output_rows"_a = 0,
            "next_slots"_a = 0, "num_seqs"_a = 0, "query_start_loc"_a = 0, "known_lens"_a = 0,
-           "state_slots"_a = 0, "pages"_a = Pages{}, "window_pages"_a = Pages{}, "num_media"_a = 0,
-           "media_width"_a = 0, "media_rows"_a = 0, "media"_a = 0);
+           "state_slots"_a = 0, "lora_slots"_a = 0, "pages"_a = Pages{}, "window_pages"_a = Pages{},
+           "num_media"_a = 0, "media_width"_a = 0, "media_rows"_a = 0, "media"_a = 0);
 }
 
 // Binds the recording and the running of a forward pass.
@@ -278,7 +305,7 @@ void bind_program(nb::module_& module) {
       .def("select_outputs", &Program::select_outputs, "out"_a, "x"_a)
       .def("rotary", rotary, "out"_a, "frequencies"_a, "axes"_a, "scale"_a)
       .def("linear", &Program::linear, "out"_a, "x"_a, "matrix"_a, "norm"_a = Norm{},
-           "gate"_a = Gate{}, "add_to_out"_a = false)
+           "gate"_a = Gate{}, "add_to_out"_a = false, "loras"_a = nb::none())
       .def("norm", &Program::norm, "out"_a, "x"_a, "norm"_a, "add_to_out"_a)
       .def("scale", &Program::scale, "x"_a, "factor"_a)
       .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a)
@@ -345,6 +372,7 @@ DEFINE_MODULE(MODULE) {
   bind_rows(module);
   bind_kv_cache(module);
   bind_matrix(module);
+  bind_lora_slots(module);
   bind_settings(module);
   bind_delta_net(module);
   bind_step(module);

@@ -38,6 +38,7 @@ struct Step {
   const int32_t* query_start_loc = nullptr;  // [num_seqs + 1]
   const int32_t* known_lens = nullptr;       // [num_seqs]
   const int32_t* state_slots = nullptr;      // [num_seqs]
+  const int32_t* lora_slots = nullptr;       // [num_seqs]
   Pages pages;
   Pages window_pages;  // for the layers that have a window; they may be the same
 

@@ -40,9 +40,20 @@ class Program {
     add<SelectOutputs>(out, in);
   }
 
-  void linear(Rows out, Rows in, Matrix matrix, Norm norm, Gate gate, bool add_to_out) {
-    const TileRows& tiles = add<TileRows>(in, norm, matrix, scratch_);
-    add<Multiply>(out, tiles, Matmul{.matrix = matrix, .gate = gate, .add_to_out = add_to_out});
+  // `loras` are the matrix's adapters, if it has any.
+  void linear(Rows out, Rows in, Matrix matrix, Norm norm, Gate gate, bool add_to_out,
+              const LoraSlots* loras = nullptr) {
+    Matmul matmul{.matrix = matrix, .gate = gate, .add_to_out = add_to_out};
+    if (!loras) {
+      add<Multiply>(out, add<TileRows>(in, norm, matrix, scratch_), matmul);
+      return;
+    }
+    has_loras_ = true;
+    const LoraRows& rows = in.outputs_only ? lora_outputs_ : lora_tokens_;
+    const LoraTerms terms(in, norm, *loras, rows, lora_scratch_);
+    const auto& tiles = add<TileAndShrinkRows>(in, norm, matrix, scratch_, terms);
+    matmul.loras = &tiles.loras;
+    add<Multiply>(out, tiles, matmul);
   }
 
   void norm(Rows out, Rows in, Norm norm, bool add_to_out) {
@@ -124,6 +135,7 @@ class Program {
     ops_.clear();
     extent_ = {};
     window_extent_ = {};
+    has_loras_ = false;
   }
 
   // Returns the number of ops so far. One call above may record several.
@@ -136,6 +148,10 @@ class Program {
   void run(ThreadPool& pool, const Step& step, int first_op = 0, int end_op = kNoLimit) {
     if (first_op == 0) {
       check(step);
+    }
+    if (first_op == 0 && has_loras_) {
+      lora_tokens_.sort(step, /*outputs_only=*/false);
+      lora_outputs_.sort(step, /*outputs_only=*/true);
     }
     step_ = step;
     step_.num_threads = pool.num_threads();
@@ -178,6 +194,9 @@ class Program {
     }
     check_indices("output_rows", step.output_rows, step.num_outputs, step.num_tokens);
     check_indices("media_rows", step.media_rows, step.num_media, step.num_tokens);
+    if (has_loras_) {
+      check_indices("seq_indices", step.seq_indices, step.num_tokens, step.num_seqs);
+    }
     check_pages(step, step.pages, extent_);
     check_pages(step, step.window_pages, window_extent_);
   }
@@ -204,6 +223,10 @@ class Program {
   Choices choices_;
   Step step_;
   Scratch scratch_;
+  bool has_loras_ = false;
+  LoraRows lora_tokens_;
+  LoraRows lora_outputs_;
+  Scratch lora_scratch_;
   std::vector<std::unique_ptr<Op>> ops_;
   std::vector<Phase*> phases_;  // the same ops, in the form that the pool takes
 };

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .formats import Weight
+from .loras import LoraTable
 from .settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 
 
@@ -28,6 +29,10 @@ class PagedAttention(Protocol):
     @property
     def state_slots(self) -> Tensor:
         """`[seqs]`: each sequence's index into the recurrent state."""
+
+    @property
+    def lora_slots(self) -> Tensor:
+        """`[seqs]`: the slot of each sequence's LoRA adapter, or 0 for the base model."""
 
     @property
     def seq_indices(self) -> Tensor:
@@ -60,6 +65,10 @@ class PagedAttention(Protocol):
     @property
     def known_lens_cpu(self) -> Tensor:
         """`known_lens` on the host."""
+
+    @property
+    def lora_slots_cpu(self) -> Tensor:
+        """`lora_slots` on the host."""
 
     @property
     def one_token_each(self) -> bool:
@@ -131,6 +140,7 @@ Activation = Any
 Matrix = Any
 Stack = Any  # matrices of one shape, such as a layer's experts
 LayerCache = Any
+Loras = LoraTable[Any]  # a model's LoRA adapters
 
 # Sums a tensor over the ranks of a split model.
 AllReduce = Callable[[Tensor], Tensor]
@@ -172,7 +182,8 @@ class Ops(Protocol):
     ) -> Activation:
         """Returns `add_to + norm(x) @ matrix.T`. It may reuse the memory of `add_to`.
 
-        `gate` applies only to a gated matrix.
+        `gate` applies only to a gated matrix. If the pass was compiled with adapters, each row's
+        adds its terms to the products, before the gate.
         """
 
     def norm(self, x: Activation, norm: Norm, add_to: Activation | None = None) -> Activation:
@@ -252,7 +263,7 @@ class Ops(Protocol):
         """Writes each token's row to such a cache, or each output's row to its `next_slots`."""
 
     def select_outputs(self, x: Activation) -> Activation:
-        """Returns only the rows whose logits are wanted."""
+        """Returns only the rows whose logits are wanted. Every later `linear` takes such rows."""
 
     def reduce(
         self, x: Activation, all_reduce: AllReduce, add_to: Activation | None = None
@@ -292,8 +303,14 @@ class Backend(Protocol):
     def attender(self, batch: Batch) -> Attender:
         """Returns attention on plain tensors, for a model that is not written against `Ops`."""
 
-    def compile(self, forward: Callable[[Ops], Activation]) -> Callable[[Batch], Tensor]:
+    def new_loras(self) -> Loras:
+        """Returns an empty table of LoRA adapters, for matrices that this backend has packed."""
+
+    def compile(
+        self, forward: Callable[[Ops], Activation], loras: Loras | None = None
+    ) -> Callable[[Batch], Tensor]:
         """Makes `forward` callable on batches. A call's result is valid until the next call.
 
         `forward` may be run only once and replayed, so it must issue the same ops every time.
+        Without `loras`, the batches' `lora_slots` are ignored.
         """

@@ -40,6 +40,11 @@ class Checkpoint:
         return self.files.folder
 
     @property
+    def lora_folder(self) -> Path | None:
+        """The adapter that must be applied to the weights, if the model was given as one."""
+        return self.files.lora_folder
+
+    @property
     def family(self) -> Family:
         return family_of(self.config.model_type)
 
@@ -77,6 +82,8 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         eos_token_ids=_eos_token_ids(model, [raw_config, raw_text_config, generation]),
         sampling_defaults=_sampling_defaults(generation),
     )
+    if checkpoint.lora_folder and why_adapter:
+        raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_adapter}")
     files.fetch_weights()
     return checkpoint
 

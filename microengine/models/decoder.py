@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from microengine_kernels.interface import Activation, Matrix, Ops
+from microengine_kernels.interface import Activation, Loras, Matrix, Ops
 
 from ..batch import Batch, InputFormat
-from ..weights.loader import Loader, NormStyle
+from ..weights.loader import Destination, Loader, NormStyle
 from .cache import Caches, CacheSpec, PagedRows
 from .collectives import Collectives
 from .layers.deep_stack import DeepStack
@@ -66,6 +66,8 @@ class Decoder(Model):
         self.layers = [make_layer(load) for make_layer in spec.layers]
         self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norms)
         self.weight_bytes = load.num_bytes
+        self.linear_weights = _linear_weights(load)
+        self._load = load
 
         media_parts = 1 + sum(isinstance(layer, DeepStack) for layer in self.layers)
         self.input_format = InputFormat(
@@ -74,8 +76,18 @@ class Decoder(Model):
         self.hidden_states = PagedRows(spec.hidden_size, torch.float32) if for_mtp else None
         self.cache_specs = cache_specs_of(self.layers, self.hidden_states)
 
-    def bind(self, caches: Caches) -> Forward:
-        return self.compile(functools.partial(self.forward, caches=caches))
+    def bind(self, caches: Caches, loras: Loras | None = None) -> Forward:
+        """Without `loras`, every sequence is run on the base model."""
+        return self.compile(functools.partial(self.forward, caches=caches), loras)
+
+    def stored_vocabulary(self, name: str) -> Tensor | None:
+        """Reads the embedding or the output layer from the checkpoint again, in float32."""
+        names = [f"{_EMBEDDING}.weight", f"{_HEAD}.weight"]
+        if name not in names:
+            return None
+        if name not in self._load:  # they are tied, and only the other is stored
+            (name,) = set(names) - {name}
+        return self._load.floats(name, self.spec.vocab_size, self.spec.hidden_size)
 
     def forward(self, ops: Ops, caches: Caches) -> Activation:
         """Returns this rank's logits, `[output rows, vocabulary]`."""
@@ -101,9 +113,9 @@ class Decoder(Model):
         scale = torch.tensor(self.spec.embedding_scale, device="cpu").to(self.precision.dtype)
         return context.ops.scale(embeddings, scale.item())
 
-    def compile(self, forward: Callable[[Ops], Activation]) -> Forward:
+    def compile(self, forward: Callable[[Ops], Activation], loras: Loras | None = None) -> Forward:
         """Makes a pass that begins with `embed` and ends with `head` callable on batches."""
-        compiled = self.backend.compile(forward)
+        compiled = self.backend.compile(forward, loras)
         if self.collectives.shard.size == 1:
             return compiled
         return functools.partial(self._forward_on_rank, compiled)
@@ -123,6 +135,19 @@ def cache_specs_of(layers: Sequence[Layer], extra: CacheSpec | None) -> list[Cac
 def last_for_all_rows(layers: Sequence[Layer]) -> Layer:
     """Returns the layer after which only the rows that need logits are computed."""
     return [layer for layer in layers if layer.cache_specs or isinstance(layer, DeepStack)][-1]
+
+
+def _linear_weights(load: Loader) -> dict[str, list[Destination]]:
+    """Returns where each weight that `Ops.linear` multiplies by went. LoRA can change those."""
+    weights = {
+        name: places
+        for name, places in load.destinations.items()
+        if places[0].place_in_stack is None
+    }
+    # A tied output layer may have been stored under either name.
+    tables = [place for name in (_EMBEDDING, _HEAD) for place in weights.pop(f"{name}.weight", [])]
+    weights[f"{_HEAD}.weight"] = tables[-1:]
+    return weights
 
 
 def _load_embedding_and_head(spec: DecoderSpec, load: Loader) -> tuple[Matrix, Matrix]:

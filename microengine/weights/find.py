@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from ..errors import ModelLoadError
+from . import peft_files
 from .files import ModelFiles
-from .folder import FolderFiles
+from .folder import FolderFiles, fetch_small_files, holds_a_model
 from .gguf import choice
 from .gguf.files import GgufFiles
 from .gguf.header import starts_as_gguf
@@ -12,7 +13,14 @@ from .hub import Repository
 
 
 def find_files(model: str, revision: str | None = None) -> ModelFiles:
-    """`model` is a GGUF file, a folder or a hub name. The last two may end in `:Q4_K_M`."""
+    """`model` is a GGUF file, a folder or a hub name. The last two may end in `:Q4_K_M`.
+
+    They may also be a PEFT adapter, which stands for its base with the adapter applied.
+    """
+    return _find(model, revision, takes_adapter=True)
+
+
+def _find(model: str, revision: str | None, takes_adapter: bool) -> ModelFiles:
     place = model
     tag = None
     if ":" in Path(model).name and not Path(model).expanduser().exists():
@@ -24,7 +32,7 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
         raise ModelLoadError(message, "revision")
 
     if path.is_dir():
-        return _in_folder(place, path, tag)
+        return _in_folder(place, path, tag, takes_adapter)
     if path.is_file() and tag is None:
         if choice.is_gguf(path.name) or starts_as_gguf(path):
             return GgufFiles(path)
@@ -35,16 +43,38 @@ def find_files(model: str, revision: str | None = None) -> ModelFiles:
     if choice.is_gguf(model):
         message = f"there is no file {model} (name a GGUF file on the hub as owner/repo:Q4_K_M)"
         raise ModelLoadError(message, "model")
-    return FolderFiles(model, Repository(model, revision))
+    repository = Repository(model, revision)
+    folder = peft_files.cached_adapter(repository) or fetch_small_files(repository)
+    return _model_or_adapter(model, folder, repository, takes_adapter)
 
 
-def _in_folder(name: str, folder: Path, tag: str | None) -> ModelFiles:
+def _in_folder(name: str, folder: Path, tag: str | None, takes_adapter: bool) -> ModelFiles:
     if tag is not None:
         return GgufFiles(folder / choice.choose(name, _gguf_names(folder), tag))
     models = choice.models_among(path.name for path in folder.glob("*"))
     if len(models) == 1 and not any(folder.glob("*.safetensors")):
         return GgufFiles(folder / models.popitem()[1])
-    return FolderFiles(name, folder)
+    return _model_or_adapter(name, folder, None, takes_adapter)
+
+
+def _model_or_adapter(
+    name: str, folder: Path, repository: Repository | None, takes_adapter: bool
+) -> ModelFiles:
+    if not peft_files.is_adapter(folder):
+        return FolderFiles(name, folder, repository)
+    if not takes_adapter:
+        raise ModelLoadError(f"{name} is itself an adapter", "model")
+
+    if repository:
+        repository.revision = folder.name  # the commit of the other files
+    peft_files.fetch_adapter(name, repository or folder)
+    if holds_a_model(folder, repository):
+        return peft_files.AdaptedFiles(FolderFiles(name, folder, repository), folder)
+    base, revision = peft_files.base_of(name, folder)
+    try:
+        return peft_files.AdaptedFiles(_find(base, revision, takes_adapter=False), folder)
+    except ModelLoadError as error:
+        raise ModelLoadError(f"cannot open the base of {name}: {error}", "model") from error
 
 
 def _fetch_gguf(repository: Repository, tag: str) -> Path:

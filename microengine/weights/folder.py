@@ -14,32 +14,27 @@ from .schemes.source import QuantizedSource
 from .source import Source
 
 _CONFIG_FILE = "config.json"
-_ADAPTER_FILE = "adapter_config.json"
+GENERATION_FILE = "generation_config.json"
 _SINGLE_WEIGHT_FILE = "model.safetensors"
 _WEIGHT_INDEX_FILE = "model.safetensors.index.json"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 _TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
 _TEMPLATE_FILES = [_TOKENIZER_SETTINGS_FILE, "chat_template.jinja", "chat_template.json"]
-_SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
+SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
 
 
 class FolderFiles(ModelFiles):
-    """A hub model is downloaded into `folder`. One that is there already needs no network call."""
+    """A hub model has its small files in `folder`, and gets its weights from `repository`."""
 
     config_name = _CONFIG_FILE
 
-    def __init__(self, model: str, place: Path | Repository) -> None:
+    def __init__(self, model: str, folder: Path, repository: Repository | None = None) -> None:
         self._model = model
-        self._repository = None
-        if isinstance(place, Repository):
-            self._repository = place
-            self.folder = _whole_in_cache(place) or place.download_top_level(_SMALL_FILE_PATTERNS)
-        else:
-            self.folder = place
-        self.generation_path = self.folder / "generation_config.json"
+        self._repository = repository
+        self.folder = folder
+        self.generation_path = self.folder / GENERATION_FILE
 
-        self._refuse_adapter()
         self._require(_CONFIG_FILE)
         self._config = read_json(self.folder / _CONFIG_FILE)
         self._scheme = read_scheme(model, self.folder, self._config)
@@ -56,7 +51,7 @@ class FolderFiles(ModelFiles):
         return load_pretrained(self.folder, config)
 
     def fetch_weights(self) -> list[Path]:
-        if not _has_tokenizer(self.folder):  # transformers would make an empty one
+        if not has_tokenizer(self.folder):  # transformers would make an empty one
             raise self._missing_file_error("tokenizer.json")
         names = _weight_file_names(self.folder)
         if self._repository and not _has_all(self.folder, names):
@@ -74,15 +69,6 @@ class FolderFiles(ModelFiles):
         source.check_nothing_is_quantized()
         return source
 
-    def _refuse_adapter(self) -> None:
-        """Running the weights without their adapter would give another model's replies."""
-        if (self.folder / _ADAPTER_FILE).is_file():
-            raise ModelLoadError(
-                f"{self._model} holds a PEFT adapter ({_ADAPTER_FILE}), which cannot be applied: "
-                "merge it into the weights, and load those from a folder without that file",
-                "model",
-            )
-
     def _require(self, name: str) -> None:
         if not (self.folder / name).is_file():
             raise self._missing_file_error(name)
@@ -98,9 +84,23 @@ class FolderFiles(ModelFiles):
         if ".safetensors" not in suffixes:
             if models := models_among(present):
                 problem = f"holds GGUF files: {how_to_choose(self._model, models)}"
-            elif suffixes & _PICKLE_SUFFIXES:
+            elif suffixes & PICKLE_SUFFIXES:
                 problem = "has only pickled weights; safetensors are required"
         return ModelLoadError(f"{self._model} {problem}", "model")
+
+
+def fetch_small_files(repository: Repository) -> Path:
+    """Returns a hub model's folder. One that is whole in the cache needs no network call."""
+    return _whole_in_cache(repository) or repository.download_top_level(SMALL_FILE_PATTERNS)
+
+
+def holds_a_model(folder: Path, repository: Repository | None) -> bool:
+    """Returns whether a folder that has an adapter also has a config and weights of its own."""
+    if not (folder / _CONFIG_FILE).is_file():
+        return False
+    if (folder / _SINGLE_WEIGHT_FILE).is_file() or (folder / _WEIGHT_INDEX_FILE).is_file():
+        return True
+    return repository is not None and _SINGLE_WEIGHT_FILE in repository.file_names()
 
 
 def _whole_in_cache(repository: Repository) -> Path | None:
@@ -108,7 +108,7 @@ def _whole_in_cache(repository: Repository) -> Path | None:
     if config is None:
         return None
     folder = config.parent
-    if not _has_tokenizer(folder) or not _has_all(folder, _weight_file_names(folder)):
+    if not has_tokenizer(folder) or not _has_all(folder, _weight_file_names(folder)):
         return None
     for name in _TEMPLATE_FILES:
         if not _has_chat_template(folder):
@@ -135,7 +135,7 @@ def _weight_file_names(folder: Path) -> list[str]:
     return sorted({str(name) for name in weight_map.values()})
 
 
-def _has_tokenizer(folder: Path) -> bool:
+def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _TOKENIZER_FILES)
 
 

@@ -11,7 +11,9 @@ from ..errors import ModelLoadError, one_line
 
 
 class Repository:
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, noun: str = "model") -> None:
+        """`noun` is what messages call it."""
+        self._noun = noun
         self.name = name
         self.revision = revision
 
@@ -83,4 +85,4 @@ class Repository:
             case _:
                 reason = one_line(error.__cause__ or error)
                 problem = f"is not a folder and could not be downloaded: {reason}"
-        return ModelLoadError(f"model {self.name!r} {problem}", param)
+        return ModelLoadError(f"{self._noun} {self.name!r} {problem}", param)

@@ -1,6 +1,7 @@
 """The worker: a model on its device, with its cache, that runs the steps of a plan."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from microengine_kernels import cuda
 
 from ..batch import AttentionState, Batch
-from ..models.model import Model
+from ..lora.lora import Lora
+from ..models.decoder import Decoder
+from ..models.model import Forward, Model
 from ..sampling.sampler import PendingSamples, Sampler
 from ..scheduler.plan import Plan
 from ..scheduler.sequence import Sequence
@@ -20,6 +23,7 @@ from .batch_builder import BatchBuilder
 from .devices import Placement
 from .graphs import GraphLimits, Graphs
 from .kv_cache import KVCache
+from .lora_pass import LoraPass
 from .sequence import SampledSequence, logit_rows
 
 S = TypeVar("S", bound=SampledSequence)
@@ -58,12 +62,31 @@ class Worker:
         self._forward = model.bind(cache.memory)
         self._builder = BatchBuilder(cache, model, placement.device)
         self._torch_threads = _torch_threads(model, placement)
+        self._lora_pass: LoraPass | None = None  # until an adapter is added
 
-        self._graphs = None
+        self._record_graphs: Callable[[Forward], Graphs] | None = None
         if graph_limits and model.path == "native":
             record = cuda.graph_recorder(placement.device)
             if record:
-                self._graphs = Graphs(self._forward, self._builder, graph_limits, record)
+                self._record_graphs = functools.partial(
+                    Graphs, builder=self._builder, limits=graph_limits, record=record
+                )
+        self._graphs = self._record_graphs(self._forward) if self._record_graphs else None
+
+    def add_lora(self, slot: int, lora: Lora) -> None:
+        """Gives an adapter to the sequences with this `lora_slot`. No step may be in flight.
+
+        Every rank calls it at the same point between steps, since it may record graphs.
+        """
+        if self._lora_pass is None:
+            assert isinstance(self.model, Decoder)  # no adapter can be read for another model
+            self._lora_pass = LoraPass(self.model, self.cache.memory, self._record_graphs)
+        self._lora_pass.add(slot, lora)
+
+    def remove_lora(self, slot: int) -> None:
+        """Frees a slot that no sequence uses. No step may be in flight."""
+        if self._lora_pass:
+            self._lora_pass.remove(slot)
 
     def launch(
         self,
@@ -119,14 +142,20 @@ class Worker:
                 self.cache.copy_states(pairs)
 
     def _logits(self, batch: Batch) -> Tensor:
-        if self._graphs:
-            logits = self._graphs.replay(batch)
+        forward = self._forward
+        graphs = self._graphs
+        if self._lora_pass and self._lora_pass.is_needed_for(batch):
+            forward = self._lora_pass.forward
+            graphs = self._lora_pass.graphs
+
+        if graphs:
+            logits = graphs.replay(batch)
             if logits is not None:
                 return logits
         if self._torch_threads is None:
-            return self._forward(batch)
+            return forward(batch)
         with _using_threads(self._torch_threads):
-            return self._forward(batch)
+            return forward(batch)
 
 
 def _torch_threads(model: Model, placement: Placement) -> int | None:

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..formats import Weight, runs_of_one_kind
-from ..interface import Attender, Batch, Ops, Projection
+from ..interface import Attender, Batch, Loras, Ops, Projection
 from .eager import EagerAttender, EagerOps
 from .layouts import PackedMatrix, PackedParts, PagedCache, pack_matrix
+from .loras import CpuLoras
 from .native import CpuKernels
 from .pages import Arena, reserve
 from .recording import Buffer
@@ -77,6 +78,11 @@ class CpuBackend:
         """Returns a function that attends over `batch`, on plain tensors."""
         return EagerAttender(self._kernels, self._eager, batch)
 
-    def compile(self, forward: Callable[[Ops], Buffer]) -> Callable[[Batch], Tensor]:
+    def new_loras(self) -> Loras:
+        return CpuLoras(self._kernels)
+
+    def compile(
+        self, forward: Callable[[Ops], Buffer], loras: Loras | None = None
+    ) -> Callable[[Batch], Tensor]:
         """Records `forward`, and returns a function that replays it on a batch."""
-        return Replay(self._kernels, forward)
+        return Replay(self._kernels, forward, loras)

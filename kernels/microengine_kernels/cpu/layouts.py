@@ -67,7 +67,7 @@ def pack_matrix(
         inputs=inputs,
         gated=gated,
     )
-    columns = _Columns(kernels.module.PANEL, layout)
+    columns = Columns(kernels.module.PANEL, layout)
     by_column: list[Tensor | None] = []
     if blocks:
         by_column += _set_blocks(kernels, arena, layout, columns, blocks[0], block_scales)
@@ -89,7 +89,7 @@ def pack_matrix(
     return PackedMatrix(layout, memory, by_column=[*by_column, scales, bias])
 
 
-class _Columns:
+class Columns:
     """Says which column of a packed matrix stores each channel."""
 
     def __init__(self, panel: int, layout: NativeObject) -> None:
@@ -112,7 +112,7 @@ def _set_blocks(
     kernels: CpuKernels,
     arena: Arena,
     layout: NativeObject,
-    columns: _Columns,
+    columns: Columns,
     like: BlockWeight,
     scales: BlockScales,
 ) -> BlockScales:
@@ -228,6 +228,7 @@ def native_step(module: ModuleType, batch: Batch) -> NativeObject:
         query_start_loc=ints(attention.query_start_loc),
         known_lens=ints(attention.known_lens),
         state_slots=ints(attention.state_slots),
+        lora_slots=ints(attention.lora_slots),
         pages=_native_pages(module, pages_of(attention, window=None)),
         window_pages=_native_pages(module, pages_of(attention, window=1)),
         num_media=batch.media_rows.numel(),

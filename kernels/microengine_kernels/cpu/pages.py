@@ -7,6 +7,7 @@ import mmap
 import torch
 from torch import Tensor
 
+_CACHE_LINE = 64
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
 _BYTES_BETWEEN_TRIMS = 32 << 20
@@ -59,3 +60,9 @@ class Arena:
         taken = self._unused[:size]
         self._unused = self._unused[size:]
         return taken
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Returns a contiguous copy. It takes whole cache lines, so the next is aligned too."""
+        size = tensor.nbytes
+        memory = self.take(size + -size % _CACHE_LINE)[:size]
+        return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)

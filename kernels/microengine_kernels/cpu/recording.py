@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..interface import AllReduce, Batch
+from ..interface import AllReduce, Batch, Loras
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 from . import layouts
 from .layouts import PackedMatrix, PackedParts, PagedCache, floats, ints, padded_width
@@ -76,7 +76,9 @@ class _Reduction(NamedTuple):
 class Recorder:
     """Implements `Ops` by appending each op to a C++ program, and computes nothing."""
 
-    def __init__(self, kernels: CpuKernels, max_tokens: int, max_outputs: int) -> None:
+    def __init__(
+        self, kernels: CpuKernels, max_tokens: int, max_outputs: int, loras: Loras | None
+    ) -> None:
         module = kernels.module
         self.max_tokens = max_tokens
         self.max_outputs = max_outputs
@@ -84,6 +86,7 @@ class Recorder:
         self.reductions: list[_Reduction] = []
         self._module = module
         self._dtypes = kernels.dtypes
+        self._loras = loras
         # The memory of dropped buffers, by their width and `outputs_only`.
         self._free: defaultdict[tuple[int, bool], list[Tensor]] = defaultdict(list)
         self._kept_alive: list[object] = []  # the program holds only their addresses
@@ -125,6 +128,7 @@ class Recorder:
         # A part may write past its last output, where the next one then writes over it.
         first_output = 0
         for part in matrix:
+            loras = self._loras.of(part) if self._loras else None
             self.program.linear(
                 out=out.rows_from(first_output),
                 x=x.rows,
@@ -132,6 +136,7 @@ class Recorder:
                 norm=layouts.native_norm(self._module, norm),
                 gate=self._module.Gate(**gate._asdict()),
                 add_to_out=add_to is not None,
+                loras=loras.layout if loras else None,
             )
             first_output += part.layout.outputs
         return out

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from ..interface import Batch, Ops
+from ..interface import Batch, Loras, Ops
 from .layouts import native_step
 from .native import CpuKernels
 from .recording import Buffer, Recorder, rows_in_use
@@ -16,9 +16,12 @@ _FIRST_MAX_OUTPUTS = 32
 class Replay:
     """Runs a recorded forward pass, and records it again when a batch outgrows the buffers."""
 
-    def __init__(self, kernels: CpuKernels, forward: Callable[[Ops], Buffer]) -> None:
+    def __init__(
+        self, kernels: CpuKernels, forward: Callable[[Ops], Buffer], loras: Loras | None
+    ) -> None:
         self._kernels = kernels
         self._forward = forward
+        self._loras = loras
         self._record(max_tokens=_FIRST_MAX_TOKENS, max_outputs=_FIRST_MAX_OUTPUTS)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -49,6 +52,6 @@ class Replay:
             )
 
     def _record(self, max_tokens: int, max_outputs: int) -> None:
-        recorder = Recorder(self._kernels, max_tokens, max_outputs)
+        recorder = Recorder(self._kernels, max_tokens, max_outputs, self._loras)
         self._result = self._forward(recorder)
         self._recorder = recorder

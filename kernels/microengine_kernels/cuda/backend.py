@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..formats import Weight
-from ..interface import Attender, Batch, Ops, Projection
+from ..interface import Attender, Batch, Loras, Ops, Projection
 from ..reference.backend import ReferenceBackend, attend_without_rotation
 from ..reference.matrices import RowMatrix
 from . import launching_on
+from .loras import TritonLoras
 from .ops import TritonOps, as_tensor
 from .tile_table import TileTable
 from .tiles import Shape
@@ -59,6 +60,9 @@ class TritonBackend(ReferenceBackend):
     def attender(self, batch: Batch) -> Attender:
         return functools.partial(attend_without_rotation, self._ops(batch).attention)
 
+    def new_loras(self) -> Loras:
+        return TritonLoras(interleaves=self.exact)
+
     def _adapted(self, matrix: RowMatrix) -> RowMatrix:
         """Returns a matrix in the layout of the matmul that will take it."""
         if not self.exact:
@@ -71,9 +75,9 @@ class TritonBackend(ReferenceBackend):
                 self.tiles.add(Shape.of(matrix))
         return _interleaved(matrix)
 
-    def _run(self, forward: Callable[[Ops], Tensor], batch: Batch) -> Tensor:
+    def _run(self, forward: Callable[[Ops], Tensor], loras: Loras | None, batch: Batch) -> Tensor:
         with launching_on(self.device):
-            return as_tensor(forward(self._ops(batch)))
+            return as_tensor(forward(self._ops(batch, loras)))
 
-    def _ops(self, batch: Batch) -> TritonOps:
-        return TritonOps(batch, self.tiles if self.exact else None, self._short_tiles)
+    def _ops(self, batch: Batch, loras: Loras | None = None) -> TritonOps:
+        return TritonOps(batch, self.tiles if self.exact else None, self._short_tiles, loras)

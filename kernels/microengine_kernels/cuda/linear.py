@@ -1,7 +1,7 @@
 """A matmul whose rows do not depend on each other.
 
-Each output has one float32 accumulator, which walks the inputs in order whatever the tile. The
-bias, the gate and the residual are applied to that sum before it is rounded.
+Each output has one float32 accumulator, which walks the inputs in order whatever the tile.
+Adapters' terms, the bias, the gate and the residual are applied to that sum before it is rounded.
 
 The sizes are not compile-time constants. So matrices share their compiled kernels, and the compiler
 cannot unroll a loop of one step and then start the accumulator from the bias.
@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..settings import SILU, Gate
 from . import multiprocessor_count
 from .chain import ALIGNMENT, aligned, launch_options, prefetch, wait_for_inputs
-from .pointwise import apply_gate
+from .pointwise import add_terms, apply_gate
 from .tiles import Tile
 
 _BAND = tl.constexpr(8)  # token tiles that run side by side, and so share weights in the L2 cache
@@ -41,6 +41,7 @@ def _locate(
 @triton.jit
 def _finish(
     sums: tl.tensor,
+    terms: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -51,20 +52,26 @@ def _finish(
     GATED: tl.constexpr,
     GATE: tl.constexpr,
 ) -> None:
-    """Applies the bias, the gate and the residual to `[tokens, channels]` sums, and stores them."""
+    """Applies the terms, bias, gate and residual to `[tokens, channels]` sums, and stores them."""
     TOKENS: tl.constexpr = sums.shape[0]
     CHANNELS: tl.constexpr = sums.shape[1]
     PER_OUTPUT: tl.constexpr = 1 + GATED
     OUTPUTS: tl.constexpr = CHANNELS // PER_OUTPUT
 
+    rows = tl.arange(0, TOKENS)[:, None]
+    num_channels = num_outputs * PER_OUTPUT
+    if terms is not None:
+        columns = tl.multiple_of(first_channel, CHANNELS) + tl.arange(0, CHANNELS)[None, :]
+        inside = (rows < num_tokens - first_token) & (columns < num_channels)
+        terms += first_token.to(tl.int64) * num_channels
+        sums = add_terms(sums, terms + (rows * num_channels + columns), inside)
     if bias is not None:
         channels = first_channel + tl.arange(0, CHANNELS)
-        sums += tl.load(bias + channels, mask=channels < num_outputs * PER_OUTPUT)[None, :]
+        sums += tl.load(bias + channels, mask=channels < num_channels)[None, :]
     if GATED:
         gates, ups = tl.split(tl.reshape(sums, (TOKENS, OUTPUTS, 2)))
         sums = apply_gate(gates, ups, GATE)
 
-    rows = tl.arange(0, TOKENS)[:, None]
     outputs = tl.multiple_of(first_channel // PER_OUTPUT, OUTPUTS) + tl.arange(0, OUTPUTS)[None, :]
     mask = (rows < num_tokens - first_token) & (outputs < num_outputs)
     start = first_token.to(tl.int64) * num_outputs
@@ -78,6 +85,7 @@ def _finish(
 def _linear_kernel(
     x: tl.tensor,
     weight: tl.tensor,
+    terms: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -122,7 +130,17 @@ def _linear_kernel(
             weights = tl.load(weight_rows + inputs, mask=inside, other=0.0)
         sums = tl.dot(values, tl.trans(weights), sums, input_precision="ieee")
     _finish(
-        sums, bias, residual, out, first_token, first_channel, num_tokens, num_outputs, GATED, GATE
+        sums,
+        terms,
+        bias,
+        residual,
+        out,
+        first_token,
+        first_channel,
+        num_tokens,
+        num_outputs,
+        GATED,
+        GATE,
     )
 
 
@@ -130,6 +148,7 @@ def _linear_kernel(
 def _persistent_linear_kernel(
     x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
+    terms: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
@@ -163,9 +182,21 @@ def _persistent_linear_kernel(
 
         # Finishing in halves takes fewer registers and less shared memory.
         left, right = tl.split(tl.permute(tl.reshape(sums, (TOKENS, 2, HALF)), (0, 2, 1)))
-        _finish(left, bias, residual, out, token, channel, num_tokens, num_outputs, GATED, GATE)
         _finish(
-            right, bias, residual, out, token, channel + HALF, num_tokens, num_outputs, GATED, GATE
+            left, terms, bias, residual, out, token, channel, num_tokens, num_outputs, GATED, GATE
+        )
+        _finish(
+            right,
+            terms,
+            bias,
+            residual,
+            out,
+            token,
+            channel + HALF,
+            num_tokens,
+            num_outputs,
+            GATED,
+            GATE,
         )
 
 
@@ -174,13 +205,14 @@ def linear(
     weight: Tensor,
     tile: Tile,
     *,
+    terms: Tensor | None = None,
     bias: Tensor | None = None,
     gated: bool = False,
     gate: Gate = SILU,
     residual: Tensor | None = None,
     persistent_programs: int | None = None,
 ) -> Tensor:
-    """Returns `x @ weight.T + bias` in the type of `x`, or its float32 sum with `residual`.
+    """Returns `x @ weight.T + terms + bias` in the type of `x`, or its float32 sum with `residual`.
 
     The channels of a gated matrix alternate between gate and up, and each pair gives one output.
     The bias and the residual are float32. A persistent tile has a program for each multiprocessor,
@@ -203,6 +235,7 @@ def linear(
     weight = aligned(weight)
     num_tiles = triton.cdiv(num_tokens, tile.tokens) * triton.cdiv(num_channels, tile.channels)
     shared = {
+        "terms": terms,
         "bias": bias,
         "residual": residual,
         "out": out,

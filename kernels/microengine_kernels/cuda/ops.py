@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import AllReduce, Batch, pages_of
+from ..interface import AllReduce, Batch, Loras, pages_of
 from ..reference.backend import ReferenceOps, side_by_side
 from ..reference.matrices import RowMatrix
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
@@ -71,8 +71,10 @@ def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
     return normalized
 
 
-def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
+def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate, terms: Tensor | None) -> Tensor:
     y = functional.linear(x, matrix.weight.to(x.dtype), matrix.bias)
+    if terms is not None:
+        y += terms
     if matrix.gated:
         return join_halves(y, gate)
     return y
@@ -81,11 +83,14 @@ def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
 class TritonOps:
     """Implements `Ops`. With no `tiles`, the plain matmuls are those of cuBLAS."""
 
-    def __init__(self, batch: Batch, tiles: TileTable | None, short_tiles: bool) -> None:
+    def __init__(
+        self, batch: Batch, tiles: TileTable | None, short_tiles: bool, loras: Loras | None
+    ) -> None:
         self._batch = batch
         self._tiles = tiles
         self._short_tiles = short_tiles
-        self._copies = ReferenceOps(batch)  # for the ops that only move values
+        self._loras = loras
+        self._copies = ReferenceOps(batch, loras=loras)  # for the ops that only move values
         self._latest: _Normalized | None = None
         self._expert_counts: dict[int, Tensor] = {}  # by the number of experts
 
@@ -120,7 +125,10 @@ class TritonOps:
             x = self._input(x, norm, first.dtype)
             tile = self._tiles.tile(Shape.of(first), num_tokens=len(x))
             residual = as_tensor(add_to).float()
-            return linear.linear(x, first.stored, tile, bias=first.bias, residual=residual)
+            terms = self._lora_terms(x, first)
+            return linear.linear(
+                x, first.stored, tile, terms=terms, bias=first.bias, residual=residual
+            )
 
         products = [self._product(self._input(x, norm, part.dtype), part, gate) for part in matrix]
         return _add_later(add_to, side_by_side(products))
@@ -211,15 +219,22 @@ class TritonOps:
         return _add_later(add_to, all_reduce(as_tensor(x)))
 
     def _product(self, x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
+        terms = self._lora_terms(x, matrix)
         if self._tiles is None:
-            return _vendor_linear(x, matrix, gate)
+            return _vendor_linear(x, matrix, gate, terms)
         if matrix.is_quantized:  # it takes the kernel of stacks, as a stack of one
             tile = stack.choose_tile(len(x), matrix, self._short_tiles)
-            return stack.multiply_by_head(x, matrix.map(lambda tensor: tensor[None]), tile, gate)
+            alone = matrix.map(lambda tensor: tensor[None])
+            return stack.multiply_by_head(x, alone, tile, gate, terms)
         tile = self._tiles.tile(Shape.of(matrix), num_tokens=len(x))
         return linear.linear(
-            x, matrix.stored, tile, bias=matrix.bias, gated=matrix.gated, gate=gate
+            x, matrix.stored, tile, terms=terms, bias=matrix.bias, gated=matrix.gated, gate=gate
         )
+
+    def _lora_terms(self, x: Tensor, matrix: RowMatrix) -> Tensor | None:
+        """Returns what the rows' adapters add to a matrix's products, if any adapter changes it."""
+        loras = self._loras.of(matrix) if self._loras else None
+        return loras.terms(x, self._copies.lora_slots) if loras else None
 
     def _input(self, x: _Activation, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         """Returns `norm(x)` in a matmul's type."""

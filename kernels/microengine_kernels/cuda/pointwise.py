@@ -42,6 +42,13 @@ def apply_gate(gates: tl.tensor, ups: tl.tensor, GATE: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def add_terms(sums: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Adds what `terms` points to. Where that is 0 a sum keeps its bits, even those of -0."""
+    values = tl.load(terms, mask=mask, other=0.0).to(tl.float32)
+    return tl.where(values == 0, sums, sums + values)
+
+
+@triton.jit
 def _gate_kernel(
     gate_up: tl.tensor,
     out: tl.tensor,

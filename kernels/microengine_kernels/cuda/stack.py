@@ -15,7 +15,7 @@ from ..reference.matrices import RowMatrix
 from ..settings import SILU, Gate
 from .blocks import Layout, block_products
 from .chain import aligned, launch_options, wait_for_inputs
-from .pointwise import apply_gate
+from .pointwise import add_terms, apply_gate
 from .tiles import Tile
 
 _SHORT_TILE = Tile(tokens=16, channels=32, depth=128, warps=4, stages=4)
@@ -71,6 +71,7 @@ def _stack_kernel(
     block_mins: tl.tensor,
     group_scales: tl.tensor,
     group_mins: tl.tensor,
+    terms: tl.tensor,
     biases: tl.tensor,
     out: tl.tensor,
     counts: tl.tensor,
@@ -144,6 +145,10 @@ def _stack_kernel(
 
     if row_scales is not None:
         sums *= tl.load(row_scales + channels)[None, :]
+    if terms is not None:
+        columns = channel_tile * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        own_terms = terms + rows.to(tl.int64)[:, None] * num_channels + columns
+        sums = add_terms(sums, own_terms, is_real[:, None] & (columns < num_channels))
     if biases is not None:
         sums += tl.load(biases + channels)[None, :]
     if GATED:
@@ -156,13 +161,18 @@ def _stack_kernel(
     )
 
 
-def multiply_by_head(x: Tensor, stack: RowMatrix, tile: Tile, gate: Gate = SILU) -> Tensor:
-    """Returns the product of each of a row's heads with its own matrix, side by side."""
+def multiply_by_head(
+    x: Tensor, stack: RowMatrix, tile: Tile, gate: Gate = SILU, terms: Tensor | None = None
+) -> Tensor:
+    """Returns the product of each of a row's heads with its own matrix, side by side.
+
+    `terms` are added to the products before the gate.
+    """
     num_tokens = x.shape[0]
     num_heads, num_channels, _ = stack.stored.shape
     out = x.new_empty(num_tokens, num_heads * num_channels // (1 + stack.gated))
     row_tiles = num_heads * triton.cdiv(num_tokens, tile.tokens)
-    _launch(x, stack, out, tile, row_tiles, num_tokens, gate=gate)
+    _launch(x, stack, out, tile, row_tiles, num_tokens, gate=gate, terms=terms)
     return out
 
 
@@ -189,6 +199,7 @@ def _launch(
     members: Members | None = None,
     sharing: int = 1,
     gate: Gate = SILU,
+    terms: Tensor | None = None,
 ) -> None:
     num_matrices, num_channels, _ = stack.stored.shape
     blocks = stack.blocks
@@ -200,6 +211,7 @@ def _launch(
         weights=stack.stored,
         high_bits=blocks.high_bits if blocks else None,
         **scales,
+        terms=terms,
         biases=stack.bias,
         out=out,
         counts=members.counts if members else None,

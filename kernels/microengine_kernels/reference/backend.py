@@ -8,12 +8,13 @@ from torch import Tensor
 
 from ..cuda import launching_on
 from ..formats import Weight
-from ..interface import AllReduce, Attender, Batch, Ops, Projection, pages_of
+from ..interface import AllReduce, Attender, Batch, Loras, Ops, Projection, pages_of
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 from .arithmetic import join_halves, rms_norm, rotate, unit_rms
 from .attention import SequenceGroup, attend_group, group_sequences, read_cache, write_cache
 from .delta_net import DeltaNetStep
 from .experts import route, run_experts
+from .loras import ReferenceLoras
 from .matrices import RowMatrix
 
 # One thread makes torch's first call of MKL's vector maths. When several make it at once, about
@@ -36,10 +37,15 @@ class ReferenceOps:
     stays in the weights' type.
     """
 
-    def __init__(self, batch: Batch, most_drafts: int = 0) -> None:
+    def __init__(self, batch: Batch, most_drafts: int = 0, loras: Loras | None = None) -> None:
         """`most_drafts` bounds the drafts of one sequence in any earlier batch."""
         self._batch = batch
         self._most_drafts = most_drafts
+        self._loras = loras
+        self.lora_slots = None  # for each row: the tokens at first, and later the outputs
+        if loras:
+            paging = batch.attention
+            self.lora_slots = paging.lora_slots.index_select(0, paging.seq_indices)
 
     @functools.cached_property
     def _groups(self) -> list[SequenceGroup]:
@@ -77,7 +83,7 @@ class ReferenceOps:
     ) -> Tensor:
         if norm is not None:
             x = rms_norm(x, norm)
-        y = side_by_side([part.multiply(x) for part in matrix])
+        y = side_by_side([self._product(x, part) for part in matrix])
         if matrix[0].gated:
             y = join_halves(y, gate)
         return _add(add_to, y)
@@ -184,10 +190,21 @@ class ReferenceOps:
         cache.flatten(0, 1)[slots.long()] = x.float()  # -1 lands in the spare block
 
     def select_outputs(self, x: Tensor) -> Tensor:
+        if self.lora_slots is not None:
+            paging = self._batch.attention
+            seqs = paging.seq_indices.index_select(0, self._batch.output_rows)
+            self.lora_slots = paging.lora_slots.index_select(0, seqs)
         return x.index_select(0, self._batch.output_rows)
 
     def reduce(self, x: Tensor, all_reduce: AllReduce, add_to: Tensor | None = None) -> Tensor:
         return _add(add_to, all_reduce(x))
+
+    def _product(self, x: Tensor, part: RowMatrix) -> Tensor:
+        products = part.multiply(x)
+        if self._loras and (loras := self._loras.of(part)):
+            used = set(self._batch.attention.lora_slots_cpu.tolist())
+            products = loras.add_terms(products, x, self.lora_slots, used)
+        return products
 
 
 def no_rotation(tokens: int, head_dim: int, device: torch.device) -> Tensor:
@@ -239,11 +256,16 @@ class ReferenceBackend:
     def attender(self, batch: Batch) -> Attender:
         return functools.partial(attend_without_rotation, ReferenceOps(batch).attention)
 
-    def compile(self, forward: Callable[[Ops], Tensor]) -> Callable[[Batch], Tensor]:
-        return functools.partial(self._run, forward)
+    def new_loras(self) -> Loras:
+        return ReferenceLoras()
 
-    def _run(self, forward: Callable[[Ops], Tensor], batch: Batch) -> Tensor:
-        result = forward(ReferenceOps(batch, self._most_drafts))
+    def compile(
+        self, forward: Callable[[Ops], Tensor], loras: Loras | None = None
+    ) -> Callable[[Batch], Tensor]:
+        return functools.partial(self._run, forward, loras)
+
+    def _run(self, forward: Callable[[Ops], Tensor], loras: Loras | None, batch: Batch) -> Tensor:
+        result = forward(ReferenceOps(batch, self._most_drafts, loras))
         num_drafts = batch.attention.seq_lens_cpu - batch.attention.known_lens_cpu
         self._most_drafts = max(self._most_drafts, int(num_drafts.max()))
         return result

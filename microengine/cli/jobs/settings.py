@@ -1,6 +1,7 @@
 """Describes what a job's results depend on: the model's files, and some of the options."""
 
 import hashlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ...chat.encoder import read_template
 from ...config import EngineConfig, Options, fields
 from ...errors import ModelLoadError
 from ...sampling.params import SamplingParams
+from ...weights import peft_files
 from ...weights.find import find_files
 from ...weights.folder import FolderFiles
 from ...worker.devices import resolve_device
@@ -60,14 +62,19 @@ class Model(msgspec.Struct, frozen=True):
 
 def describe_model(config: EngineConfig) -> Model:
     files = find_files(config.model, config.revision)
-    others = []
-    if isinstance(files, FolderFiles):  # a GGUF file holds everything itself
-        others = [path for pattern in _MODEL_FILE_PATTERNS for path in files.folder.glob(pattern)]
-
+    base = files.base if isinstance(files, peft_files.AdaptedFiles) else files
     with ThreadPoolExecutor() as pool:
         weights = "".join(pool.map(_file_digest, files.fetch_weights()))
     digests = {"weights": _text_digest(weights)}
-    digests |= {path.name: _file_digest(path) for path in others if path.is_file()}
+    if isinstance(base, FolderFiles):  # a GGUF file holds everything itself
+        digests |= _digests_in(base.folder, _MODEL_FILE_PATTERNS)
+    if files.lora_folder:
+        patterns: Sequence[str] = (*_MODEL_FILE_PATTERNS, peft_files.WEIGHT_FILE)
+        digests |= _digests_in(files.lora_folder, patterns, owner=" of the adapter")
+    for lora_name, place in (config.lora_modules or {}).items():
+        folder = peft_files.find_adapter(place)
+        patterns = (peft_files.CONFIG_FILE, peft_files.WEIGHT_FILE)
+        digests |= _digests_in(folder, patterns, owner=f" of the adapter {lora_name!r}")
 
     name = config.model
     if config.revision:
@@ -90,6 +97,7 @@ def describe_options(config: EngineConfig, sampling: dict[str, Any], chat: bool)
     # What these name matters, and not how it is spelled.
     options.pop("model", None)
     options.pop("revision", None)
+    options.pop("lora_modules", None)
     options["device"] = resolve_device(config.device).type
     if config.chat_template:
         template = read_template(config.chat_template)
@@ -106,6 +114,11 @@ def _changed(options: Options) -> dict[str, Any]:
         for name in names
         if getattr(options, name) != getattr(defaults, name)
     }
+
+
+def _digests_in(folder: Path, patterns: Sequence[str], owner: str = "") -> dict[str, str]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
+    return {path.name + owner: _file_digest(path) for path in paths if path.is_file()}
 
 
 def _text_digest(text: str) -> str:

@@ -1,0 +1,46 @@
+"""LoRA adapters as row-major tensors, and their terms in plain torch."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..loras import Factors, LoraTable, LoraTerm
+from .matrices import RowMatrix
+
+
+class ReferencePartLoras:
+    """Implements `PartLoras`."""
+
+    def __init__(self, part: RowMatrix) -> None:
+        self._part = part
+        self._by_slot: dict[int, Factors] = {}
+
+    def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
+        stored = self._part.stored
+        self._by_slot[slot] = Factors.join(terms, len(stored)).to(stored.device, self._part.dtype)
+        return False
+
+    def clear(self, slot: int) -> None:
+        self._by_slot.pop(slot, None)
+
+    def add_terms(self, products: Tensor, x: Tensor, slots: Tensor, used: Iterable[int]) -> Tensor:
+        """Returns the products of `x` with each row's term added. `used` lists the rows' slots.
+
+        Every adapter takes every row, since to pick rows the host would have to wait for a device.
+        """
+        for slot in used:
+            if slot in self._by_slot:
+                down, scales, up = self._by_slot[slot]
+                shrunk = x.to(down.dtype) @ down.T * scales
+                changed = products + shrunk.to(up.dtype) @ up.T
+                products = torch.where(slots[:, None] == slot, changed, products)
+        return products
+
+
+class ReferenceLoras(LoraTable[ReferencePartLoras]):
+    def _new_part(self, part: RowMatrix) -> ReferencePartLoras:
+        return ReferencePartLoras(part)
+
+    def _shape_of(self, part: RowMatrix) -> tuple[int, int]:
+        return len(part.stored), part.inputs

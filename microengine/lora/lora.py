@@ -1,0 +1,69 @@
+"""An adapter in memory, and the share of it that one rank applies."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from microengine_kernels.loras import LoraChange, LoraTerm
+
+from ..models.decoder import Decoder
+
+
+class Update(NamedTuple):
+    """Adds `scale * up @ down` to the weight of one linear layer."""
+
+    down: Tensor  # [rank, inputs], which PEFT calls A
+    up: Tensor  # [outputs, rank], which PEFT calls B
+    scale: float
+
+
+class Lora:
+    """An adapter that has been checked against a model, with whole tensors on the host."""
+
+    def __init__(self, updates: Mapping[str, Update]) -> None:
+        """`updates` go by the names of the weights that they change."""
+        self.updates = dict(sorted(updates.items()))
+        self.digest = hashlib.sha256(self.to_bytes()).digest()
+
+    def to_bytes(self) -> bytes:
+        tensors = {}
+        for name, update in self.updates.items():
+            tensors[f"{name}/down"] = update.down
+            tensors[f"{name}/up"] = update.up
+            tensors[f"{name}/scale"] = torch.tensor(update.scale, dtype=torch.float32, device="cpu")
+        return safetensors.torch.save(tensors)
+
+    @classmethod
+    def from_bytes(cls, content: bytes) -> "Lora":
+        tensors = safetensors.torch.load(content)
+        updates = {}
+        for name in {key.rpartition("/")[0] for key in tensors}:
+            updates[name] = Update(
+                down=tensors[f"{name}/down"],
+                up=tensors[f"{name}/up"],
+                scale=tensors[f"{name}/scale"].item(),
+            )
+        return cls(updates)
+
+    def changes_to(self, model: Decoder) -> list[LoraChange]:
+        """Cuts each update as its weight was cut, for this rank and for the fused matrices.
+
+        A rank that has some of a matrix's inputs takes those of `down`. Its terms then add up over
+        the ranks just as its products do.
+        """
+        changes: dict[int, LoraChange] = {}  # by the id of the matrix
+        for name, update in self.updates.items():
+            for place in model.linear_weights[name]:
+                term = LoraTerm(
+                    first_channel=place.first_channel,
+                    down=update.down[:, place.cut.columns],
+                    up=update.up[place.cut.rows],
+                    scale=update.scale,
+                )
+                change = changes.setdefault(id(place.matrix), LoraChange(place.matrix, terms=[]))
+                change.terms.append(term)
+        return list(changes.values())
