@@ -87,7 +87,7 @@ def _columns(target: Target, matrix: PackedMatrix, channels: Tensor) -> Tensor:
     if not matrix.layout.gated:
         return channels
     assert isinstance(target.backend, CpuBackend)
-    lanes: int = target.backend._kernels.module.PANEL // 2
+    lanes = target.backend.panel // 2
     num_outputs: int = matrix.layout.outputs
     outputs = channels % num_outputs
     return outputs + (outputs // lanes + channels // num_outputs) * lanes

@@ -76,7 +76,7 @@ class AsyncEngine(BaseEngine):
                     yield delta
 
     async def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Loads a PEFT adapter under a name. It replaces any that had the name, for new requests."""
+        """Loads a PEFT adapter by name. For new requests, it replaces any of that name."""
         await self._change(self._adapters.load, name, path)
 
     async def unload_lora(self, name: str) -> None:

@@ -68,7 +68,7 @@ class Engine(BaseEngine):
         return self._deltas(self._stream_requests(prompt, params, options, lora_request))
 
     def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
-        """Loads a PEFT adapter under a name. It replaces any that had the name, for new requests."""
+        """Loads a PEFT adapter by name. For new requests, it replaces any of that name."""
         self._adapters.load(name, path)
 
     def unload_lora(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Orders requests around the chores that must be done between steps, such as a change of weights."""
+"""Orders requests around the chores that are done between steps, such as a change of weights."""
 
 from collections import deque
 from collections.abc import Callable

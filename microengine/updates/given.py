@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..weights.folder import _weight_file_names as weight_file_names
+from ..weights.folder import weight_file_names
 from ..weights.safetensors import FLOAT_TYPES, SafetensorsSource, plain_name
 from .weights import refuse
 

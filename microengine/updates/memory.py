@@ -42,6 +42,7 @@ class DeviceLoan:
         for storage, size in self._sizes.items():
             if storage.nbytes() != size:
                 storage.resize_(size)
+                _bytes_of(storage).zero_()  # graphs are recorded before dropped weights return
         for storage, copy in self._copies.items():
             _bytes_of(storage).copy_(copy)
 

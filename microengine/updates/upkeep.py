@@ -8,6 +8,7 @@ from torch import Tensor
 
 from microengine_kernels.refill import bulk_of, tensors_in
 
+from ..lora.lora import Lora
 from ..models.mtp import MtpHead
 from ..worker.memory import release_unused_memory
 from ..worker.startup import Started
@@ -39,8 +40,6 @@ class Upkeep:
         """Only the first rank has the `tensors` of a `Rewrite`."""
         match order:
             case AddLora():
-                from ..lora.peft import Lora
-
                 self._worker.add_lora(order.slot, Lora.from_bytes(order.content))
             case RemoveLora():
                 self._worker.remove_lora(order.slot)

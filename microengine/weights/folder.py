@@ -53,7 +53,7 @@ class FolderFiles(ModelFiles):
     def fetch_weights(self) -> list[Path]:
         if not has_tokenizer(self.folder):  # transformers would make an empty one
             raise self._missing_file_error("tokenizer.json")
-        names = _weight_file_names(self.folder)
+        names = weight_file_names(self.folder)
         if self._repository and not _has_all(self.folder, names):
             self._repository.revision = self.folder.name  # the commit of the other files
             self._repository.download_top_level(names)
@@ -108,7 +108,7 @@ def _whole_in_cache(repository: Repository) -> Path | None:
     if config is None:
         return None
     folder = config.parent
-    if not has_tokenizer(folder) or not _has_all(folder, _weight_file_names(folder)):
+    if not has_tokenizer(folder) or not _has_all(folder, weight_file_names(folder)):
         return None
     for name in _TEMPLATE_FILES:
         if not _has_chat_template(folder):
@@ -123,7 +123,7 @@ def _has_chat_template(folder: Path) -> bool:
     return settings.is_file() and "chat_template" in read_json(settings)
 
 
-def _weight_file_names(folder: Path) -> list[str]:
+def weight_file_names(folder: Path) -> list[str]:
     """Returns the names of the safetensors files that the model should have."""
     index = folder / _WEIGHT_INDEX_FILE
     if (folder / _SINGLE_WEIGHT_FILE).is_file() or not index.is_file():

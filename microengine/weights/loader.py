@@ -182,12 +182,12 @@ class Loader:
     ) -> Matrix:
         """Loads a projection of which each rank keeps some of the inputs.
 
-        The ranks' results must be summed, so only the first rank has the bias.
+        The ranks' results must be summed, so only the first rank keeps the bias. All read it, so
+        that they know the same names when new weights come.
         """
         cut = Cut(f"{name}.weight", (num_outputs, inputs.total), columns=self.shard.part(inputs))
-        if bias and self.shard.rank == 0:
-            return self.matrix(Fused([cut], self.floats(f"{name}.bias", num_outputs)))
-        return self.matrix(Fused([cut]))
+        summand = self.floats(f"{name}.bias", num_outputs) if bias else None
+        return self.matrix(Fused([cut], summand if self.shard.rank == 0 else None))
 
     def vocabulary_parallel(self, name: str, vocab_size: int, width: int) -> Matrix:
         """Loads an embedding or output layer. Each rank keeps some of the tokens."""

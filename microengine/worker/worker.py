@@ -88,6 +88,18 @@ class Worker:
         if self._lora_pass:
             self._lora_pass.remove(slot)
 
+    def drop_graphs(self) -> None:
+        """Frees the graphs, before the memory that they point to moves."""
+        self._graphs = None
+        if self._lora_pass:
+            self._lora_pass.graphs = None
+
+    def record_graphs(self) -> None:
+        if self._record_graphs:
+            self._graphs = self._record_graphs(self._forward)
+            if self._lora_pass:
+                self._lora_pass.graphs = self._record_graphs(self._lora_pass.forward)
+
     def launch(
         self,
         plan: Plan[S],

@@ -53,7 +53,7 @@ def trained(model, out, only=lambda name: True):
         ("mixtral", {"dtype": "bfloat16"}),
         ("gpt_oss", {}),
         ("gemma4", {}),
-        ("deepseek_v3", {}),
+        ("deepseek_v3", MTP),
         ("qwen3_next", MTP),
         ("qwen3_next", MTP | {"tensor_parallel_size": 2}),
         ("gpt_oss", {"tensor_parallel_size": 2}),
@@ -210,7 +210,7 @@ def test_sleep_keeps_the_answers(family, tmp_path, options):
         engine.wake_up()
         with pytest.raises(RuntimeError, match="level 2 dropped the weights"):
             answers(engine)
-        engine.update_weights({name: each for name, each in moved.items()})
+        engine.update_weights(moved)
         assert answers(engine) == fresh(tmp_path / "new", **options)
 
 

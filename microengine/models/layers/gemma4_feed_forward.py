@@ -32,7 +32,7 @@ class Gemma4FeedForward:
             self.sum_norm = load.norm(f"{prefix}.{mlp.post_norm_name}", mlp.hidden_size, mlp.norms)
             mlp = mlp._replace(post_norm_name=f"{mlp.post_norm_name}_1")
         self.mlp = GatedMLP(load, prefix, mlp)
-        self.scale = load.floats(f"{prefix}.layer_scalar", 1).item()
+        self.scale = load.constant(f"{prefix}.layer_scalar")
 
     def forward(self, context: ForwardContext, hidden: Activation) -> Activation:
         if self.experts is None:
