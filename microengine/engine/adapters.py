@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from ..errors import InvalidInputError
+from ..lora.peft import read_lora
 from ..updates.orders import AddLora, RemoveLora
 from .control import Control
 from .request import Request
@@ -116,8 +117,6 @@ class Adapters:
         if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
             message = f"an adapter's path must be a folder or a hub name, got {reprlib.repr(path)}"
             raise InvalidInputError(message, "lora_path")
-        from ..lora.peft import read_lora
-
         lora = read_lora(os.fspath(path), self._control.model)
         content = lora.to_bytes()
 

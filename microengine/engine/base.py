@@ -89,7 +89,7 @@ class BaseEngine:
         return self._core.stats()
 
     def _load_adapters(self) -> None:
-        if folder := getattr(self._core.checkpoint, "lora_folder", None):
+        if folder := self._core.checkpoint.lora_folder:
             self._adapters.load_default(folder)
         for name, path in (self.config.lora_modules or {}).items():
             self._adapters.load(name, path)

@@ -13,7 +13,7 @@ from ..models.decoder import Decoder
 from ..models.model import Model
 from ..weights.files import read_json
 from ..weights.peft_files import CONFIG_FILE, WEIGHT_FILE, find_adapter
-from ..weights.safetensors import FLOAT_TYPES, _plain_name
+from ..weights.safetensors import FLOAT_TYPES, plain_name
 from .lora import Lora, Update
 from .settings import Settings, UnusableAdapterError
 
@@ -82,7 +82,7 @@ def _updates(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> 
 
 def _weight_name(module: str) -> str:
     """Returns the name that the loader has for a module's weight."""
-    return _plain_name(f"{module}.weight")
+    return plain_name(f"{module}.weight")
 
 
 def _is_untrained_encoder(module: str, up: Tensor) -> bool:

@@ -166,7 +166,9 @@ class _Startup:
             return None
         draft = open_checkpoint(name, None)
         vocabulary = Tokenizer(draft.load_tokenizer()).backend.get_vocab()
-        if vocabulary != self.tokenizer.backend.get_vocab():
+        if draft.lora_folder:
+            problem = "is a LoRA adapter, which a draft model cannot apply: give its base"
+        elif vocabulary != self.tokenizer.backend.get_vocab():
             problem = "has another tokenizer than the model"
         elif draft.vocab_size < self.num_tokens:
             problem = f"scores {draft.vocab_size} of the tokenizer's {self.num_tokens} ids"
