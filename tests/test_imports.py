@@ -28,6 +28,7 @@ ORDER = [
     "updates",
     "distributed",
     "engine",
+    "transfer",
     "server",
     "bench",
     "ray",

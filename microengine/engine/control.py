@@ -1,9 +1,8 @@
 """What a training loop does to an engine: it pauses it, lends its memory and gives it weights."""
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,8 +19,9 @@ from .core import EngineCore
 # What becomes of the replies in progress: they fail, they end first, or they stand still.
 PauseMode = Literal["abort", "wait", "keep"]
 
-ABORTED = "the reply was aborted, because the engine was paused"
+ABORTED = "the reply was aborted, because the engine was paused or put to sleep"
 _ASLEEP = "the engine is asleep: wake it up first"
+_DROPPED = "sleep at level 2 dropped the weights"
 
 T = TypeVar("T")
 
@@ -34,7 +34,6 @@ class Control:
         self._gate = core.gate
         self._put_off: list[Callable[[], None]] = []  # until the engine is awake
         self.weights_version = 0  # how often they have been updated
-        self.memory_lock = threading.Lock()  # held to touch the cache from beside the steps
 
     @property
     def model(self) -> Model:
@@ -88,9 +87,8 @@ class Control:
         def sleep() -> None:
             if abort:
                 self._core.fail_replies(ABORTED)
-            with self.memory_lock:
-                self._empty_cache()
-                self.carry_out(Sleep(drops_weights))
+            self._empty_cache()
+            self.carry_out(Sleep(drops_weights))
 
         self._core.between_steps(sleep, after_replies=not abort)
 
@@ -109,10 +107,10 @@ class Control:
         if self.is_sleeping:
             raise InvalidInputError(_ASLEEP)
 
-    def carry_out(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> None:
+    def carry_out(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> Any:
         """Has every rank carry out an order. It is for a chore to call."""
         try:
-            self._upkeep.lead(order, tensors)
+            return self._upkeep.lead(order, tensors)
         except BaseException as error:
             # A card that has no room yet has changed nothing, and can be asked again.
             can_retry = isinstance(order, Wake) and isinstance(error, torch.OutOfMemoryError)
@@ -150,10 +148,15 @@ class Control:
             self._put_off.pop()()
 
 
+def is_temporary(error: str) -> bool:
+    """Returns whether a request failed only because the engine was paused or put to sleep."""
+    return error.startswith((ABORTED, _ASLEEP, _DROPPED))
+
+
 def _refusal(upkeep: Upkeep) -> str | None:
     if upkeep.loans:
         return _ASLEEP
     if upkeep.dropped:
         name = min(upkeep.dropped.values())
-        return f"sleep at level 2 dropped the weights, and no update has yet given {name}"
+        return f"{_DROPPED}, and no update has yet given {name}"
     return None

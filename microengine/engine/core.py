@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
 
@@ -106,11 +106,16 @@ class EngineCore:
 
     def submit(self, request: Request, listener: Listener) -> None:
         """Queues a request, whose deltas will go to `listener`."""
+        self.submit_together([(request, listener)])
+
+    def submit_together(self, arrivals: Sequence[tuple[Request, Listener]]) -> None:
+        """Queues requests at once, so that no change of weights can come between them."""
         if refusal := self.gate.refusal:
             raise RuntimeError(refusal)
-        request.listener = listener
-        request.arrived_at = self._clock()
-        self._inbox.append((self._add, request))
+        for request, listener in arrivals:
+            request.listener = listener
+            request.arrived_at = self._clock()
+        self._inbox.extend([(self._add, request) for request, _ in arrivals])
         if self.stopped:
             raise RuntimeError(self.stop_reason)
 
@@ -365,10 +370,13 @@ class EngineCore:
         self.gate.held.pop(request, None)
         self.turnstile.release(request)
         request.adapter = None
+        on_finish, request.on_finish = request.on_finish, None
         if request.awaited:
             request.awaited.cancel()
         if self.closed:
             return
+        if on_finish:
+            on_finish()
         self.worker.sampler.packer.release(request.sampling)
         if self._speculator:
             self._speculator.drafter.release(request)

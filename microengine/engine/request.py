@@ -54,6 +54,7 @@ class Request(SampledSequence):
         self.call: object = None  # the same for the requests of one client's call
         self.is_bulk = False  # whether that call has so many that this one must make room
         self.at_fault = False  # whether its own options made it fail
+        self.on_finish: Callable[[], None] | None = None  # before its blocks can be reused
         self.arrived_at = 0.0
         self.started_at: float | None = None
 

@@ -9,6 +9,7 @@ from ..config import EngineConfig
 from .adapters import Adapters
 from .async_engine import AsyncEngine
 from .control import Control
+from .core import EngineCore
 from .courier import Observer, Receiver, Update
 from .inputs import Inputs
 from .request import Request
@@ -44,6 +45,10 @@ class ServingEngine(AsyncEngine):
     @property
     def control(self) -> Control:
         return self._control
+
+    def transfer_site(self) -> tuple[EngineCore, Control]:
+        """Returns what `microengine.transfer` needs to move caches between engines."""
+        return self._core, self._control
 
     @property
     def stopped(self) -> bool:

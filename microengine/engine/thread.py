@@ -85,8 +85,11 @@ class EngineThread:
         mailbox = Mailbox(requests, receive, observe)
         courier.mailboxes.add(mailbox)
         try:
-            for index, request in enumerate(requests):
-                self._core.submit(request, functools.partial(courier.post, mailbox, index))
+            arrivals = [
+                (request, functools.partial(courier.post, mailbox, index))
+                for index, request in enumerate(requests)
+            ]
+            self._core.submit_together(arrivals)
             self.wake()
             yield mailbox.ended
         finally:

@@ -24,13 +24,13 @@ class BlockPool:
     def __init__(self, num_blocks: int, block_size: int, caching: bool = True) -> None:
         self.num_blocks = num_blocks
         self.block_size = block_size
-        self._caching = caching
-        self._blocks = Store(num_blocks)
+        self.caching = caching
+        self.blocks = Store(num_blocks)
         self._promised: dict[bytes, Sequence] = {}  # keys that a running sequence will compute
 
     @property
     def num_free(self) -> int:
-        return self._blocks.num_free
+        return self.blocks.num_free
 
     def find(self, sequence: Sequence) -> list[int] | None:
         """Returns the cached blocks that `sequence` can start from.
@@ -39,9 +39,9 @@ class BlockPool:
         """
         first_logit = sequence.length - 1 - sequence.num_unscored  # which must be computed
         hits: list[int] = []
-        for key in self._keys(sequence)[: first_logit // self.block_size]:
-            if key in self._blocks.place_of:
-                hits.append(self._blocks.place_of[key])
+        for key in self.keys(sequence)[: first_logit // self.block_size]:
+            if key in self.blocks.place_of:
+                hits.append(self.blocks.place_of[key])
             elif key in self._promised:
                 return None
             else:
@@ -54,12 +54,12 @@ class BlockPool:
         Returns False, and changes nothing, if that would leave fewer than `spare` blocks free.
         """
         num_blocks = math.ceil(sequence.length / self.block_size)
-        shared = sum(map(self._blocks.is_used, hits))
-        if num_blocks - shared + spare > self._blocks.num_free:
+        shared = sum(map(self.blocks.is_used, hits))
+        if num_blocks - shared + spare > self.blocks.num_free:
             return False
         for block in hits:
-            self._blocks.share(block)
-        sequence.blocks = [*hits, *(self._blocks.take() for _ in range(num_blocks - len(hits)))]
+            self.blocks.share(block)
+        sequence.blocks = [*hits, *(self.blocks.take() for _ in range(num_blocks - len(hits)))]
         sequence.num_published = len(hits)
         for key in sequence.block_keys[len(hits) :]:
             self._promised.setdefault(key, sequence)
@@ -70,20 +70,20 @@ class BlockPool:
         if length <= len(sequence.blocks) * self.block_size:
             return True
         missing = math.ceil(length / self.block_size) - len(sequence.blocks)
-        if missing + spare > self._blocks.num_free:
+        if missing + spare > self.blocks.num_free:
             return False
-        sequence.blocks += [self._blocks.take() for _ in range(missing)]
+        sequence.blocks += [self.blocks.take() for _ in range(missing)]
         return True
 
     def publish(self, sequence: Sequence, num_committed: int) -> None:
         """Offers the full blocks among the first `num_committed` positions to other sequences."""
         num_full = num_committed // self.block_size
-        if num_full <= sequence.num_published or not self._caching:
+        if num_full <= sequence.num_published or not self.caching:
             return
-        keys = self._keys(sequence)
+        keys = self.keys(sequence)
         for index in range(sequence.num_published, num_full):
             self._promised.pop(keys[index], None)
-            self._blocks.publish(sequence.blocks[index], keys[index])
+            self.blocks.publish(sequence.blocks[index], keys[index])
         sequence.num_published = num_full
 
     def release(self, sequence: Sequence) -> None:
@@ -93,13 +93,13 @@ class BlockPool:
                 del self._promised[key]
         # An ending is useless without its beginning, so it is evicted first.
         for block in reversed(sequence.blocks):
-            self._blocks.release(block)
+            self.blocks.release(block)
         sequence.blocks = []
 
     def forget_unused(self) -> None:
         """Lets the blocks that are only cached be taken before any untouched one."""
-        for key in list(self._blocks.place_of):
-            self._blocks.forget(key)
+        for key in list(self.blocks.place_of):
+            self.blocks.forget(key)
 
     # Only the subclasses have anything to do in the next four.
 
@@ -117,10 +117,10 @@ class BlockPool:
     def take_back(self, sequence: Sequence) -> None:
         """Frees what was prepared for positions past `num_computed`."""
 
-    def _keys(self, sequence: Sequence) -> list[bytes]:
+    def keys(self, sequence: Sequence) -> list[bytes]:
         """Returns a key for each full block, which covers the salt and all that precedes it."""
         keys = sequence.block_keys
-        if not self._caching:
+        if not self.caching:
             return keys
         for index in range(len(keys), len(sequence.token_ids) // self.block_size):
             start = index * self.block_size

@@ -39,7 +39,7 @@ class SnapshotPool(BlockPool):
         """Snapshots lie in the state slots from `first_slot` on."""
         super().__init__(num_blocks, block_size, caching=True)
         self.snapshots = Store(num_snapshots)
-        self._first_slot = first_slot
+        self.first_slot = first_slot
         self._progress: dict[Sequence, _Progress] = {}
 
     def find(self, sequence: Sequence) -> list[int] | None:
@@ -82,7 +82,7 @@ class SnapshotPool(BlockPool):
     def keep_state(self, span: Span[Sequence], positions: range) -> None:
         assert span.save_to is not None
         progress = self._progress[span.sequence]
-        snapshot = span.save_to - self._first_slot
+        snapshot = span.save_to - self.first_slot
         num_blocks = positions[-1] // self.block_size
         edge = num_blocks * self.block_size
 
@@ -119,11 +119,11 @@ class SnapshotPool(BlockPool):
     def _with_copies(self, span: Span[S]) -> Span[S]:
         progress = self._progress[span.sequence]
         if progress.resumes_from is not None and span.start == progress.resumes_at:
-            span = replace(span, restore_from=self._first_slot + progress.resumes_from)
+            span = replace(span, restore_from=self.first_slot + progress.resumes_from)
         if span.save_to is None and self._should_save(span, progress) and self.snapshots.num_free:
             snapshot = self.snapshots.take()
             progress.saving.add(snapshot)
-            span = replace(span, save_to=self._first_slot + snapshot)
+            span = replace(span, save_to=self.first_slot + snapshot)
         return span
 
     def _should_save(self, span: Span[S], progress: _Progress) -> bool:

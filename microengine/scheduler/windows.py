@@ -48,14 +48,14 @@ class WindowedPool(BlockPool):
         self.window_blocks = Store(windows.total)
         self._window = windows.window
         self._largest_quota = largest_quota(windows.window, block_size)
-        self._all_quotas = windows.for_quotas
-        self._free_quota = windows.for_quotas
+        self.all_quotas = windows.for_quotas
+        self.free_quota = windows.for_quotas
         self._first_held: dict[Sequence, int] = {}  # an index into its `window_blocks`
 
     @property
     def num_free(self) -> int:
         """The free blocks, or as large a share of them as the quotas leave, if that is less."""
-        return min(super().num_free, self.num_blocks * self._free_quota // self._all_quotas)
+        return min(super().num_free, self.num_blocks * self.free_quota // self.all_quotas)
 
     def find(self, sequence: Sequence) -> list[int] | None:
         """Cuts the hits back to the last edge whose window is still cached."""
@@ -67,17 +67,17 @@ class WindowedPool(BlockPool):
         for index, key in enumerate(sequence.block_keys[: len(hits)]):
             if key not in self.window_blocks.place_of:
                 run_start = index + 1
-            elif run_start <= self._first_needed((index + 1) * self.block_size):
+            elif run_start <= self.first_needed((index + 1) * self.block_size):
                 num_usable = index + 1
         return hits[:num_usable]
 
     def admit(self, sequence: Sequence, hits: abc.Sequence[int], spare: int) -> bool:
         quota = self._quota(math.ceil(sequence.length / self.block_size))
-        if quota + spare > self._free_quota or not super().admit(sequence, hits, spare):
+        if quota + spare > self.free_quota or not super().admit(sequence, hits, spare):
             return False
-        self._free_quota -= quota
+        self.free_quota -= quota
 
-        first = self._first_needed(len(hits) * self.block_size)
+        first = self.first_needed(len(hits) * self.block_size)
         held = [self.window_blocks.place_of[key] for key in sequence.block_keys[first : len(hits)]]
         for block in held:
             self.window_blocks.share(block)
@@ -90,11 +90,11 @@ class WindowedPool(BlockPool):
             return True
         growth = self._quota(math.ceil(length / self.block_size))
         growth -= self._quota(len(sequence.blocks))
-        if growth and growth + spare > self._free_quota:
+        if growth and growth + spare > self.free_quota:
             return False
         if not super().reserve(sequence, length, spare):
             return False
-        self._free_quota -= growth
+        self.free_quota -= growth
         return True
 
     def prepare(self, plan: list[Span[S]]) -> list[Span[S]]:
@@ -110,7 +110,7 @@ class WindowedPool(BlockPool):
         for index in range(first_new, sequence.num_published):
             self.window_blocks.publish(sequence.window_blocks[index], sequence.block_keys[index])
 
-        first = self._first_needed(num_committed)
+        first = self.first_needed(num_committed)
         for block in sequence.window_blocks[self._first_held[sequence] : first]:
             self.window_blocks.release(block)
         self._first_held[sequence] = first
@@ -124,7 +124,7 @@ class WindowedPool(BlockPool):
             sequence.window_blocks = sequence.window_blocks[:num_kept]  # a list only ever grows
 
     def release(self, sequence: Sequence) -> None:
-        self._free_quota += self._quota(len(sequence.blocks))
+        self.free_quota += self._quota(len(sequence.blocks))
         for block in sequence.window_blocks[self._first_held.pop(sequence) :]:
             self.window_blocks.release(block)
         sequence.window_blocks = []
@@ -133,6 +133,6 @@ class WindowedPool(BlockPool):
     def _quota(self, num_blocks: int) -> int:
         return min(num_blocks, self._largest_quota)
 
-    def _first_needed(self, position: int) -> int:
+    def first_needed(self, position: int) -> int:
         """Returns the index of the first block that a query at this position reads."""
         return max(0, position - self._window + 1) // self.block_size

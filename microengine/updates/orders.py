@@ -1,4 +1,4 @@
-"""The changes that every rank of a model makes together, between steps."""
+"""What every rank of a model does together, between steps."""
 
 from typing import Literal
 
@@ -6,6 +6,9 @@ import msgspec
 
 Tag = Literal["weights", "kv_cache"]  # the two parts of an engine's memory
 TAGS: tuple[Tag, ...] = ("weights", "kv_cache")
+
+# The kinds of place in a cache: blocks, the windowed layers' own blocks, and state slots.
+Kind = Literal["blocks", "windows", "states"]
 
 
 class _Order(msgspec.Struct, frozen=True, tag=True, array_like=True):
@@ -35,4 +38,20 @@ class Wake(_Order, frozen=True):
     tags: tuple[Tag, ...]
 
 
-Order = AddLora | RemoveLora | Rewrite | Sleep | Wake
+class HashWeights(_Order, frozen=True):
+    pass
+
+
+class CopyOut(_Order, frozen=True):
+    kind: Kind
+    places: list[int]
+
+
+class CopyIn(_Order, frozen=True):
+    """The bytes themselves follow."""
+
+    kind: Kind
+    places: list[int]
+
+
+Order = AddLora | RemoveLora | Rewrite | Sleep | Wake | HashWeights | CopyOut | CopyIn

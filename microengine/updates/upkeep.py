@@ -1,6 +1,8 @@
 """Carries out orders on one rank."""
 
+import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import msgspec
 import torch
@@ -12,8 +14,20 @@ from ..lora.lora import Lora
 from ..models.mtp import MtpHead
 from ..worker.memory import release_unused_memory
 from ..worker.startup import Started
+from .contents import Contents
 from .memory import Loan, lend
-from .orders import AddLora, Order, RemoveLora, Rewrite, Sleep, Tag, Wake
+from .orders import (
+    AddLora,
+    CopyIn,
+    CopyOut,
+    HashWeights,
+    Order,
+    RemoveLora,
+    Rewrite,
+    Sleep,
+    Tag,
+    Wake,
+)
 from .survey import Survey
 from .weights import Weights
 
@@ -31,24 +45,36 @@ class Upkeep:
         self.loans: dict[Tag, Loan] = {}  # the parts that are asleep
         self.dropped: dict[object, str] = {}  # the places that await new weights, and their names
 
-    def lead(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> None:
+    @functools.cached_property
+    def contents(self) -> Contents:
+        return Contents(self._worker, self._ranks)
+
+    def lead(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> Any:
         """Carries out an order, and has the other ranks do the same."""
         self._ranks.tell(msgspec.msgpack.encode(order))
-        self.follow(order, tensors)
+        return self.follow(order, tensors)
 
-    def follow(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> None:
-        """Only the first rank has the `tensors` of a `Rewrite`."""
+    def follow(self, order: Order, tensors: Mapping[str, Tensor] | None = None) -> Any:
+        """Only the first rank has the `tensors` of a `Rewrite`, or the "content" of a `CopyIn`."""
+        tensors = tensors or {}
         match order:
             case AddLora():
                 self._worker.add_lora(order.slot, Lora.from_bytes(order.content))
             case RemoveLora():
                 self._worker.remove_lora(order.slot)
             case Rewrite():
-                self._rewrite(order, tensors or {})
+                self._rewrite(order, tensors)
             case Sleep():
                 self._sleep(order)
             case Wake():
                 self._wake(order)
+            case HashWeights():
+                return self.contents.hash_weights()
+            case CopyOut():
+                return self.contents.copy_out(order.kind, order.places)
+            case CopyIn():
+                self.contents.copy_in(order.kind, order.places, tensors.get("content"))
+        return None
 
     def _rewrite(self, order: Rewrite, tensors: Mapping[str, Tensor]) -> None:
         survey = self.weights.survey_for(order.dtypes)

@@ -43,7 +43,7 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
         (store, "self._evictable.pop(place, None)", "pass"),
         (windows, "position - self._window + 1", "position - self._window + 2"),
         (windows, "run_start = index + 1", "pass"),
-        (windows, "if growth and growth + spare > self._free_quota", "if False"),
+        (windows, "if growth and growth + spare > self.free_quota", "if False"),
         (snapshots, "if edge in positions:", "if edge:"),
         (snapshots, "self.snapshots.release(progress.resumes_from)", "pass"),
         (snapshots, "and span.start == progress.resumes_at", ""),

@@ -217,7 +217,7 @@ class Simulation:
         assert sum(span.end - span.start for span in plan) <= self.budget
         assert all(span.start < span.end < span.sequence.max_length for span in plan)
         held = [block for sequence in self.scheduler.running for block in sequence.blocks]
-        assert len(set(held)) == self.pool.num_blocks - self.pool._blocks.num_free
+        assert len(set(held)) == self.pool.num_blocks - self.pool.blocks.num_free
         for span in plan:  # no one writes to a block that another holds
             assert all(
                 held.count(block) == 1
