@@ -16,7 +16,7 @@ from .source import Source
 _CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 _SINGLE_WEIGHT_FILE = "model.safetensors"
-_WEIGHT_INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_INDEX_FILE = "model.safetensors.index.json"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
 _TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
 _TEMPLATE_FILES = [_TOKENIZER_SETTINGS_FILE, "chat_template.jinja", "chat_template.json"]
@@ -98,7 +98,7 @@ def holds_a_model(folder: Path, repository: Repository | None) -> bool:
     """Returns whether a folder that has an adapter also has a config and weights of its own."""
     if not (folder / _CONFIG_FILE).is_file():
         return False
-    if (folder / _SINGLE_WEIGHT_FILE).is_file() or (folder / _WEIGHT_INDEX_FILE).is_file():
+    if (folder / _SINGLE_WEIGHT_FILE).is_file() or (folder / WEIGHT_INDEX_FILE).is_file():
         return True
     return repository is not None and _SINGLE_WEIGHT_FILE in repository.file_names()
 
@@ -125,7 +125,7 @@ def _has_chat_template(folder: Path) -> bool:
 
 def weight_file_names(folder: Path) -> list[str]:
     """Returns the names of the safetensors files that the model should have."""
-    index = folder / _WEIGHT_INDEX_FILE
+    index = folder / WEIGHT_INDEX_FILE
     if (folder / _SINGLE_WEIGHT_FILE).is_file() or not index.is_file():
         return [_SINGLE_WEIGHT_FILE]
 
