@@ -10,7 +10,12 @@ from typing import Any
 
 from ..config import EngineConfig, pick
 from ..errors import InvalidInputError, one_line
-from ..server.options import ServeOptions, serving_defaults
+from ..server.options import (
+    ServeOptions,
+    check_adapter_names,
+    find_control_folder,
+    serving_defaults,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -25,9 +30,12 @@ def serve(values: dict[str, Any]) -> int:
     values = serving_defaults() | values
     options = ServeOptions(**pick(values, ServeOptions))
     config = EngineConfig(**pick(values, EngineConfig))
+    served_name = options.served_model_name or config.model
+    check_adapter_names(config.lora_modules or {}, served_name, "lora_modules")
 
     # The socket comes first, so that a busy port does not wait for the model.
     with _listen(options) as listener:
+        _check_control(listener, options)
         _run_server(listener, config, options)
     return 0
 
@@ -45,6 +53,20 @@ def _listen(options: ServeOptions) -> socket.socket:
     # of the one before.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _is_open_to_others(listener: socket.socket, options: ServeOptions) -> bool:
+    address, *_ = listener.getsockname()
+    return options.api_key is None and not ipaddress.ip_address(address).is_loopback
+
+
+def _check_control(listener: socket.socket, options: ServeOptions) -> None:
+    if options.control_folder is None:
+        return
+    find_control_folder(options.control_folder)
+    if _is_open_to_others(listener, options):
+        message = "anyone who can reach this address could use the control routes: set --api-key"
+        raise InvalidInputError(message, "api_key")
 
 
 def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOptions) -> None:
@@ -71,8 +93,8 @@ def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOpt
 
 def _announce(listener: socket.socket, options: ServeOptions) -> None:
     """Logs where the server listens, with a warning if it is open to others."""
-    address, port, *_ = listener.getsockname()
-    if options.api_key is None and not ipaddress.ip_address(address).is_loopback:
+    _, port, *_ = listener.getsockname()
+    if _is_open_to_others(listener, options):
         _log.warning("anyone who can reach this address may use the server: set --api-key")
 
     host = options.host

@@ -17,7 +17,7 @@ from starlette.types import Message, Scope
 
 from ..config import Count, EngineConfig, checked, pick, reject_unknown
 from ..errors import InvalidInputError
-from ..server.options import ServeOptions, serving_defaults
+from ..server.options import ServeOptions, check_adapter_names, serving_defaults
 from ..server.wire import END_OF_STREAM, error_event, error_response
 from .resources import reserve
 from .routing import PrefixRouter, prefix_of
@@ -33,11 +33,17 @@ def build_app(args: dict[str, Any]) -> Any:
     for name in ("host", "port"):
         if name in args:
             raise InvalidInputError(f"{name} belongs in Ray Serve's http_options", name)
+    if args.get("control_folder") is not None:
+        message = "control_folder cannot be used on Ray Serve: a call would reach only one replica"
+        raise InvalidInputError(message, "control_folder")
 
     num_replicas = checked("num_replicas", args.get("num_replicas", 1), Count)
     values = serving_defaults() | args
     options = ServeOptions(**pick(values, ServeOptions))
-    reservation = reserve(EngineConfig(**pick(values, EngineConfig)), num_replicas)
+    config = EngineConfig(**pick(values, EngineConfig))
+    served_name = options.served_model_name or config.model
+    check_adapter_names(config.lora_modules or {}, served_name, "lora_modules")
+    reservation = reserve(config, num_replicas)
 
     # Ray's default of 5 would starve batching. Twice the server's own limit leaves it to the
     # server to send the 429.

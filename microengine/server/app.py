@@ -15,6 +15,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..engine.serving import ServingEngine
+from .control.routes import control_routes
 from .core.cost import Cost
 from .core.generation import Generation
 from .core.service import Service
@@ -22,7 +23,7 @@ from .errors import UnknownModelError
 from .intake import MAX_SMALL_BODY_BYTES, Capacity, Intake
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
-from .options import ServeOptions
+from .options import ServeOptions, find_control_folder
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
 from .sweeper import Sweeper
@@ -37,7 +38,8 @@ _COSTLY_CALLS = 4  # of the largest kind, that the server holds at once
 
 def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
     """Builds the application. Clients call the model `model`, unless the options rename it."""
-    handlers = _Handlers(engine, options.served_model_name or model, options)
+    served_name = options.served_model_name or model
+    handlers = _Handlers(engine, served_name, options)
     routes = [
         Route(path, functools.partial(handlers.post, endpoint), methods=["POST"])
         for path, endpoint in ENDPOINTS.items()
@@ -48,6 +50,8 @@ def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Star
         Route("/health", handlers.health),
         Route("/metrics", handlers.metrics),
     ]
+    if options.control_folder is not None:
+        routes += control_routes(engine, served_name, find_control_folder(options.control_folder))
     return StreamingApp(
         routes=routes,
         middleware=_middleware(options),
@@ -110,16 +114,18 @@ class _Handlers:
         return Response(content, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     async def models(self, _: Request) -> Response:
-        name = self._service.model_name
-        page = {"has_more": False, "first_id": name, "last_id": name}
-        return json_response({"object": "list", "data": [self._model_card()], **page})
+        names = self._service.models.names
+        cards = [self._model_card(name) for name in names]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": cards, **page})
 
     async def model(self, http: Request) -> Response:
+        name = http.path_params["name"]
         try:
-            self._service.check_model(http.path_params["name"])
+            self._service.check_model(name)
         except UnknownModelError as error:
             return error_response(http.scope, error)
-        return json_response(self._model_card())
+        return json_response(self._model_card(name))
 
     async def post(self, endpoint: Endpoint, http: Request) -> Response:
         """Answers a call in any protocol."""
@@ -134,16 +140,18 @@ class _Handlers:
         except Exception as error:
             return endpoint.error_response(error)
 
-    def _model_card(self) -> Json:
+    def _model_card(self, name: str) -> Json:
         """Describes the model with OpenAI's and vLLM's fields, and then with Anthropic's."""
+        served_name = self._service.models.served_name
         return {
-            "id": self._service.model_name,
+            "id": name,
             "object": "model",
             "created": int(self._created.timestamp()),
             "owned_by": "microengine",
+            "parent": None if name == served_name else served_name,
             "max_model_len": self._engine.max_model_len,
             "type": "model",
-            "display_name": self._service.model_name,
+            "display_name": name,
             "created_at": self._created.isoformat(),
             "lifecycle": "active",
         }

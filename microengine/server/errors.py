@@ -26,6 +26,10 @@ class EngineStoppedError(RequestFailedError):
     """The engine has stopped, so the client should try another server."""
 
 
+class EngineUnavailableError(RequestFailedError):
+    """The engine is asleep, or was paused, so the client should try again later."""
+
+
 class Failure(NamedTuple):
     """What a client is told about an error, before a protocol gives it a shape."""
 
@@ -45,7 +49,7 @@ def failure_of(error: Exception) -> Failure:
         return Failure(400, str(error), param=error.param, code="context_length_exceeded")
     if isinstance(error, InvalidInputError):
         return Failure(400, str(error), param=error.param)
-    if isinstance(error, EngineStoppedError):
+    if isinstance(error, EngineStoppedError | EngineUnavailableError):
         return Failure(503, str(error))
     if isinstance(error, RequestFailedError):
         return Failure(500, str(error))

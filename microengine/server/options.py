@@ -1,11 +1,14 @@
 """The server's own options."""
 
 import os
+from collections.abc import Collection
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
 from ..config import Options
+from ..errors import InvalidInputError
 
 API_KEY_VARIABLE = "MICROENGINE_API_KEY"
 
@@ -28,6 +31,10 @@ class ServeOptions(Options, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         tuple[_Text, ...], Meta(description="an origin that browsers may call from, or *")
     ] = ()
+    control_folder: Annotated[
+        _Text | None,
+        Meta(description="turn on the routes that pause and load weights, only from this folder"),
+    ] = None
     max_queued_requests: Annotated[
         int, Meta(ge=1, description="the most requests held, running or waiting")
     ] = 4096
@@ -42,6 +49,20 @@ class ServeOptions(Options, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[
         int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")
     ] = 300
+
+
+def check_adapter_names(names: Collection[str], served_name: str, param: str) -> None:
+    """Refuses an adapter that a call's `model` could not tell from the served model."""
+    if served_name in names:
+        message = f"{served_name!r} is the served model's name, so an adapter needs another"
+        raise InvalidInputError(message, param)
+
+
+def find_control_folder(given: str) -> Path:
+    path = os.path.expanduser(given)
+    if not os.path.isdir(path):
+        raise InvalidInputError(f"control_folder {given} is not a folder", "control_folder")
+    return Path(path)
 
 
 def serving_defaults() -> dict[str, Any]:

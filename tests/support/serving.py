@@ -40,7 +40,12 @@ def serving(model, engine=None, **options):
             openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
         ):
             yield SimpleNamespace(
-                core=served._core, address=(host, port), http=http, client=client, uvicorn=server
+                core=served._core,
+                control=served.control,
+                address=(host, port),
+                http=http,
+                client=client,
+                uvicorn=server,
             )
         server.should_exit = True
         thread.join()

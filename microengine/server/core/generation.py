@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from ...engine.control import is_temporary
 from ...engine.courier import Observer, Receiver, Update
 from ...engine.inputs import EncodedPrompt
 from ...engine.request import Request
 from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
-from ..errors import SHUTTING_DOWN, EngineStoppedError, RequestFailedError
+from ..errors import SHUTTING_DOWN, EngineStoppedError, EngineUnavailableError, RequestFailedError
 from .cost import Cost
 from .events import Event, Usage
 
@@ -33,8 +34,10 @@ class Generation:
         cost: Cost,
         observer: Observer | None,
         *,
+        model_name: str,
         returns_ids: bool,
     ) -> None:
+        self.model_name = model_name
         self.prompts = prompts
         self.cost = cost
         self.params = requests[0].sampling.params
@@ -76,7 +79,12 @@ class Generation:
     async def _run(self, receive: Receiver) -> None:
         if reason := self._engine.stop_reason:
             raise EngineStoppedError(reason)
-        await self._engine.run(self._requests, receive, self._observer)
+        try:
+            await self._engine.run(self._requests, receive, self._observer)
+        except RuntimeError as error:
+            if is_temporary(str(error)):
+                raise EngineUnavailableError(str(error)) from None
+            raise
 
     def _collect(self, collected: list["_Collected"], batch: Update) -> None:
         for choice, delta in self._receive(batch):

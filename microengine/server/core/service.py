@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import reprlib
 from collections.abc import Iterator, Sequence
 
 from ...engine.courier import Observer
@@ -13,10 +12,11 @@ from ...engine.serving import ServingEngine
 from ...engine.turnstile import mark_as_one_call
 from ...errors import ContextLengthError, InvalidInputError
 from ...sampling.params import SamplingParams
-from ..errors import UnknownModelError
+from ..errors import EngineUnavailableError
 from ..limits import MAX_CHOICES, check_limits
 from .cost import Cost
 from .generation import Generation
+from .models import ChosenModel, Models
 from .specs import ChatSpec, CompletionSpec, FieldNames, Sampling
 
 
@@ -40,7 +40,7 @@ class Service:
 
         `observer` sees every delta of every generation.
         """
-        self.model_name = model_name
+        self.models = Models(model_name, engine.adapters)
         self.inputs = engine.inputs
         self._engine = engine
         self._sampling_defaults = sampling_defaults or {}
@@ -48,12 +48,11 @@ class Service:
         self._max_request_bytes = max_request_bytes
 
     def check_model(self, name: str | None) -> None:
-        """Refuses a call that names another model. A call may also name none."""
-        if name not in (None, self.model_name):
-            message = f"model {reprlib.repr(name)} is not served here; use {self.model_name!r}"
-            raise UnknownModelError(message, "model")
+        """Refuses a name that is not served, for a call that generates nothing."""
+        self.models.choose(name)
 
     def complete(self, spec: CompletionSpec) -> Generation:
+        model = self._ready_model(spec.model)
         default_max_tokens = spec.default_max_tokens
         min_tokens = spec.sampling.get("min_tokens")
         if isinstance(min_tokens, int):
@@ -66,16 +65,23 @@ class Service:
                 spec.prompts, add_special_tokens=spec.add_special_tokens
             )
             cost = self._admit([len(prompt.token_ids) for prompt in prompts], params, spec)
-            return self._generation(prompts, params, cost, spec)
+            return self._generation(model, prompts, params, cost, spec)
 
     def chat(self, spec: ChatSpec) -> Generation:
+        model = self._ready_model(spec.model)
         with _naming(spec.field_names):
             check_limits({"tools": [tool.declaration for tool in spec.options.tools]})
             params = self._params(spec.sampling, spec.default_max_tokens)
             chat = self.inputs.tokenize_chat(spec.messages, spec.options)
             cost = self._admit([len(chat.token_ids)], params, spec)
             prompts = [EncodedPrompt(text=None, token_ids=self.inputs.with_media(chat))]
-            return self._generation(prompts, params, cost, spec)
+            return self._generation(model, prompts, params, cost, spec)
+
+    def _ready_model(self, name: str | None) -> ChosenModel:
+        model = self.models.choose(name)
+        if refusal := self._engine.control.refusal:
+            raise EngineUnavailableError(refusal)
+        return model
 
     def _params(self, sampling: Sampling, default_max_tokens: int | None) -> SamplingParams:
         check_limits(sampling)
@@ -107,6 +113,7 @@ class Service:
 
     def _generation(
         self,
+        model: ChosenModel,
         prompts: Sequence[EncodedPrompt],
         params: SamplingParams,
         cost: Cost,
@@ -118,9 +125,17 @@ class Service:
         requests = []
         for prompt in prompts:
             requests += self.inputs.requests(prompt.token_ids, params, param, recipes)
+        if model.adapter:
+            model.adapter.apply_to(requests)
         mark_as_one_call(requests)
         return Generation(
-            self._engine, prompts, requests, cost, self._observer, returns_ids=spec.returns_ids
+            self._engine,
+            prompts,
+            requests,
+            cost,
+            self._observer,
+            model_name=model.name,
+            returns_ids=spec.returns_ids,
         )
 
     def _check_reply_fits(self, longest: int, params: SamplingParams) -> None:

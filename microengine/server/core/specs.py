@@ -17,6 +17,7 @@ FieldNames = Mapping[str, str]  # the protocol's name for a field, where ours di
 class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     """Asks for the next message of a conversation."""
 
+    model: str | None  # the served model's name, or an adapter's
     messages: Sequence[Message]
     sampling: Sampling
     options: ChatOptions = ChatOptions()
@@ -29,6 +30,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
 class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     """Asks for the continuation of one or more plain prompts."""
 
+    model: str | None
     prompts: str | list[Any]  # a text, a list of ids, or a list of either
     sampling: Sampling
     default_max_tokens: int

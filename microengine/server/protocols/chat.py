@@ -44,6 +44,7 @@ def handle(service: Service, raw: object) -> Reply:
     if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     spec = ChatSpec(
+        model=body.model,
         messages=body.messages,
         options=_options(body),
         sampling=_sampling(body),
@@ -51,7 +52,6 @@ def handle(service: Service, raw: object) -> Reply:
         returns_ids=body.return_token_ids,
         field_names=names,
     )
-    service.check_model(body.model)
     generation = service.chat(spec)
 
     tokenizer = service.inputs.tokenizer
@@ -68,7 +68,7 @@ def handle(service: Service, raw: object) -> Reply:
         generation,
         body,
         writers,
-        model_name=service.model_name,
+        model_name=generation.model_name,
         id_prefix="chatcmpl",
         object_name="chat.completion.chunk" if body.stream else "chat.completion",
         opening=opening,

@@ -30,7 +30,6 @@ class CompletionBody(GenerationBody, kw_only=True):
 def handle(service: Service, raw: object) -> Reply:
     body = parse_body(raw, CompletionBody)
     spec = _spec(body)
-    service.check_model(body.model)
     generation = service.complete(spec)
 
     tokenizer = service.inputs.tokenizer
@@ -52,7 +51,7 @@ def handle(service: Service, raw: object) -> Reply:
         generation,
         body,
         writers,
-        model_name=service.model_name,
+        model_name=generation.model_name,
         id_prefix="cmpl",
         object_name="text_completion",
     )
@@ -63,6 +62,7 @@ def _spec(body: CompletionBody) -> CompletionSpec:
     if body.echo and "logprobs" in sampling:
         sampling["prompt_logprobs"] = sampling["logprobs"]
     return CompletionSpec(
+        model=body.model,
         prompts=body.prompt,
         sampling=sampling,
         default_max_tokens=_DEFAULT_MAX_TOKENS,

@@ -16,8 +16,7 @@ def handle(service: Service, raw: object) -> Reply:
     if body.max_tokens is None:
         raise InvalidInputError("max_tokens is required", "max_tokens")
     spec = read_request(body)
-    service.check_model(body.model)
-    return MessagesReply(service.chat(spec), service.model_name, streamed=body.stream)
+    return MessagesReply(service.chat(spec), streamed=body.stream)
 
 
 def count_tokens(service: Service, raw: object) -> Json:

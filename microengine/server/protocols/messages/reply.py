@@ -37,13 +37,13 @@ def _error_body(failure: Failure) -> Json:
 
 
 class MessagesReply(BlockReply):
-    def __init__(self, generation: Generation, model_name: str, *, streamed: bool) -> None:
+    def __init__(self, generation: Generation, *, streamed: bool) -> None:
         super().__init__(generation, streamed=streamed)
         self._envelope: Json = {
             "id": wire.new_id("msg"),
             "type": "message",
             "role": "assistant",
-            "model": model_name,
+            "model": generation.model_name,
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

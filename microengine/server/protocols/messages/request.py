@@ -123,6 +123,7 @@ def read_request(body: MessagesBody) -> ChatSpec:
     )
     # Clients ask for as many tokens as Claude could give, so that is cut to fit the context.
     return ChatSpec(
+        model=body.model,
         messages=messages,
         options=options,
         sampling=sampling,

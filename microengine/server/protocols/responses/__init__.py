@@ -10,5 +10,4 @@ from .request import ResponsesBody, read_request
 def handle(service: Service, raw: object) -> Reply:
     body = parse_body(raw, ResponsesBody)
     spec, tools = read_request(body)
-    service.check_model(body.model)
-    return ResponsesReply(service.chat(spec), body, tools, service.model_name)
+    return ResponsesReply(service.chat(spec), body, tools)

@@ -21,7 +21,6 @@ class ResponsesReply(BlockReply):
         generation: Generation,
         body: ResponsesBody,
         tools: dict[str, ClientTool],
-        model_name: str,
     ) -> None:
         super().__init__(generation, streamed=body.stream)
         self._tools = tools
@@ -31,7 +30,7 @@ class ResponsesReply(BlockReply):
             "id": new_id("resp"),
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
+            "model": generation.model_name,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

@@ -146,7 +146,13 @@ def read_request(body: ResponsesBody) -> tuple[ChatSpec, dict[str, ClientTool]]:
         variables=body.chat_template_kwargs,
         reasoning_effort=body.reasoning.effort if body.reasoning else None,
     )
-    spec = ChatSpec(messages=messages, options=options, sampling=sampling, field_names=_FIELD_NAMES)
+    spec = ChatSpec(
+        model=body.model,
+        messages=messages,
+        options=options,
+        sampling=sampling,
+        field_names=_FIELD_NAMES,
+    )
     return spec, tools
 
 
