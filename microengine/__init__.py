@@ -12,11 +12,14 @@ from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob,
 from .sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from .engine.adapters import LoRARequest
     from .engine.async_engine import AsyncEngine
     from .engine.engine import Engine
+    from .engine.llm import LLM
     from .sampling.standalone import apply_penalties, sample
 
 __all__ = [
+    "LLM",
     "AsyncEngine",
     "CompletionOutput",
     "ContextLengthError",
@@ -24,6 +27,7 @@ __all__ = [
     "EngineConfig",
     "EngineStats",
     "InvalidInputError",
+    "LoRARequest",
     "ModelLoadError",
     "RequestOutput",
     "SamplingParams",
@@ -38,6 +42,8 @@ __all__ = [
 _DEFERRED = {
     "AsyncEngine": ".engine.async_engine",
     "Engine": ".engine.engine",
+    "LLM": ".engine.llm",
+    "LoRARequest": ".engine.adapters",
     "apply_penalties": ".sampling.standalone",
     "sample": ".sampling.standalone",
 }
