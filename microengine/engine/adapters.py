@@ -28,6 +28,8 @@ class LoRARequest:
     load_inplace: bool = dataclasses.field(default=False, kw_only=True, compare=False)
 
     def __post_init__(self) -> None:
+        _check_name(self.lora_name)
+        _check_path(self.lora_path)
         if not isinstance(self.lora_int_id, int) or self.lora_int_id < 1:
             message = f"lora_int_id must be above 0, got {reprlib.repr(self.lora_int_id)}"
             raise InvalidInputError(message, "lora_int_id")
@@ -71,9 +73,8 @@ class Adapters:
 
     def load(self, name: str, path: str | os.PathLike[str]) -> None:
         """Requests that began with an earlier adapter of this name end with it."""
-        if not (isinstance(name, str) and name):
-            message = f"an adapter's name must be text, got {reprlib.repr(name)}"
-            raise InvalidInputError(message, "lora_name")
+        _check_name(name)
+        _check_path(path)
         self._named[name] = self._load(path)
 
     def unload(self, name: str) -> None:
@@ -114,9 +115,6 @@ class Adapters:
             return self._unnamed[request]
 
     def _load(self, path: str | os.PathLike[str]) -> Adapter:
-        if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
-            message = f"an adapter's path must be a folder or a hub name, got {reprlib.repr(path)}"
-            raise InvalidInputError(message, "lora_path")
         lora = read_lora(os.fspath(path), self._control.model)
         content = lora.to_bytes()
 
@@ -144,6 +142,18 @@ class Adapters:
         loaded = ", ".join(map(repr, self.names)) or "none"
         message = f"there is no adapter {reprlib.repr(name)}; those loaded are: {loaded}"
         return InvalidInputError(message, "lora_request")
+
+
+def _check_name(name: object) -> None:
+    if not (isinstance(name, str) and name):
+        message = f"an adapter's name must be text, got {reprlib.repr(name)}"
+        raise InvalidInputError(message, "lora_name")
+
+
+def _check_path(path: object) -> None:
+    if not (isinstance(path, str | os.PathLike) and os.fspath(path)):
+        message = f"an adapter's path must be a folder or a hub name, got {reprlib.repr(path)}"
+        raise InvalidInputError(message, "lora_path")
 
 
 def _free(owner: weakref.ref[Adapters], slot: int) -> None:

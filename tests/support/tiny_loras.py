@@ -1,11 +1,14 @@
-"""Random LoRA adapters that PEFT itself writes, and PEFT's own logprobs with them."""
+"""Random LoRA adapters that PEFT itself writes, and PEFT's own logprobs with them.
+
+PEFT is imported late, since it imports Triton, which must first be told whether to interpret.
+"""
 
 import math
 import warnings
 import zlib
 
-import peft
 import torch
+from safetensors.torch import load_file, save_file
 
 import tiny_families
 
@@ -14,11 +17,13 @@ MLP = ["gate_proj", "up_proj", "down_proj"]
 
 
 @torch.no_grad()
-def save(base, out, seed=0, **settings):
+def save(base, out, seed=0, save_embedding_layers="auto", **settings):
     """Writes an adapter for the checkpoint in `base`. `settings` are those of `peft.LoraConfig`.
 
     It is strong enough to change the tokens. PEFT's own start would change nothing.
     """
+    import peft
+
     defaults = {"r": 4, "lora_alpha": 8, "target_modules": ATTENTION + MLP}
     with warnings.catch_warnings(action="ignore"):  # of saved embeddings and tied layers
         model = peft.get_peft_model(_load(base), peft.LoraConfig(**defaults | settings))
@@ -28,13 +33,21 @@ def save(base, out, seed=0, **settings):
                 noise = torch.randn(parameter.shape, generator=generator)
                 gain = 0.2 if ".lora_B" in name else 1
                 parameter.copy_(gain * noise / math.sqrt(parameter.shape[-1]))
-        model.save_pretrained(out)
+        model.save_pretrained(out, save_embedding_layers=save_embedding_layers)
     return out
+
+
+def edit_tensors(adapter, change):
+    """`change` takes an adapter's tensors by name, and returns those to store."""
+    path = adapter / "adapter_model.safetensors"
+    save_file(change({name: each.clone() for name, each in load_file(path).items()}), path)
 
 
 @torch.no_grad()
 def logprobs(base, adapter, token_ids):
     """Returns PEFT's `[tokens, vocabulary]` logprobs in float32. `adapter` may be None."""
+    import peft
+
     model = _load(base)
     if adapter:
         with warnings.catch_warnings(action="ignore"):
@@ -44,3 +57,17 @@ def logprobs(base, adapter, token_ids):
 
 def _load(base):
     return tiny_families.load(base, dtype=torch.float32, attn_implementation="eager")
+
+
+def replies(engine, prompts, params, choices):
+    """Returns each prompt's first reply. `choices` is the call's `lora_request`."""
+    results = engine.generate(prompts, params, lora_request=choices)
+    return [result.outputs[0] for result in results]
+
+
+def reply(engine, prompt, params, choice):
+    return replies(engine, [prompt], params, choice)[0]
+
+
+def alone(engine, prompts, params, choices):
+    return [reply(engine, *request) for request in zip(prompts, params, choices, strict=True)]

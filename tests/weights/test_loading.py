@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny_gguf
+import tiny_loras
 from helpers import REAL_MODEL, greedy, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.worker import memory
@@ -238,8 +239,23 @@ def test_a_model_is_not_run_without_its_adapter(hub, folder):
     repos, downloads = hub
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     repos["org/tuned"] = files_of(folder)
-    assert_refused(folder, "holds a PEFT adapter")
-    assert_refused("org/tuned", "holds a PEFT adapter")
+    assert_refused(folder, "has no adapter_model.safetensors")
+    assert_refused("org/tuned", "has no adapter_model.safetensors")
     assert "model.safetensors" not in downloads
-    (folder / "config.json").unlink()
-    assert_refused(folder, "holds a PEFT adapter")
+
+
+def test_an_adapter_and_its_base_come_from_the_hub(hub, tiny, tmp_path, monkeypatch):
+    repos, downloads = hub
+    adapter = tiny_loras.save(tiny(), tmp_path / "adapter")
+    expected = reply(Engine(adapter), "abc", greedy(4, logprobs=0))
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="org/model")
+    repos["org/model"] = files_of(tiny())
+    repos["org/tuned"] = files_of(adapter) | {"optimizer.pt": b"x"}
+    assert_refused("org/model", "adapter 'org/absent' was not", lora_modules={"a": "org/absent"})
+
+    for offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+        engine = Engine("org/model", lora_modules={"a": "org/tuned"})
+        assert tiny_loras.reply(engine, "abc", greedy(4, logprobs=0), "a") == expected
+        assert reply(Engine("org/tuned"), "abc", greedy(4, logprobs=0)) == expected
+    assert "optimizer.pt" not in downloads
