@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import shutil
 
 import pytest
@@ -16,6 +17,8 @@ from microengine.updates import memory, upkeep
 PROMPTS = random_prompts([5, 40, 70])
 SCORED = SamplingParams(max_tokens=8, seed=1, logprobs=2, ignore_eos=True)
 MTP = {"speculation": "mtp", "num_speculative_tokens": 2}
+# DeepSeek's files repeat the model's tables for its MTP head. No layer reads those copies.
+HEADS_COPIES = re.compile(r"layers\.\d+\.(embed_tokens|shared_head\.head)")
 
 
 def answers(engine):
@@ -65,9 +68,9 @@ def test_updated_weights_give_the_bits_of_a_new_engine(tiny, family, tmp_path, n
     expected = fresh(tmp_path / "new", **options)
     with Engine(model, **options) as engine:
         before = answers(engine)  # which also fills the prefix cache
-        engine.update_weights(moved.items())
+        engine.update_weights(pair for pair in moved.items() if not HEADS_COPIES.search(pair[0]))
         assert answers(engine) == expected != before
-        engine.update_weights(load_file(model / "model.safetensors"))
+        engine.update_weights(model)
         assert answers(engine) == before
 
 
