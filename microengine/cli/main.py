@@ -125,6 +125,9 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments = _parse(argv)
     values = _given_options(arguments)
     check_values(values, arguments.structs)  # before the model is loaded
+    if values.get("lora_modules") and arguments.run not in (serve, generate):
+        message = "only serve and generate take --lora-modules: give the adapter as the model"
+        raise InvalidInputError(message, "lora_modules")
 
     if values.get("tensor_parallel_size", 1) > 1:
         from ..distributed.launch import follow_under_torchrun

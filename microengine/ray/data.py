@@ -11,12 +11,13 @@ from ..config import DEFAULT_MODEL, Count, EngineConfig, checked
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, join_deltas
 from ..sampling.params import SamplingParams
+from ..server.options import check_adapter_names
 from .resources import reserve
 
 if TYPE_CHECKING:
     from ..engine.request import Request
 
-_INPUT_COLUMNS = ("prompt", "messages", "sampling_params")
+_INPUT_COLUMNS = ("prompt", "messages", "sampling_params", "model")
 _RESULT_SCHEMA = pyarrow.schema(
     {
         "generated_text": pyarrow.string(),
@@ -48,13 +49,16 @@ def generate(
     """Adds to each row the reply to its `prompt` or `messages`.
 
     A row's own `sampling_params` override `params`. The options are the fields of `EngineConfig`.
+    With `lora_modules` among them, a row's `model` picks its adapter.
     """
     checked("num_replicas", num_replicas, Count)
     checked("batch_size", batch_size, Count)
     if params is not None:
         _require_one_reply(params)
 
-    reservation = reserve(EngineConfig(model=model, **options), num_replicas)
+    config = EngineConfig(model=model, **options)
+    check_adapter_names(config.lora_modules or {}, model, "lora_modules")
+    reservation = reserve(config, num_replicas)
     return dataset.map_batches(
         _Generate,
         fn_constructor_args=(reservation.config, params),
@@ -70,9 +74,12 @@ class _Generate:
     """The stage's actor. It holds one engine, and answers a table of rows at a time."""
 
     def __init__(self, config: EngineConfig, params: SamplingParams | None) -> None:
-        from ..engine.serving import ServingEngine  # imports torch, which only the actors need
+        # These import torch, which only the actors need.
+        from ..engine.serving import ServingEngine
+        from ..server.core.models import Models
 
         self._engine = ServingEngine(config)
+        self._models = Models(config.model, self._engine.adapters)
         self._params = params or self._engine.default_params
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
@@ -116,12 +123,18 @@ class _Generate:
         params = self._params.replace(**overrides)
         _require_one_reply(params)
 
+        # With no adapters to choose from, the column is the dataset's own business.
+        name = row.get("model") if self._engine.adapters.names else None
+        adapter = self._models.choose(checked("model", name, str | None)).adapter
+
         inputs = self._engine.inputs
         if "prompt" in row:
             token_ids = inputs.encode(row["prompt"])
         else:
             token_ids = inputs.encode_chat(row["messages"])
         (request,) = inputs.requests(token_ids, params)
+        if adapter:
+            adapter.apply_to([request])
         return request
 
     async def _run(self, requests: "list[Request]") -> list[CompletionOutput]:

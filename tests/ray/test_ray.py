@@ -15,6 +15,7 @@ import ray
 import yaml
 from ray import serve
 
+import tiny_loras
 from helpers import descendants, greedy, reply, wait_until
 from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
 from microengine.ray import build_app, generate
@@ -39,8 +40,13 @@ def cluster():
     ray.shutdown()
 
 
+@pytest.fixture(scope="module")
+def adapter(tiny, tmp_path_factory):
+    return str(tiny_loras.save(tiny(), tmp_path_factory.mktemp("lora")))
+
+
 @pytest.fixture(scope="class")
-def served(cluster, tiny):
+def served(cluster, tiny, adapter):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     example_path = Path(__file__).parents[2] / "configs/ray-serve.yaml"
@@ -49,6 +55,7 @@ def served(cluster, tiny):
     args = {
         "model": model,
         "served_model_name": "tiny",
+        "lora_modules": {"tuned": adapter},
         "api_key": "key",
         "num_kv_blocks": 20000,
         "max_num_seqs": 12,
@@ -72,7 +79,17 @@ class TestServe:
         assert create(messages=HI, max_tokens=20, **GREEDY).choices[0].message.content == expected
         chunks = create(messages=HI, max_tokens=20, stream=True, **GREEDY)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-        assert [model.id for model in served.client.models.list()] == ["tiny"]
+        assert [model.id for model in served.client.models.list()] == ["tiny", "tuned"]
+
+    def test_model_picks_the_adapter_on_every_replica(self, served, adapter):
+        prompts = list("abcdefgh")  # which the router spreads
+        params = SamplingParams(temperature=0, max_tokens=16)
+        engine = Engine(served.model, lora_modules={"tuned": adapter})
+        for result in engine.generate(prompts, params, lora_request="tuned"):
+            got = served.client.completions.create(
+                model="tuned", prompt=result.prompt, temperature=0
+            )
+            assert (got.model, got.choices[0].text) == ("tuned", result.outputs[0].text)
 
     def test_the_servers_refusals_come_through(self, served):
         post = served.http.post
@@ -192,6 +209,22 @@ def test_the_data_stage_takes_messages_and_fails_a_bad_row_alone(tiny):
         stage(stage(table))
 
 
+def test_the_data_stage_applies_adapters(tiny, adapter):
+    def answers(names, **config):
+        table = pyarrow.Table.from_pylist([{"prompt": "a", "model": name} for name in names])
+        rows = _Generate(EngineConfig(**config), greedy(8))(table).to_pylist()
+        return [row["error"] or row["generated_token_ids"] for row in rows]
+
+    base = str(tiny())
+    plain, tuned = (reply(Engine(model), "a", greedy(8)).token_ids for model in (base, adapter))
+    assert plain != tuned
+    names = [None, "tuned", base, "other"]
+    *answered, unknown = answers(names, model=base, lora_modules={"tuned": adapter})
+    assert answered == [plain, tuned, plain]
+    assert "'other' is not served" in unknown
+    assert answers(names, model=adapter) == [tuned] * 4
+
+
 def test_a_busy_replica_is_passed_over_and_a_lost_one_moves_only_its_own_prefixes():
     prefixes = [bytes([index]) for index in range(60)]
     idle = dict.fromkeys("abc", 0)
@@ -208,6 +241,8 @@ def test_a_busy_replica_is_passed_over_and_a_lost_one_moves_only_its_own_prefixe
     ("args", "cause"),
     [
         ({"port": 1}, "http_options"),
+        ({"control_folder": "."}, "control_folder cannot be used on Ray Serve"),
+        ({"served_model_name": "a", "lora_modules": {"a": "b"}}, "served model's name"),
         ({"num_replica": 2}, "did you mean 'num_replicas'"),
         ({"num_replicas": 0}, "num_replicas=0"),
         ({"device": "cuda:1"}, "Ray hands out the cards"),

@@ -49,6 +49,7 @@ class Answerer:
         self._first_format = first_format
         self._job_seed: int | None = sampling.get("seed")
         self._noted_columns: set[str] = set()
+        self._has_adapters = bool(engine.adapters.names)
 
         # A line of OpenAI's batch format keeps its route's own default for max_tokens.
         model = engine.config.model
@@ -84,6 +85,8 @@ class Answerer:
             if is_batch_line:
                 result["response"] = await self._answer_batch_line(fields, index)
             else:
+                if self._has_adapters:
+                    fields.setdefault("model", _model_among(result.get("extra", {})))
                 result |= await self._answer_plain(fields, index)
         except Exception as error:
             if self._engine.stopped:  # not this record's fault, so a resumed run must try it again
@@ -131,7 +134,9 @@ class Answerer:
     async def _call(self, handle: _Handler, service: Service, body: object, index: int) -> Json:
         """Returns what the server would reply to a body."""
         if isinstance(body, dict):
-            body.pop("model", None)  # the command line names the model
+            if not self._has_adapters:
+                # With nothing to choose from, a file that was written for another service still runs.
+                body.pop("model", None)
             if body.get("seed") is None and self._job_seed is not None and not self._first_format:
                 body["seed"] = _record_seed(self._job_seed, index)
 
@@ -139,6 +144,14 @@ class Answerer:
         if reply.streamed:
             raise InvalidInputError("stream cannot be used in a file", "stream")
         return await reply.whole()
+
+
+def _model_among(extra: Json) -> object:
+    """Returns the `model` that a record carries along. A table's header may have any case."""
+    for name, value in extra.items():
+        if name.lower() == "model" and value != "":
+            return value
+    return None
 
 
 def _record_seed(job_seed: int, index: int) -> int:
