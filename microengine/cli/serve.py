@@ -13,6 +13,7 @@ from ..errors import InvalidInputError, one_line
 from ..server.options import (
     ServeOptions,
     check_adapter_names,
+    check_peers,
     find_control_folder,
     serving_defaults,
 )
@@ -32,6 +33,7 @@ def serve(values: dict[str, Any]) -> int:
     config = EngineConfig(**pick(values, EngineConfig))
     served_name = options.served_model_name or config.model
     check_adapter_names(config.lora_modules or {}, served_name, "lora_modules")
+    check_peers(options)
 
     # The socket comes first, so that a busy port does not wait for the model.
     with _listen(options) as listener:

@@ -59,10 +59,12 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
 
         prefix, *_ = pending_request.args  # the arguments of the replica's `respond`
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        if isinstance(prefix, str):  # a replica's name; if that one has gone, another says so
+            return [[replicas[prefix]]] if prefix in replicas else [candidate_replicas]
         if not prefix:
             return [candidate_replicas]
 
-        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         loads = {name: self._known_load(replica) for name, replica in replicas.items()}
         first_choice = replicas[favourite(prefix, loads)]
         return [[first_choice], candidate_replicas]

@@ -15,12 +15,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..engine.serving import ServingEngine
+from ..transfer.messages import SCOPE_KEY
+from ..transfer.roles import Roles
 from .control.routes import control_routes
 from .core.cost import Cost
 from .core.generation import Generation
 from .core.service import Service
 from .errors import UnknownModelError
 from .intake import MAX_SMALL_BODY_BYTES, Capacity, Intake
+from .kv_transfer import Cluster, TransferMetrics, producer_routes, take_roles
 from .metrics import Metrics
 from .middleware import LogRequests, RequireKey
 from .options import ServeOptions, find_control_folder
@@ -36,10 +39,13 @@ _REQUESTS_IN_MEMORY = 64
 _COSTLY_CALLS = 4  # of the largest kind, that the server holds at once
 
 
-def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Starlette:
+def create_app(
+    engine: ServingEngine, model: str, options: ServeOptions, cluster: Cluster | None = None
+) -> Starlette:
     """Builds the application. Clients call the model `model`, unless the options rename it."""
     served_name = options.served_model_name or model
-    handlers = _Handlers(engine, served_name, options)
+    roles = take_roles(engine, options, cluster)
+    handlers = _Handlers(engine, served_name, options, roles)
     routes = [
         Route(path, functools.partial(handlers.post, endpoint), methods=["POST"])
         for path, endpoint in ENDPOINTS.items()
@@ -52,6 +58,8 @@ def create_app(engine: ServingEngine, model: str, options: ServeOptions) -> Star
     ]
     if options.control_folder is not None:
         routes += control_routes(engine, served_name, find_control_folder(options.control_folder))
+    if roles.producer:
+        routes += producer_routes(roles.producer)
     return StreamingApp(
         routes=routes,
         middleware=_middleware(options),
@@ -88,12 +96,20 @@ async def _handle_error(http: Request, error: Exception) -> Response:
 class _Handlers:
     """Answers the requests of each route."""
 
-    def __init__(self, engine: ServingEngine, model_name: str, options: ServeOptions) -> None:
+    def __init__(
+        self, engine: ServingEngine, model_name: str, options: ServeOptions, roles: Roles
+    ) -> None:
         self._engine = engine
         self._metrics = Metrics(engine, model_name)
+        self._metrics.registry.register(TransferMetrics(roles, model_name))
+        self._roles = roles
         max_request_bytes = options.max_request_bytes or _default_request_bytes()
         self._service = Service(
-            engine, model_name, observer=self._metrics.observe, max_request_bytes=max_request_bytes
+            engine,
+            model_name,
+            observer=self._metrics.observe,
+            max_request_bytes=max_request_bytes,
+            roles=roles,
         )
         self._options = options
         self._intake = Intake()
@@ -134,6 +150,12 @@ class _Handlers:
             answer = await self._read_call(endpoint, http)
             if not isinstance(answer, Reply):
                 return json_response(answer)
+
+            if params := http.scope.get(SCOPE_KEY):
+                answer.generation.leg = self._roles.leg(params, streamed=False)
+                if params.do_remote_decode:
+                    with self._hold(answer.generation):
+                        return json_response(await answer.generation.prefill())
 
             held = self._hold(answer.generation)
             return ReplyResponse(answer, error_response=endpoint.error_response, on_end=held.close)

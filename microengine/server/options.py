@@ -1,9 +1,10 @@
 """The server's own options."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -11,6 +12,8 @@ from ..config import Options
 from ..errors import InvalidInputError
 
 API_KEY_VARIABLE = "MICROENGINE_API_KEY"
+
+_PEER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w.~/-]*)?", re.ASCII)
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -49,6 +52,38 @@ class ServeOptions(Options, frozen=True, kw_only=True):
     shutdown_timeout: Annotated[
         int, Meta(ge=0, description="seconds that SIGTERM waits for open requests")
     ] = 300
+    kv_role: Annotated[
+        Literal["kv_producer", "kv_consumer", "kv_both"] | None,
+        Meta(description="prefill for other servers, decode from their caches, or both"),
+    ] = None
+    kv_peers: Annotated[
+        tuple[_Text, ...], Meta(description="URL[,URL]: the only producers that a consumer calls")
+    ] = ()
+    kv_lease_seconds: Annotated[
+        float, Meta(gt=0, le=3600, description="how long a producer holds a prompt for a consumer")
+    ] = 30
+    kv_timeout: Annotated[
+        float, Meta(gt=0, le=3600, description="seconds that a consumer waits for each piece")
+    ] = 5
+
+    @property
+    def peer_urls(self) -> list[str]:
+        return [url.strip() for listed in self.kv_peers for url in listed.split(",") if url.strip()]
+
+
+def check_peers(options: ServeOptions) -> None:
+    """Refuses a consumer without peers, peers without a consumer, and what is not a peer's URL."""
+    is_consumer = options.kv_role in ("kv_consumer", "kv_both")
+    if is_consumer and not options.peer_urls:
+        raise InvalidInputError(f"kv_role={options.kv_role} needs kv_peers", "kv_peers")
+    if options.kv_peers and not is_consumer:
+        raise InvalidInputError("kv_peers needs kv_role=kv_consumer or kv_both", "kv_peers")
+    for url in options.peer_urls:
+        if not _PEER_URL.fullmatch(url):
+            message = f"kv_peers has {url!r}, which is not like http://HOST:PORT"
+            raise InvalidInputError(message, "kv_peers")
+        if url.rstrip("/").endswith("/v1"):
+            raise InvalidInputError(f"kv_peers has {url!r}: leave out the /v1", "kv_peers")
 
 
 def check_adapter_names(names: Collection[str], served_name: str, param: str) -> None:

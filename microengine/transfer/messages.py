@@ -14,6 +14,10 @@ RELEASE_ROUTE = "/v1/kv/release"
 
 CHECKSUM_BYTES = 32
 
+# A router in the same program may put `TransferParams` under this key of a call's ASGI scope, and
+# leave its body as it is. A producer then answers with nothing but its own `TransferParams`.
+SCOPE_KEY = "microengine.kv_transfer_params"
+
 _Name = Annotated[str, Meta(max_length=128)]
 
 # Why a consumer computed a prompt itself.

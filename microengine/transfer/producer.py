@@ -54,8 +54,8 @@ class Producer:
         for request, hold in zip(requests, holds, strict=True):
             offers.append(self._offer(request, hold, weights))
 
-    async def read(self, read: Read) -> list[memoryview | bytes]:
-        """Returns the parts that were asked for, and their checksum. It renews the lease."""
+    async def read(self, read: Read) -> bytes:
+        """Returns the parts that were asked for, and then their checksum. It renews the lease."""
         lease = self._leases.get(read.handle)
         if lease is None:
             raise TransferError("not_held", "there is no such lease: it may have lapsed")
@@ -71,7 +71,7 @@ class Producer:
 
         self._renew(read.handle)
         content = (await self._site.copy_out(lease.hold, read.kind, read.indices)).numpy().data
-        return [content, await self._site.on_thread(lambda: checksum(read, content))]
+        return await self._site.on_thread(lambda: b"".join([content, checksum(read, content)]))
 
     def release(self, handle: str) -> None:
         """Ends a lease, if there is one. Its blocks stay in the prefix cache."""

@@ -1,6 +1,7 @@
 """An engine as the two ends of a transfer see it. Its coroutines run on the server's event loop."""
 
 import asyncio
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -12,6 +13,8 @@ from ...engine.request import Request
 from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
+from ...transfer.messages import TransferParams
+from ...transfer.roles import Leg
 from ..errors import SHUTTING_DOWN, EngineStoppedError, EngineUnavailableError, RequestFailedError
 from .cost import Cost
 from .events import Event, Usage
@@ -34,9 +37,12 @@ class Generation:
         cost: Cost,
         observer: Observer | None,
         *,
+        leg: Leg,
         model_name: str,
         returns_ids: bool,
     ) -> None:
+        self.leg = leg
+        self.offered: TransferParams | None = None  # once a producer has run it
         self.model_name = model_name
         self.prompts = prompts
         self.cost = cost
@@ -66,8 +72,18 @@ class Generation:
         """Runs to the end, and calls `emit` with the events that became ready together."""
         await self._run(functools.partial(self._pass_on, emit))
 
+    async def prefill(self) -> dict[str, Any]:
+        """Runs only the prompts, and returns the `kv_transfer_params` for another server."""
+        self._requests = self._first_choices()
+        self.choices_per_prompt = 1
+        for request in self._requests:
+            request.max_length = request.prompt_length + 1
+        await self._run(lambda _: None)
+        params: dict[str, Any] = msgspec.to_builtins(self.offered)
+        return params
+
     def usage(self) -> Usage:
-        first_choices = self._requests[:: self.choices_per_prompt]
+        first_choices = self._first_choices()
         readers = [request.reader for request in self._requests if request.reader]
         return Usage(
             prompt_tokens=sum(request.prompt_length for request in first_choices),
@@ -76,11 +92,15 @@ class Generation:
             reasoning_tokens=sum(reader.num_reasoning_tokens for reader in readers),
         )
 
+    def _first_choices(self) -> Sequence[Request]:
+        return self._requests[:: self.choices_per_prompt]
+
     async def _run(self, receive: Receiver) -> None:
         if reason := self._engine.stop_reason:
             raise EngineStoppedError(reason)
         try:
-            await self._engine.run(self._requests, receive, self._observer)
+            async with self.leg(self._first_choices()) as self.offered:
+                await self._engine.run(self._requests, receive, self._observer)
         except RuntimeError as error:
             if is_temporary(str(error)):
                 raise EngineUnavailableError(str(error)) from None

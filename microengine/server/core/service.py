@@ -12,6 +12,7 @@ from ...engine.serving import ServingEngine
 from ...engine.turnstile import mark_as_one_call
 from ...errors import ContextLengthError, InvalidInputError
 from ...sampling.params import SamplingParams
+from ...transfer.roles import Roles
 from ..errors import EngineUnavailableError
 from ..limits import MAX_CHOICES, check_limits
 from .cost import Cost
@@ -35,6 +36,7 @@ class Service:
         sampling_defaults: Sampling | None = None,
         observer: Observer | None = None,
         max_request_bytes: float = math.inf,
+        roles: Roles | None = None,
     ) -> None:
         """`sampling_defaults` holds options for the specs that leave them out.
 
@@ -45,6 +47,7 @@ class Service:
         self._engine = engine
         self._sampling_defaults = sampling_defaults or {}
         self._observer = observer
+        self._roles = roles or Roles()
         self._max_request_bytes = max_request_bytes
 
     def check_model(self, name: str | None) -> None:
@@ -134,6 +137,7 @@ class Service:
             requests,
             cost,
             self._observer,
+            leg=self._roles.leg(spec.kv_transfer, streamed=spec.streamed),
             model_name=model.name,
             returns_ids=spec.returns_ids,
         )

@@ -9,6 +9,7 @@ from ...chat.encoder import ChatOptions
 from ...chat.messages import Message
 from ...errors import InvalidInputError
 from ...sampling.schemas import Json
+from ...transfer.messages import TransferParams
 
 Sampling = Mapping[str, Any]  # options named as in `SamplingParams`, which checks them later
 FieldNames = Mapping[str, str]  # the protocol's name for a field, where ours differs
@@ -25,6 +26,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     streamed: bool = False  # so that its replies are not held
     returns_ids: bool = False  # whether the reply lists token ids, so that no token may be skipped
     field_names: FieldNames = {}
+    kv_transfer: TransferParams | None = None
 
 
 class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,6 +40,7 @@ class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     streamed: bool = False
     returns_ids: bool = False
     field_names: FieldNames = {}
+    kv_transfer: TransferParams | None = None
 
 
 def constrained(sampling: Sampling, form: Json, param: str) -> Json:

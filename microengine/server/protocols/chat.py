@@ -50,6 +50,7 @@ def handle(service: Service, raw: object) -> Reply:
         sampling=_sampling(body),
         streamed=body.stream,
         returns_ids=body.return_token_ids,
+        kv_transfer=body.kv_transfer_params,
         field_names=names,
     )
     generation = service.chat(spec)

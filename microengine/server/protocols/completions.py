@@ -69,6 +69,7 @@ def _spec(body: CompletionBody) -> CompletionSpec:
         add_special_tokens=body.add_special_tokens,
         streamed=body.stream,
         returns_ids=body.return_token_ids,
+        kv_transfer=body.kv_transfer_params,
         field_names=body.field_names(),
     )
 

@@ -6,6 +6,7 @@ import msgspec
 
 from ...errors import InvalidInputError
 from ...sampling.params import SamplingParams
+from ...transfer.messages import TransferParams
 from ..core.specs import constrained
 from ..wire import Json
 from .body import Body
@@ -45,7 +46,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "return_prompt_text": (False,),
     "mm_processor_kwargs": ({},),
     "media_io_kwargs": ({},),
-    "kv_transfer_params": ({},),
     "vllm_xargs": ({},),
 }
 
@@ -95,6 +95,7 @@ class GenerationBody(Body, kw_only=True):
     response_format: ResponseFormat | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    kv_transfer_params: TransferParams | None = None
 
     def __post_init__(self) -> None:
         if self.stream_options is not None and not self.stream:

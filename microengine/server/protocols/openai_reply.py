@@ -67,7 +67,10 @@ class OpenAIReply(Reply):
         choices: list[Json] = []
         async for written in in_portions(await self.generation.whole(), self._write_choices):
             choices += written
-        return self._envelope | self._opening | {"choices": choices, "usage": self._usage()}
+        reply = self._envelope | self._opening | {"choices": choices, "usage": self._usage()}
+        if self.generation.offered:
+            reply["kv_transfer_params"] = self.generation.offered
+        return reply
 
     async def stream(self, write: Write) -> None:
         params = self.generation.params
