@@ -35,7 +35,12 @@ REQUESTS_PER_READING = 2000  # of the server's memory
 MAX_MEMORY_GROWTH = 1.02
 ROLE_WEIGHTS = {"stays": 7, "leaves": 2, "malformed": 1}
 SOUND_OUTCOMES = {"stays: equal", "left", "malformed: 400"}
-SHOWN_METRICS = ("vllm:kv_cache_usage", "vllm:num_requests", "vllm:num_preemptions")
+SHOWN_METRICS = (
+    "vllm:kv_cache_usage",
+    "vllm:num_requests",
+    "vllm:num_preemptions",
+    "microengine:kv_transfer",
+)
 
 
 class Server(NamedTuple):
@@ -185,11 +190,11 @@ def read_metrics(url: str) -> dict[str, float]:
     with Client(url.removesuffix("/v1")).open("/metrics") as response:
         lines = response.read().decode().splitlines()
 
-    metrics = {}
+    metrics: dict[str, float] = {}
     for line in lines:
         if line.startswith(SHOWN_METRICS):
             name, _, _ = line.partition("{")
-            metrics[name] = float(line.split()[-1])
+            metrics[name] = metrics.get(name, 0) + float(line.split()[-1])
     return metrics
 
 

@@ -17,7 +17,7 @@ from starlette.types import Message, Scope
 
 from ..config import Count, EngineConfig, checked, pick, reject_unknown
 from ..errors import InvalidInputError
-from ..server.options import ServeOptions, check_adapter_names, serving_defaults
+from ..server.options import ServeOptions, check_adapter_names, check_peers, serving_defaults
 from ..server.wire import END_OF_STREAM, error_event, error_response
 from .prefill import PrefillPool
 from .resources import reserve
@@ -38,6 +38,7 @@ def build_app(args: dict[str, Any]) -> Any:
     options = ServeOptions(**pick(values, ServeOptions))
 
     if args.get("prefill") is None:
+        check_peers(options)
         prefill = None
         replicas = _pool("Replica", values, num_replicas, prefill=None)
     else:

@@ -13,7 +13,10 @@ from ..errors import InvalidInputError
 
 API_KEY_VARIABLE = "MICROENGINE_API_KEY"
 
-_PEER_URL = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?(/[\w.~/-]*)?", re.ASCII)
+_PEER_URL = re.compile(
+    r"https?://([\w.-]+|\[[\da-fA-F:.]+\])(:(?P<port>\d{1,5}))?(/[\w.~/-]*)?", re.ASCII
+)
+_LAST_PORT = 65535
 
 _Text = Annotated[str, Meta(min_length=1)]
 
@@ -72,14 +75,19 @@ class ServeOptions(Options, frozen=True, kw_only=True):
 
 
 def check_peers(options: ServeOptions) -> None:
-    """Refuses a consumer without peers, peers without a consumer, and what is not a peer's URL."""
+    """Refuses a consumer without peers, what is not a peer's URL, and options without effect."""
     is_consumer = options.kv_role in ("kv_consumer", "kv_both")
     if is_consumer and not options.peer_urls:
         raise InvalidInputError(f"kv_role={options.kv_role} needs kv_peers", "kv_peers")
-    if options.kv_peers and not is_consumer:
-        raise InvalidInputError("kv_peers needs kv_role=kv_consumer or kv_both", "kv_peers")
+    defaults = ServeOptions()
+    for name in ("kv_peers", "kv_timeout"):
+        if getattr(options, name) not in (getattr(defaults, name), []) and not is_consumer:
+            raise InvalidInputError(f"{name} needs kv_role=kv_consumer or kv_both", name)
+    if options.kv_lease_seconds != defaults.kv_lease_seconds and not options.kv_role:
+        raise InvalidInputError("kv_lease_seconds needs kv_role", "kv_lease_seconds")
     for url in options.peer_urls:
-        if not _PEER_URL.fullmatch(url):
+        match = _PEER_URL.fullmatch(url)
+        if not match or int(match["port"] or 0) > _LAST_PORT:
             message = f"kv_peers has {url!r}, which is not like http://HOST:PORT"
             raise InvalidInputError(message, "kv_peers")
         if url.rstrip("/").endswith("/v1"):

@@ -1,5 +1,6 @@
 """Ray Serve and Ray Data on a real local Ray instance, against one engine."""
 
+import itertools
 import os
 import socket
 import threading
@@ -21,7 +22,8 @@ from microengine import Engine, EngineConfig, InvalidInputError, SamplingParams
 from microengine.ray import build_app, generate
 from microengine.ray.data import _Generate
 from microengine.ray.routing import favourite, prefix_of
-from serving import GREEDY, HI
+from serving import GREEDY, HI, serving
+from two_legs import ask, chat, completion
 
 ENDLESS = {"max_tokens": 60000, "extra_body": {"ignore_eos": True}}
 
@@ -46,10 +48,10 @@ def adapter(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="class")
-def served(cluster, tiny, adapter):
+def served(request, cluster, tiny, adapter):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    example_path = Path(__file__).parents[2] / "configs/ray-serve.yaml"
+    example_path = Path(__file__).parents[2] / "configs" / request.cls.config_file
     (example,) = yaml.safe_load(example_path.read_text())["applications"]
     model = str(tiny(max_position_embeddings=65536))
     args = {
@@ -72,6 +74,8 @@ def served(cluster, tiny, adapter):
 
 
 class TestServe:
+    config_file = "ray-serve.yaml"
+
     def test_the_openai_client_gets_one_engines_replies(self, served):
         (result,) = Engine(served.model).chat(HI, SamplingParams(temperature=0, max_tokens=20))
         expected = result.outputs[0].text
@@ -159,6 +163,45 @@ class TestServe:
             assert served.client.completions.create(prompt=letter, **GREEDY).choices
 
 
+class TestPrefillPool:
+    config_file = "ray-prefill-decode.yaml"
+
+    @pytest.fixture(scope="class")
+    def alone(self, served, adapter):
+        with serving(served.model, {"max_model_len": 256, "lora_modules": {"tuned": adapter}}) as one:
+            yield one.http
+
+    def test_the_replies_are_one_servers(self, served, alone):
+        bodies = [completion(1), completion(2, stream=True, n=2), chat(3), chat(4, stream=True)]
+        for body in [*bodies, completion(5, model="tuned")]:
+            got = ask(served.http, body)
+            assert got.bits == ask(alone, body).bits
+            assert got.cached >= 96
+
+    def test_the_agents_routes_use_the_pool_too(self, served):
+        messages = chat(6)["messages"]
+        usage = served.client.responses.create(model="tiny", input=messages, max_output_tokens=16).usage
+        assert usage.input_tokens_details.cached_tokens >= 96
+        body = {"model": "tiny", "messages": chat(7)["messages"], "max_tokens": 4}
+        usage = served.http.post("/v1/messages", json=body).json()["usage"]
+        assert usage["cache_read_input_tokens"] >= 96
+
+    def test_refusals_come_through_and_the_cache_stays_inside(self, served):
+        post = served.http.post
+        assert post("/v1/completions", json={"prompt": "a", "top_q": 1}).status_code == 400
+        assert post("/v1/completions", json={}, headers={"Authorization": ""}).status_code == 401
+        assert post("/v1/kv/read", json={}).status_code == 404
+
+    def test_a_lost_prefill_pool_loses_no_request(self, served, alone):
+        (replica,) = descendants("ServeReplica:default:Prefill")
+        replica.kill()
+        for body in (completion(8), completion(9)):
+            got = ask(served.http, body)
+            assert (got.bits, got.cached) == (ask(alone, body).bits, 0)
+        seeds = itertools.count(10)
+        wait_until(lambda: ask(served.http, completion(next(seeds))).cached)
+
+
 def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tiny):
     rows = [
         {"id": index, "prompt": f"row {index}", "sampling_params": {"seed": index}}
@@ -199,8 +242,8 @@ def test_the_data_stage_takes_messages_and_fails_a_bad_row_alone(tiny):
     )
     stage = _Generate(EngineConfig(model=str(tiny())), greedy(5))
     engine = Engine(tiny())
-    chat, short, *bad = stage(table).to_pylist()
-    assert chat["generated_text"] == engine.chat(HI, greedy(5))[0].outputs[0].text
+    talk, short, *bad = stage(table).to_pylist()
+    assert talk["generated_text"] == engine.chat(HI, greedy(5))[0].outputs[0].text
     assert short["generated_token_ids"] == reply(engine, "a", greedy(2)).token_ids
     causes = ["one reply", "did you mean 'seed'", "a prompt or messages"]
     for row, cause in zip(bad, causes, strict=True):
@@ -244,6 +287,10 @@ def test_a_busy_replica_is_passed_over_and_a_lost_one_moves_only_its_own_prefixe
         ({"control_folder": "."}, "control_folder cannot be used on Ray Serve"),
         ({"served_model_name": "a", "lora_modules": {"a": "b"}}, "served model's name"),
         ({"num_replica": 2}, "did you mean 'num_replicas'"),
+        ({"kv_role": "kv_both"}, "give prefill"),
+        ({"kv_timeout": 1}, "kv_timeout needs"),
+        ({"prefill": {"num_replica": 2}}, "did you mean 'num_replicas'"),
+        ({"prefill": 2}, "prefill"),
         ({"num_replicas": 0}, "num_replicas=0"),
         ({"device": "cuda:1"}, "Ray hands out the cards"),
     ],
