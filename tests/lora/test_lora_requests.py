@@ -144,9 +144,7 @@ def test_a_new_request_at_each_training_step_takes_bounded_memory(engine, folder
 
 
 @pytest.mark.parametrize("change", ["unload", "replace"])
-def test_a_reply_in_flight_ends_on_the_adapter_that_it_began_with(
-    tiny, folders, expected, change
-):
+def test_a_reply_in_flight_ends_on_the_adapter_that_it_began_with(tiny, folders, expected, change):
     with Engine(tiny(), lora_modules={"tuned": folders["one"]}, speculation="off") as engine:
         stream = engine.stream(PROMPT, PARAMS, lora_request="tuned")
         first = next(stream)

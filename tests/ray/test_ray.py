@@ -168,7 +168,9 @@ class TestPrefillPool:
 
     @pytest.fixture(scope="class")
     def alone(self, served, adapter):
-        with serving(served.model, {"max_model_len": 256, "lora_modules": {"tuned": adapter}}) as one:
+        with serving(
+            served.model, {"max_model_len": 256, "lora_modules": {"tuned": adapter}}
+        ) as one:
             yield one.http
 
     def test_the_replies_are_one_servers(self, served, alone):
@@ -180,7 +182,9 @@ class TestPrefillPool:
 
     def test_the_agents_routes_use_the_pool_too(self, served):
         messages = chat(6)["messages"]
-        usage = served.client.responses.create(model="tiny", input=messages, max_output_tokens=16).usage
+        usage = served.client.responses.create(
+            model="tiny", input=messages, max_output_tokens=16
+        ).usage
         assert usage.input_tokens_details.cached_tokens >= 96
         body = {"model": "tiny", "messages": chat(7)["messages"], "max_tokens": 4}
         usage = served.http.post("/v1/messages", json=body).json()["usage"]

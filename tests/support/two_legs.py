@@ -127,7 +127,9 @@ def relay_to(target):
                 relay.reads.append(json.loads(body))
             with contextlib.suppress(OSError, httpx.TransportError):
                 url = relay.target.rstrip("/") + self.path
-                answer = upstream.request(self.command, url, content=body, headers=self.headers.items())
+                answer = upstream.request(
+                    self.command, url, content=body, headers=self.headers.items()
+                )
                 self.send_response(answer.status_code)
                 self.send_header("Content-Length", len(answer.content))
                 self.end_headers()

@@ -164,7 +164,9 @@ def test_a_server_with_both_roles_chooses_among_its_peers(dense, tiny):
         last = stack.enter_context(
             serving(tiny(), ENGINE, kv_role="kv_consumer", kv_peers=[url_of(both)])
         )
-        for seed, (source, target) in enumerate([(dense.producer, both), (other, both), (both, last)]):
+        for seed, (source, target) in enumerate(
+            [(dense.producer, both), (other, both), (both, last)]
+        ):
             body = completion(20 + seed)
             got = ask(target.http, first_leg(source.http, body))
             assert (got.bits, got.cached) == (ask(dense.alone.http, body).bits, 96)

@@ -10,7 +10,7 @@ import safetensors.torch
 
 import tiny_checkpoints
 import tiny_loras
-from helpers import is_idle, wait_until
+from helpers import is_idle
 from microengine import InvalidInputError
 from serving import serving
 from two_legs import (
@@ -44,7 +44,9 @@ def servers(tiny):
 def assert_computed_here(consumer, body, bits, reason):
     got = ask(consumer.http, body)
     assert (got.bits, got.cached) == (bits, 0)
-    assert metric(consumer.http, f'reason="{reason}"') == metric(consumer.http, "fallbacks_total") == 1
+    assert (
+        metric(consumer.http, f'reason="{reason}"') == metric(consumer.http, "fallbacks_total") == 1
+    )
 
 
 def cut(handler, content):
@@ -237,7 +239,9 @@ def test_a_request_cannot_name_a_server(servers, tiny, expected):
 def test_a_wrong_handle(servers, expected):
     body = first_leg(servers.producer.http, completion(1))
     (offer,) = body["kv_transfer_params"]["remote_offers"]
-    (again,) = first_leg(servers.producer.http, completion(1))["kv_transfer_params"]["remote_offers"]
+    (again,) = first_leg(servers.producer.http, completion(1))["kv_transfer_params"][
+        "remote_offers"
+    ]
     assert offer["handle"] != again["handle"] and len(offer["handle"]) > 40
     offer["handle"] = offer["handle"][::-1]
     assert_computed_here(servers.consumer, body, expected(body), "not_held")
@@ -255,7 +259,9 @@ def test_fetching_needs_the_api_key(tiny):
 def test_reads_that_ask_for_too_much(servers):
     body = first_leg(servers.producer.http, completion(1))
     assert ask(servers.consumer.http, body).cached
-    (offer,) = first_leg(servers.producer.http, completion(1))["kv_transfer_params"]["remote_offers"]
+    (offer,) = first_leg(servers.producer.http, completion(1))["kv_transfer_params"][
+        "remote_offers"
+    ]
     read = servers.relay.reads[0] | {"handle": offer["handle"]}
     for changes, status in [
         ({}, 200),

@@ -135,7 +135,7 @@ class Answerer:
         """Returns what the server would reply to a body."""
         if isinstance(body, dict):
             if not self._has_adapters:
-                # With nothing to choose from, a file that was written for another service still runs.
+                # So a file that was written for another service still runs.
                 body.pop("model", None)
             if body.get("seed") is None and self._job_seed is not None and not self._first_format:
                 body["seed"] = _record_seed(self._job_seed, index)
