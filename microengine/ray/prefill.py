@@ -1,13 +1,16 @@
 """Reaches the prefill pool: the front asks it for offers, and decode replicas for their caches."""
 
+import asyncio
 import contextlib
 from typing import Any
 
 import msgspec
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from starlette.types import Scope
 
 from ..errors import one_line
+from ..server.options import ServeOptions
 from ..transfer.messages import SCOPE_KEY, TransferError, TransferParams
 from ..transfer.peers import Answer
 
@@ -17,9 +20,10 @@ _GENERATING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses"
 class PrefillPool:
     """Calls go through Ray's own transport, so no replica opens a port."""
 
-    def __init__(self, replicas: Any, api_key: str | None) -> None:
+    def __init__(self, replicas: Any, options: ServeOptions) -> None:
         self._replicas = replicas.options(stream=True)
-        self._headers = [] if api_key is None else [(b"x-api-key", api_key.encode())]
+        self._timeout = options.kv_timeout
+        self._headers = [(b"x-api-key", options.api_key.encode())] if options.api_key else []
 
     async def prefill(self, prefix: bytes, scope: Scope, body: bytes) -> Scope:
         """Returns the scope with which a decode replica goes on.
@@ -48,11 +52,16 @@ class PrefillPool:
         return await self._call(engine_id, scope, body)
 
     async def _call(self, wanted: bytes | str, scope: Scope, body: bytes) -> Answer:
-        messages = self._replicas.respond.remote(wanted, scope, body)
+        messages = self._replicas.acknowledge_and_respond.remote(wanted, scope, body)
         try:
+            # A prefill may take long, but Ray would also wait without end for a replica to exist.
+            async with asyncio.timeout(self._timeout):
+                await anext(messages)
             start = await anext(messages)
             pieces = [message["body"] async for message in messages]
-        except RayError as error:
+        except TimeoutError:
+            raise TransferError("timeout", "no prefill replica took the call in time") from None
+        except (RayError, RayServeException) as error:
             raise TransferError("unreachable", one_line(error)) from None
         finally:
             messages.cancel()

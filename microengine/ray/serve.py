@@ -4,7 +4,8 @@ The front reads the start of each request's prompt, by which the router picks a 
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 from ray import serve
@@ -111,7 +112,7 @@ class _Replica:
         self._engine = ServingEngine(config)
         self._stall_timeout = options.stall_timeout
         name = serve.get_replica_context().replica_id.unique_id
-        cluster = Cluster(name, PrefillPool(prefill, options.api_key) if prefill else None)
+        cluster = Cluster(name, PrefillPool(prefill, options) if prefill else None)
         self._app = create_app(self._engine, config.model, options, cluster)
 
     def check_health(self) -> None:
@@ -120,9 +121,18 @@ class _Replica:
         if self._engine.seconds_in_step() > self._stall_timeout:
             raise RuntimeError("the engine's steps have stopped advancing")
 
+    async def acknowledge_and_respond(
+        self, prefix: bytes | str, scope: Scope, body: bytes
+    ) -> AsyncIterator[Message | None]:
+        """Yields None at once, which tells the caller that a replica has the call."""
+        yield None
+        async with contextlib.aclosing(self.respond(prefix, scope, body)) as messages:
+            async for message in messages:
+                yield message
+
     async def respond(
         self, prefix: bytes | str, scope: Scope, body: bytes
-    ) -> AsyncIterator[Message]:
+    ) -> AsyncGenerator[Message, None]:
         """Yields the ASGI messages of the server's response. `prefix` is only for the router."""
         received: asyncio.Queue[Message] = asyncio.Queue()
         received.put_nowait({"type": "http.request", "body": body})
@@ -146,7 +156,7 @@ class _Front:
 
     def __init__(self, replicas: Any, prefill: Any, options: ServeOptions) -> None:
         self._replicas = replicas.options(stream=True)
-        self._prefill = PrefillPool(prefill, options.api_key) if prefill else None
+        self._prefill = PrefillPool(prefill, options) if prefill else None
         self._max_body_bytes = options.max_body_bytes
 
     async def __call__(self, http: Request) -> Response:

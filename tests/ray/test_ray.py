@@ -1,5 +1,6 @@
 """Ray Serve and Ray Data on a real local Ray instance, against one engine."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -163,6 +164,15 @@ class TestServe:
             assert served.client.completions.create(prompt=letter, **GREEDY).choices
 
 
+@contextlib.contextmanager
+def moved(source, target):
+    source.rename(target)
+    try:
+        yield
+    finally:
+        target.rename(source)
+
+
 class TestPrefillPool:
     config_file = "ray-prefill-decode.yaml"
 
@@ -199,9 +209,11 @@ class TestPrefillPool:
     def test_a_lost_prefill_pool_loses_no_request(self, served, alone):
         (replica,) = descendants("ServeReplica:default:Prefill")
         replica.kill()
-        for body in (completion(8), completion(9)):
-            got = ask(served.http, body)
-            assert (got.bits, got.cached) == (ask(alone, body).bits, 0)
+        model = Path(served.model)
+        with moved(model, model.with_name("away")):  # so that no replica can take its place
+            for body in (completion(8), completion(9)):
+                got = ask(served.http, body)
+                assert (got.bits, got.cached) == (ask(alone, body).bits, 0)
         seeds = itertools.count(10)
         wait_until(lambda: ask(served.http, completion(next(seeds))).cached)
 

@@ -54,9 +54,11 @@ def test_one_servers_bits_before_and_after_the_producer_is_killed(
         producer, consumer = producer_ready(), ready()
         relay.target = producer.url
         for body in [completion(1), completion(2, stream=True), chat(3), chat(4, stream=True)]:
-            got = ask(consumer.http, first_leg(producer.http, body))
+            second = first_leg(producer.http, body)
+            (offer,) = second["kv_transfer_params"]["remote_offers"]
+            got = ask(consumer.http, second)
             assert got.bits == ask(alone.http, body).bits
-            assert got.cached >= 96
+            assert got.cached == offer["num_tokens"] >= 80
         for server in (producer, consumer):
             wait_until(lambda http=server.http: metric(http, "kv_cache_usage_perc") == 0)
 
