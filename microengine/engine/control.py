@@ -11,7 +11,7 @@ from ..config import checked
 from ..errors import InvalidInputError
 from ..models.model import Model
 from ..updates.given import NewWeights, read_given
-from ..updates.orders import TAGS, Order, Rewrite, Sleep, Tag, Wake
+from ..updates.orders import TAGS, AddLora, Order, Rewrite, Sleep, Tag, Wake
 from ..updates.upkeep import Upkeep
 from ..updates.weights import refuse
 from .core import EngineCore
@@ -112,8 +112,9 @@ class Control:
         try:
             return self._upkeep.lead(order, tensors)
         except BaseException as error:
-            # A card that has no room yet has changed nothing, and can be asked again.
-            can_retry = isinstance(order, Wake) and isinstance(error, torch.OutOfMemoryError)
+            # These change nothing if they find no room, and can be tried again.
+            is_full = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            can_retry = is_full and isinstance(order, Wake | AddLora)
             if not can_retry or self.model.collectives.shard.size > 1:
                 self._core.break_down(error)
             raise

@@ -67,13 +67,17 @@ class Trace(NoTrace):
         self._clock = clock
         self._origin = clock()
         self._phases: list[_Phase] = []
+        self._arrivals = itertools.count()
+        self._numbers: dict[Request, int] = {}  # in the order of arrival
         self._stages: dict[Request, str] = {}
         self._running: set[Request] = set()
         title = {"ph": _METADATA, "pid": 0, "name": "process_name", "args": {"name": "engine"}}
         self._write(b"[" + msgspec.json.encode(title))
 
     def arrive(self, request: Request) -> None:
-        self._request_event(request, _BEGIN, _title(request), prompt_tokens=request.prompt_length)
+        self._numbers[request] = next(self._arrivals)
+        title = self._title(request)
+        self._request_event(request, _BEGIN, title, prompt_tokens=request.prompt_length)
         self._enter(request, "waiting")
 
     def begin_step(self) -> None:
@@ -112,14 +116,18 @@ class Trace(NoTrace):
         self._request_event(
             request,
             _END,
-            _title(request),
+            self._title(request),
             cached_tokens=request.num_cached,
             output_tokens=len(request.sampling.output),
         )
+        del self._numbers[request]
 
     def close(self) -> None:
         self._write(b"\n]\n", flush=True)
         self._file.close()
+
+    def _title(self, request: Request) -> str:
+        return f"request {self._numbers[request]}"
 
     def _now(self) -> int:
         return round((self._clock() - self._origin) * 1e6)
@@ -134,8 +142,8 @@ class Trace(NoTrace):
         self._stages[request] = stage
 
     def _request_event(self, request: Request, kind: str, name: str, **details: int) -> None:
-        arrival = request.sort_key.arrival
-        self._event(ph=kind, name=name, cat="request", id=arrival, ts=self._now(), args=details)
+        number = self._numbers[request]
+        self._event(ph=kind, name=name, cat="request", id=number, ts=self._now(), args=details)
 
     def _slice(self, name: str, start: int, end: int, **details: int) -> None:
         self._event(ph=_SLICE, name=name, ts=start, dur=end - start, args=details)
@@ -154,7 +162,3 @@ class Trace(NoTrace):
             _log.warning("the trace stops here: %s", error)
             with contextlib.suppress(OSError):
                 self._file.close()
-
-
-def _title(request: Request) -> str:
-    return f"request {request.sort_key.arrival}"

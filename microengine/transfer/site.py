@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
+
+from microengine_kernels import cuda
 
 from ..engine.request import Request
 from ..engine.serving import ServingEngine
@@ -142,7 +143,7 @@ class Site:
         for key in _UNIMPORTANT_CONFIG_KEYS:
             config.pop(key, None)
         device = model.backend.device
-        card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        card = cuda.card_name(device) if device.type == "cuda" else device.type
         kinds: list[Kind] = ["blocks", "windows", "states"]
         setting = {
             "version": metadata.version("microengine"),

@@ -112,7 +112,7 @@ def _whole_in_cache(repository: Repository) -> Path | None:
         return None
     for name in _TEMPLATE_FILES:
         if not _has_chat_template(folder):
-            repository.fetch_if_present(folder, name)
+            repository.fetch_if_present(folder, [name])
     return folder
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+from collections.abc import Iterable
 from pathlib import Path
 
 import huggingface_hub
@@ -35,15 +36,18 @@ class Repository:
             return None
         return Path(folder)
 
-    def fetch_if_present(self, folder: Path, file: str) -> None:
-        """Adds a file to a cached folder, if the hub has it and can be reached.
+    def fetch_if_present(self, folder: Path, files: Iterable[str]) -> None:
+        """Adds files to a cached folder, if the hub has them and can be reached.
 
         The cache remembers a file that the hub lacks, so that is asked for only once.
         """
         commit = folder.name
-        if huggingface_hub.try_to_load_from_cache(self.name, file, revision=commit) is None:
-            with contextlib.suppress(Exception):  # the model loads without it
-                huggingface_hub.hf_hub_download(self.name, file, revision=commit)
+        # The model loads without them, so a hub that fails once is not waited for again.
+        with contextlib.suppress(Exception):
+            for file in files:
+                if huggingface_hub.try_to_load_from_cache(self.name, file, revision=commit) is None:
+                    with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                        huggingface_hub.hf_hub_download(self.name, file, revision=commit)
 
     def file_names(self) -> list[str]:
         try:

@@ -47,8 +47,7 @@ def cached_adapter(repository: Repository) -> Path | None:
     config = repository.cached(CONFIG_FILE)
     if config is None:
         return None
-    for name in _COMPANIONS:
-        repository.fetch_if_present(config.parent, name)
+    repository.fetch_if_present(config.parent, _COMPANIONS)
     return config.parent
 
 

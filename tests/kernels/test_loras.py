@@ -97,7 +97,9 @@ def run(backend, matrices, x, slots, loras):
 def assert_is_right_and_exact(backend, dtype, form):
     case = Case(dtype, form)
     together = case.run(backend)
-    assert_close(together, case.expected(), dtype, roundings=8)
+    # A quantised matrix takes its inputs as 16-bit integers, where float32 has 24 bits.
+    coarseness = 2 ** (24 - 16) if form != "dense" and dtype == torch.float32 else 1
+    assert_close(together, case.expected(), dtype, roundings=8 * coarseness)
 
     is_base = torch.tensor([slot not in RANKS for slot in SLOTS])
     assert torch.equal(together[is_base], case.run(backend, with_loras=False)[is_base])

@@ -176,7 +176,7 @@ def moved(source, target):
 class TestPrefillPool:
     config_file = "ray-prefill-decode.yaml"
 
-    @pytest.fixture(scope="class")
+    @pytest.fixture
     def alone(self, served, adapter):
         with serving(
             served.model, {"max_model_len": 256, "lora_modules": {"tuned": adapter}}

@@ -148,6 +148,10 @@ def hub(tmp_path, monkeypatch):
                 ]
                 return self.send(200, json.dumps(entries).encode())
             name = "/".join(parts[5:])
+            if name not in files:
+                return self.send(
+                    404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
+                )
             downloads.append(name)
             tag = hashlib.sha1(name.encode()).hexdigest()
             self.send(200, files[name], {"ETag": f'"{tag}"', "X-Repo-Commit": commit})

@@ -57,6 +57,7 @@ def with_aborts(engine):
 
     core.step = disturbed
     outputs = replies(engine, PROMPTS, PARAMS)
+    core.step = step
     core.abort(doomed)
     return outputs
 

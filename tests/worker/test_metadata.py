@@ -59,7 +59,7 @@ def test_a_tensor_on_the_wrong_device_is_refused_by_name(batch):
         for name, value in vars(holder).items()
         if torch.is_tensor(value)
     ]
-    assert len(fields) == 19
+    assert len(fields) == 21
     for holder, name in fields:
         with pytest.raises(ValueError, match=rf"\.{name} is on meta, but must be on cpu"):
             dataclasses.replace(holder, **{name: getattr(holder, name).to("meta")})
