@@ -72,7 +72,7 @@ def running_server(*flags: str) -> Iterator[Server]:
 
 
 def show_unusual_lines(log: Iterable[str]) -> None:
-    sys.stderr.writelines(line for line in log if not line.startswith("POST "))
+    sys.stderr.writelines(line for line in log if not line.startswith(("POST ", "GET ")))
 
 
 def speed_over_http(

@@ -132,6 +132,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=4)
     parser.add_argument("--long-prompts", type=int, default=8)
     parser.add_argument("--interval", type=float, default=12, help="seconds between long prompts")
+    parser.add_argument("--producer-budget", type=int, default=128, help="tokens in its steps")
     arguments = parser.parse_args()
 
     with on_core(0) as first, on_core(1) as second:
@@ -139,7 +140,8 @@ def main() -> None:
             time_prefill(replica)
         ordinary = run_mix(to_the_idler([first, second]), arguments)
 
-    with on_core(0, "--kv-role", "kv_producer") as producer:
+    budget = ["--max-num-batched-tokens", str(arguments.producer_budget)]
+    with on_core(0, "--kv-role", "kv_producer", *budget) as producer:
         peer = producer.url.removesuffix("/v1")
         with on_core(1, "--kv-role", "kv_consumer", "--kv-peers", peer) as consumer:
             prefill_seconds = min(map(time_prefill, (producer, consumer)))
