@@ -1,8 +1,9 @@
-"""Teaches a model to add with a policy gradient. The engine samples, and transformers trains."""
+"""Teaches a model to name the larger digit. The engine samples, and transformers trains."""
 
 import argparse
 import hashlib
 import random
+import re
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -16,7 +17,7 @@ TEMPERATURE = 0.9
 
 
 def reward(reply: str, answer: int) -> float:
-    return float(reply.split()[:1] == [str(answer)])
+    return float(re.findall(r"\d+", reply)[:1] == [str(answer)])
 
 
 def logprobs_of(model: PreTrainedModel, results: list[RequestOutput]) -> list[torch.Tensor]:
@@ -35,14 +36,15 @@ def train(engine: Engine, model: PreTrainedModel, num_steps: int, learning_rate:
     rng = random.Random(0)
     digest = hashlib.sha256()
     for step in range(1, num_steps + 1):
-        problems = [(rng.randrange(10), rng.randrange(10)) for _ in range(NUM_PROBLEMS)]
+        problems = [rng.sample(range(10), 2) for _ in range(NUM_PROBLEMS)]
         params = [sampling.replace(seed=rng.getrandbits(32)) for _ in problems]
-        results = engine.generate([f"{a} + {b} =" for a, b in problems], params, progress=False)
+        prompts = [f"The larger of {a} and {b} is" for a, b in problems]
+        results = engine.generate(prompts, params, progress=False)
         replies = [reply for result in results for reply in result.outputs]
         drawn = [entry for reply in replies for entry in reply.logprobs or ()]
         digest.update(repr(drawn).encode())  # every token, and every bit of its logprob
 
-        answers = [a + b for a, b in problems for _ in range(NUM_REPLIES)]
+        answers = [max(problem) for problem in problems for _ in range(NUM_REPLIES)]
         rewards = torch.tensor(list(map(reward, [reply.text for reply in replies], answers)))
         groups = rewards.view(NUM_PROBLEMS, NUM_REPLIES)
         advantages = (groups - groups.mean(1, keepdim=True)).flatten()  # over a problem's replies

@@ -19,7 +19,7 @@ PARAMS = [
         14, logit_bias={5: 2}, bad_words=["ab"], min_tokens=3, stop_token_ids=[5], prompt_logprobs=1
     ),
 ]
-OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 8, "block_size": 4, "num_kv_blocks": 12}
+OPTIONS = {"dtype": "float32", "max_num_batched_tokens": 8, "block_size": 4, "num_kv_blocks": 10}
 PLACES = {"cpu": ("cpu", "auto"), "offloaded": ("sim", "cpu"), "sim": ("sim", "model")}
 
 

@@ -18,7 +18,7 @@ def train(tiny, monkeypatch, capsys):
     spec = importlib.util.spec_from_file_location("policy_gradient", PATH)
     example = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(example)
-    # A random model never adds correctly, and with no reward its weights would not move.
+    # A random model is seldom right, and with no reward its weights would not move.
     example.reward = lambda reply, answer: float(reply < "a")
     monkeypatch.setattr(sys, "argv", ["", str(tiny()), "--steps=3", "--learning-rate=1e-3"])
 
