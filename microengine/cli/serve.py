@@ -17,6 +17,7 @@ from ..server.options import (
     find_control_folder,
     serving_defaults,
 )
+from ..server.sweeper import limit_arenas
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ def serve(values: dict[str, Any]) -> int:
     served_name = options.served_model_name or config.model
     check_adapter_names(config.lora_modules or {}, served_name, "lora_modules")
     check_peers(options)
+    limit_arenas()
 
     # The socket comes first, so that a busy port does not wait for the model.
     with _listen(options) as listener:

@@ -3,22 +3,32 @@
 import contextlib
 import ctypes
 import gc
+import os
 import threading
 import time
 
-import psutil
-
-_LEAST_GROWTH = 32 << 20  # bytes since the last sweep, below which another is not worth its time
 _SETTLE_SECONDS = 0.5  # for the step to let go of a call, and for calls to share a sweep
+_REST_SECONDS = 2  # between sweeps, so that a steady flow of grammars spends little time on them
+_M_ARENA_MAX = -8  # from glibc's malloc.h
+
+
+def limit_arenas() -> None:
+    """Has threads share a few of glibc's heaps. Call this before they start.
+
+    No sweep can take the free end of a thread's heap, which grows to 64 MiB. By default there may
+    be 8 heaps for each core, and short-lived threads come to use them all.
+    """
+    if "MALLOC_ARENA_MAX" not in os.environ:
+        with contextlib.suppress(AttributeError):  # only glibc has this function
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, max(2, (os.cpu_count() or 1) // 4))
 
 
 class Sweeper:
     """Sweeps on a thread that lives only while a sweep is due, so that no step waits for one."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._bytes_after_sweep = self._resident_bytes()
         self._is_due = False
+        self._rests_until = 0.0
 
     def sweep_soon(self) -> None:
         if not self._is_due:
@@ -26,14 +36,10 @@ class Sweeper:
             threading.Thread(target=self._sweep, name="sweeper", daemon=True).start()
 
     def _sweep(self) -> None:
-        time.sleep(_SETTLE_SECONDS)
+        time.sleep(max(_SETTLE_SECONDS, self._rests_until - time.monotonic()))
+        self._rests_until = time.monotonic() + _REST_SECONDS
         self._is_due = False
-        if self._resident_bytes() - self._bytes_after_sweep > _LEAST_GROWTH:
-            _release_memory()
-            self._bytes_after_sweep = self._resident_bytes()
-
-    def _resident_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
+        _release_memory()
 
 
 def _release_memory() -> None:

@@ -1,6 +1,9 @@
 """A costly call takes no more memory than it must, and gives it back."""
 
 import json
+import platform
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -90,7 +93,6 @@ def test_memory_is_given_back_after_a_costly_call_only(server, monkeypatch, fiel
 
     wait_until(lambda: not is_sweeping())
     threads = []
-    monkeypatch.setattr(sweeper, "_LEAST_GROWTH", -(1 << 60))
     monkeypatch.setattr(
         sweeper, "_release_memory", lambda: threads.append(threading.current_thread().name)
     )
@@ -100,6 +102,40 @@ def test_memory_is_given_back_after_a_costly_call_only(server, monkeypatch, fiel
 
     assert complete(server, **fields).status_code == 200
     wait_until(lambda: threads == ["sweeper"])
+
+
+BUSY_THREADS = """
+import os, threading, psutil
+from microengine.server import sweeper
+
+def work():
+    held = b"a" * 20_000_000
+    all_hold.wait()
+
+os.cpu_count = lambda: 2
+sweeper.limit_arenas()
+bytes(30_000_000)  # after this, glibc takes smaller ones from its heaps
+before = psutil.Process().memory_info().rss
+all_hold = threading.Barrier(8)
+threads = [threading.Thread(target=work) for _ in range(8)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+sweeper._release_memory()
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
+def test_each_thread_does_not_keep_a_heap_of_its_own(monkeypatch):
+    def bytes_kept():
+        return int(subprocess.check_output([sys.executable, "-c", BUSY_THREADS]))
+
+    monkeypatch.delenv("MALLOC_ARENA_MAX", raising=False)
+    assert bytes_kept() < 64 << 20
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "16")  # the operator's choice stands
+    assert bytes_kept() > 128 << 20
 
 
 def test_the_penalty_table_shrinks_and_keeps_what_is_left():
