@@ -13,3 +13,4 @@ applications:
       # The prefill pool takes the options above, with these changes.
       prefill:
         num_replicas: 1
+        max_num_batched_tokens: 128  # on a CPU, or short prompts wait for long steps
