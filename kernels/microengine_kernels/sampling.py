@@ -7,7 +7,7 @@ from . import cuda
 from .cpu import sampling as cpu_sampling
 from .cpu.native import CpuKernels
 from .reference import sampling as reference_sampling
-from .rows import SamplingRows
+from .rows import NUM_SETTINGS, SamplingRows
 
 
 def has_kernel(device: torch.device, kernels: CpuKernels | None) -> bool:
@@ -21,6 +21,7 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Te
     A row that holds NaN or +inf, or that allows no token, gets NO_TOKEN. Negative ids among a
     row's recent tokens are ignored.
     """
+    _check_rows(logits, rows.settings.numel() // NUM_SETTINGS)
     if cuda.runs_triton(logits.device):
         from .cuda import sampler
 
@@ -38,6 +39,7 @@ def sample_and_process(
     These processed logits are -inf for a token that could not be drawn. A greedy row gets its
     masks, biases and penalties, but no temperature or filter. A row with no token is undefined.
     """
+    _check_rows(logits, rows.settings.numel() // NUM_SETTINGS)
     if cuda.runs_triton(logits.device):
         from .cuda import sampling_processed
 
@@ -55,6 +57,7 @@ def logprobs(
     The first is `[rows, 1 + count]`, with the row's own token in column 0. The second is
     `[rows, count]`.
     """
+    _check_rows(logits, tokens.numel())
     count = min(count, logits.shape[1])
     if cuda.runs_triton(logits.device):
         from .cuda import logprobs as cuda_logprobs
@@ -63,3 +66,9 @@ def logprobs(
     if kernels is not None and logits.is_cpu:
         return cpu_sampling.logprobs(logits, tokens, count, kernels)
     return reference_sampling.logprobs(logits, tokens, count)
+
+
+def _check_rows(logits: Tensor, num_rows: int) -> None:
+    """The kernels read their inputs by row of logits, so an extra row would read past them."""
+    if logits.shape[0] != num_rows:
+        raise ValueError(f"the logits have {logits.shape[0]} rows, but the inputs have {num_rows}")

@@ -95,13 +95,13 @@ class Graphs:
         return self._graphs.get((_graph_state(batch.attention.state), sizes))
 
     def replay(self, batch: Batch) -> Tensor | None:
-        """Returns the batch's logits, or None if it has no graph."""
+        """Returns logits that start with the batch's, or None if it has no graph."""
         graph = self.graph_for(batch)
         if graph is None:
             return None
         _copy_inputs(batch.tensors(), graph.inputs)
         graph.replay()
-        return self._logits[: batch.host.num_outputs]
+        return self._logits
 
 
 def _graph_state(state: AttentionState) -> AttentionState:

@@ -146,7 +146,7 @@ class Worker:
         self._copy_states(copies.before)
         logits = self._logits(batch)
         self._copy_states(copies.after)
-        return logits
+        return logits[: batch.host.num_outputs]  # a batch may be padded even if it has no graph
 
     def _copy_states(self, pairs: tuple[tuple[int, int], ...]) -> None:
         if pairs:

@@ -440,3 +440,16 @@ def test_logprobs_of_a_broken_row_are_nan(subject, broken):
     tokens = torch.zeros(2, dtype=torch.int32, device=subject.device)
     values, _ = ops.logprobs(logits, tokens, 0, subject.kernels)
     assert values[:, 0].tolist() == pytest.approx([math.nan, -math.log(2)], nan_ok=True)
+
+
+def test_logits_with_more_rows_than_the_inputs_are_refused(subject):
+    logits = torch.zeros(3, 5, device=subject.device)
+    work = subject.sampler.prepare([(state(size=5), ())] * 2)
+    rows = subject.sampler.packer.unpack(work.rows, upload(work.uploads, subject.device))
+    tokens = torch.zeros(2, dtype=torch.int32, device=subject.device)
+    message = "the logits have 3 rows, but the inputs have 2"
+    for draw in (ops.sample, ops.sample_and_process):
+        with pytest.raises(ValueError, match=message):
+            draw(logits, rows, subject.kernels)
+    with pytest.raises(ValueError, match=message):
+        ops.logprobs(logits, tokens, 1, subject.kernels)
