@@ -139,9 +139,10 @@ def test_default_dtype_kl_on_real_text(kernels):
         runner, sequence = engine._core.worker, Sequence(ids, 2001)
         assert engine._core.scheduler.pool.reserve(sequence, 2000)
         batch = runner.build_batch([Span(sequence, 0, 2000, 2000)])
-        ours = runner.forward(dataclasses.replace(batch, output_rows=batch.positions)).log_softmax(
-            -1
-        )
+        host = dataclasses.replace(batch.host, num_outputs=2000)
+        every_row = dataclasses.replace(batch, output_rows=batch.positions, host=host)
+        ours = runner.forward(every_row).log_softmax(-1)
+    assert ours.shape == expected.shape
     divergence = (expected.exp() * (expected - ours)).sum(-1).mean().item()
     print(f"mean KL with {kernels}: {divergence:.1e}")
     assert divergence <= 1e-3
