@@ -56,7 +56,7 @@ class Inputs:
 
         self._pool_tokens = started.limits.num_kv_blocks * block_size
         num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
-        self._eos_token_ids = checkpoint.eos_token_ids
+        self._eos_token_ids = checkpoint.generation.eos_token_ids
         if self.tokenizer.eos_token_id is not None:
             self._eos_token_ids |= {self.tokenizer.eos_token_id}
         self._grammars = GrammarCompiler(self.tokenizer, num_drawable, self._eos_token_ids)
@@ -208,7 +208,7 @@ class Inputs:
 
 def _default_params(checkpoint: Checkpoint) -> SamplingParams:
     try:
-        return SamplingParams(**checkpoint.sampling_defaults)
+        return SamplingParams(**checkpoint.generation.sampling_defaults)
     except InvalidInputError as error:
         path = checkpoint.files.generation_path
         raise ModelLoadError(f"{path}: {error}", "model") from error

@@ -14,9 +14,9 @@ from ..weights.find import find_files
 from .decoder import DecoderSpec
 from .families.positions import max_positions
 from .families.support import UnsupportedConfigError
+from .generation import GenerationConfig, read_generation_config
 from .registry import FAMILIES, Family, family_of
 
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")
 
 
@@ -32,8 +32,7 @@ class Checkpoint:
     why_adapter: str | None  # what the native layers then lack
     vocab_size: int
     max_positions: int
-    eos_token_ids: frozenset[int]
-    sampling_defaults: Json
+    generation: GenerationConfig
 
     @property
     def folder(self) -> Path:
@@ -64,12 +63,9 @@ class Checkpoint:
 def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
     """Opens a file, a folder or a hub model. The weights are downloaded last."""
     files = find_files(model, revision)
-    raw_config = files.config()
     config, spec, why_adapter = _read_config(model, files)
-    generation = files.generation_config()
     # An Omni model keeps the config of its text model inside that of its "thinker".
     text_config = getattr(config, "thinker_config", config).get_text_config()
-    raw_text_config = raw_config.get("thinker_config", raw_config).get("text_config") or {}
     checkpoint = Checkpoint(
         name=model,
         files=files,
@@ -79,8 +75,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         why_adapter=why_adapter,
         vocab_size=text_config.vocab_size,
         max_positions=spec.max_positions if spec else _max_positions(model, text_config),
-        eos_token_ids=_eos_token_ids(model, [raw_config, raw_text_config, generation]),
-        sampling_defaults=_sampling_defaults(generation),
+        generation=read_generation_config(model, files),
     )
     if checkpoint.lora_folder and why_adapter:
         raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_adapter}")
@@ -153,26 +148,3 @@ def _max_positions(model: str, config: Any) -> int:
         original = rope.get("original_max_position_embeddings")
         return int(original or config.original_max_position_embeddings)
     return int(declared)
-
-
-def _eos_token_ids(model: str, configs: list[Json]) -> frozenset[int]:
-    found: list[int] = []
-    for config in configs:
-        declared = config.get("eos_token_id")
-        if declared is None:
-            continue
-        ids = declared if isinstance(declared, list) else [declared]
-        if not all(isinstance(token, int) for token in ids):
-            raise ModelLoadError(
-                f"{model} declares eos_token_id={declared!r}, which must be an id or a list of ids",
-                "model",
-            )
-        found += ids
-    return frozenset(found)
-
-
-def _sampling_defaults(generation: Json) -> Json:
-    defaults = {key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None}
-    if generation.get("do_sample") is False:
-        defaults["temperature"] = 0.0
-    return defaults
