@@ -1,6 +1,5 @@
 """Reads what a model's files declare, and refuses a model that cannot run before it is fetched."""
 
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from ..weights.files import Json, ModelFiles
 from ..weights.find import find_files
 from .decoder import DecoderSpec
 from .families.positions import max_positions
-from .families.support import UnsupportedConfigError
+from .families.support import UnsupportedConfigError, UnsupportedModelError
 from .generation import GenerationConfig, read_generation_config
 from .registry import FAMILIES, Family, family_of
 
@@ -97,11 +96,12 @@ def _read_config(
         )
     _refuse_other_heads(model, raw)
     try:
-        config = AutoConfig.for_model(**copy.deepcopy(raw))
+        config = AutoConfig.for_model(**_with_floats(raw))
         return config, _describe(config), None
     except UnsupportedConfigError as error:
         family = family_of(config.model_type)
-        if family.media_kinds and not family.serves_text_alone:  # the adapter takes no media
+        needs_media = family.media_kinds and not family.serves_text_alone  # the adapter takes none
+        if needs_media or isinstance(error, UnsupportedModelError):
             raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
         if not files.is_readable_by_transformers:
             message = (
@@ -112,6 +112,17 @@ def _read_config(
     except Exception as error:  # transformers' validation raises many unrelated types
         message = f"{model} has an invalid {files.config_name}: {one_line(error)}"
         raise ModelLoadError(message, "model") from error
+
+
+def _with_floats(value: Any) -> Any:
+    """Copies a config's JSON. transformers writes an infinity as `{"__float__": "Infinity"}`."""
+    if isinstance(value, list):
+        return [_with_floats(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:
+        return float(value["__float__"])
+    return {key: _with_floats(each) for key, each in value.items()}
 
 
 def _refuse_other_heads(model: str, raw: Json) -> None:

@@ -41,7 +41,9 @@ class DecoderSpec(NamedTuple):
     norms: NormStyle
     tied: bool  # whether the output layer is the embedding
     layers: Sequence[LayerFactory]
-    embedding_scale: float | None = None
+    embedding_scale: float | None = None  # of the tokens' embeddings
+    input_scale: float = 1.0  # of the first layer's input, with any media in it
+    logit_scale: float = 1.0
     logit_softcap: float | None = None
     rope_axes: int = 0  # of its positions, if it has M-RoPE
     mtp: MtpSpec | None = None
@@ -94,6 +96,8 @@ class Decoder(Model):
         last = None if self.hidden_states else last_for_all_rows(self.layers)
         context = ForwardContext(ops, caches, self.collectives, last)
         hidden = ops.place_media(self.embed(context), part=0)
+        if self.spec.input_scale != 1:
+            hidden = ops.scale(hidden, self.spec.input_scale)
         for layer in self.layers:
             hidden = layer.forward(context, hidden)
 
@@ -101,6 +105,8 @@ class Decoder(Model):
             ops.store_rows(ops.norm(hidden, self.final_norm), caches[self.hidden_states])
             hidden = ops.select_outputs(hidden)
         logits = ops.linear(hidden, self.head, norm=self.final_norm)
+        if self.spec.logit_scale != 1:
+            logits = ops.scale(logits, self.spec.logit_scale)
         if self.spec.logit_softcap:
             logits = ops.soft_cap(logits, self.spec.logit_softcap)
         return logits

@@ -8,6 +8,7 @@ from .families import (
     deepseek_v3,
     gemma,
     gpt_oss,
+    granite,
     llama,
     mistral,
     mixtral,
@@ -16,6 +17,7 @@ from .families import (
     qwen3_moe,
     qwen_hybrid,
     qwen_omni,
+    smollm3,
 )
 
 
@@ -54,6 +56,11 @@ FAMILIES = {
     "gemma3_text": Family(gemma.describe_3),
     "gemma4_text": Family(gemma.describe_4),
     "gpt_oss": Family(gpt_oss.describe),
+    "granite": Family(granite.describe),
+    "granitemoe": Family(granite.describe_moe),
+    "granitemoeshared": Family(granite.describe_moe_shared),
+    "granitemoehybrid": Family(granite.describe_4),
+    "smollm3": Family(smollm3.describe),
     # These wrap one of the decoders above.
     "gemma3": Family(wraps_decoder=True),
     "gemma4": Family(wraps_decoder=True),

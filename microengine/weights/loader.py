@@ -119,6 +119,18 @@ class Loader:
             return Fused(cuts, self.floats(f"{name}.bias", shape[0])[rows])
         return Fused(cuts)
 
+    def fused_projection(self, name: str, outputs: Sequence[Channels], num_inputs: int) -> Fused:
+        """Describes this rank's rows of a linear layer that stores several, one below another."""
+        shape = (sum(channels.total for channels in outputs), num_inputs)
+        cuts = []
+        first_row = 0
+        for channels in outputs:
+            own = self.shard.part(channels)
+            rows = slice(first_row + own.start, first_row + own.stop)
+            cuts.append(Cut(f"{name}.weight", shape, rows))
+            first_row += channels.total
+        return Fused(cuts)
+
     def matrix(
         self, *parts: Fused, gated: bool = False, precision: Precision | None = None
     ) -> Matrix:

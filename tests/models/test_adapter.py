@@ -93,32 +93,32 @@ def test_what_would_be_silently_wrong_is_refused(family, name, cause):
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_an_untested_family_must_match_its_plain_forward_pass(family, monkeypatch, quantization):
-    Engine(family("granite"), quantization=quantization).close()
+    Engine(family("cohere"), quantization=quantization).close()
     monkeypatch.setattr(adapter.Adapter, "logits", lambda self, hidden: self._head(hidden))
     with pytest.raises(ModelLoadError, match="off its plain forward pass"):
-        Engine(family("granite"), quantization=quantization)
+        Engine(family("cohere"), quantization=quantization)
 
 
 def test_the_plain_forward_pass_does_not_share_our_matrix_kernels(family, monkeypatch):
     forward = packing._PackedLinear.forward
     monkeypatch.setattr(packing._PackedLinear, "forward", lambda self, x: 1.3 * forward(self, x))
     with pytest.raises(ModelLoadError, match="off its plain forward pass"):
-        Engine(family("granite"), quantization="int4")
+        Engine(family("cohere"), quantization="int4")
 
 
 @pytest.fixture
-def smollm3(tmp_path):
+def ministral(tmp_path):
     """Real weights under an untested family's name."""
     folder = shutil.copytree(open_checkpoint(REAL_MODEL, None).folder, tmp_path / "m")
-    edit_json(folder / "config.json", model_type="smollm3", no_rope_layers=[1] * 30)
+    edit_json(folder / "config.json", model_type="ministral", head_dim=64, sliding_window=4096)
     return folder
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
-def test_rounding_is_not_held_against_an_untested_family(smollm3, monkeypatch, quantization):
+def test_rounding_is_not_held_against_an_untested_family(ministral, monkeypatch, quantization):
     """The tolerance is one that int4 meets only once it stops rounding its inputs too."""
     monkeypatch.setattr(startup, "_ROUNDED_TOLERANCE", 0.03)
-    with Engine(smollm3, quantization=quantization) as engine:
+    with Engine(ministral, quantization=quantization) as engine:
         assert engine._core.worker.model.path == "transformers"
         assert "Paris" in reply(engine, "The capital of France is", greedy(4)).text
 

@@ -134,6 +134,21 @@ def make_config(family, tok):
             first_k_dense_replace=1,
         )
 
+    # An eps this large shows whether it is scaled with the residual stream.
+    granite = dict(
+        gqa,
+        embedding_multiplier=1.3,
+        residual_multiplier=0.6,
+        attention_multiplier=0.2,
+        logits_scaling=0.8,
+        rms_norm_eps=0.1,
+    )
+    granite_moe = dict(granite, intermediate_size=32, num_local_experts=5, num_experts_per_tok=2)
+
+    def granite4(**extra):
+        sizes = {"shared_intermediate_size": 96, "layer_types": ["attention"] * 2}
+        return tf.GraniteMoeHybridConfig(**granite_moe | sizes | extra)
+
     yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
     return {
         "qwen3_moe": lambda: tf.Qwen3MoeConfig(**wide, **moe, norm_topk_prob=True),
@@ -177,7 +192,24 @@ def make_config(family, tok):
         ),
         "gpt_neox": lambda: tf.GPTNeoXConfig(**mha),
         "olmo2": lambda: tf.Olmo2Config(**gqa),
-        "granite": lambda: tf.GraniteConfig(**gqa, logits_scaling=3.0, attention_multiplier=0.2),
+        "granite": lambda: tf.GraniteConfig(**granite, attention_bias=True, mlp_bias=True),
+        "granitemoe": lambda: tf.GraniteMoeConfig(**granite_moe),
+        "granitemoeshared": lambda: tf.GraniteMoeSharedConfig(
+            **granite_moe, shared_intermediate_size=96
+        ),
+        "granite4": lambda: granite4(
+            num_local_experts=0, num_experts_per_tok=0, position_embedding_type="rope"
+        ),
+        "granite4_moe": lambda: granite4(position_embedding_type="nope"),
+        "smollm3": lambda: tf.SmolLM3Config(**gqa, no_rope_layer_interval=2),
+        "smollm3_windowed": lambda: tf.SmolLM3Config(
+            **gqa,
+            no_rope_layers=[0, 1],
+            use_sliding_window=True,
+            sliding_window=WINDOW,
+            attention_bias=True,
+            mlp_bias=True,
+        ),
         "cohere": lambda: tf.CohereConfig(**gqa),
         "bloom": lambda: tf.BloomConfig(
             **ids, hidden_size=HIDDEN, n_layer=2, n_head=4, max_position_embeddings=99
@@ -228,9 +260,11 @@ VISION = ["qwen3_5", "qwen3_5_moe", *OMNI]
 HYBRID = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
 MTP = ["deepseek_v3", *HYBRID]
 WINDOWED = ["mixtral", "gemma2", "gemma3", "gemma4", "gpt_oss"]
-NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI]
+GRANITE = ["granite", "granitemoe", "granite4"]
+NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI, *GRANITE, "smollm3"]
 VARIANTS = ["qwen3_moe_sparse", "deepseek_v3_lite", "gemma3_with_vision", "gemma4_dense"]
-ADAPTED = ["gpt2", "gpt_neox", "phi3", "olmo2", "granite", "cohere", "gemma4_edge"]
+VARIANTS += ["granitemoeshared", "granite4_moe", "smollm3_windowed"]
+ADAPTED = ["gpt2", "gpt_neox", "phi3", "olmo2", "cohere", "gemma4_edge"]
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from ..decoder import DecoderSpec, MtpSpec
 from ..layers.experts import Mixture, MixtureConfig, SharedExpert
 from ..layers.latent_attention import LatentAttention, LatentConfig
 from ..layers.layer import LayerFactory
-from ..layers.mlp import GatedMLP
+from ..layers.mlp import GatedMLP, MLPNames
 from .common import block_prefix, decoder_of, mixture_of, mlp_of
 from .positions import rope_of
 from .support import UnsupportedConfigError, require_positive
@@ -86,7 +86,8 @@ def _mixture(config: Any, norms: NormStyle) -> MixtureConfig:
 
     shared = None
     if config.n_shared_experts:
-        shared = SharedExpert("shared_experts", config.n_shared_experts * mixture.sizes.inner)
+        inner_size = config.n_shared_experts * mixture.sizes.inner
+        shared = SharedExpert(MLPNames("mlp.shared_experts"), inner_size)
     return mixture._replace(
         shared=shared,
         sigmoid=True,

@@ -41,6 +41,11 @@ def rope_of(
     return Rope(frequencies.float(), scale)
 
 
+def no_rope(head_dim: int) -> Rope:
+    """Returns the RoPE of a layer that encodes no positions (NoPE): every angle is 0."""
+    return Rope(torch.zeros(head_dim // 2, dtype=torch.float32), scale=1.0)
+
+
 def with_axes_in_runs(rope: Rope, sections: list[int]) -> Rope:
     """Returns M-RoPE in which runs of frequencies follow time, height and width."""
     if sum(sections) != len(rope.frequencies):

@@ -10,7 +10,7 @@ from ..layers.attention import Attention
 from ..layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from ..layers.experts import Mixture, MixtureConfig, SharedExpert
 from ..layers.layer import LayerFactory
-from ..layers.mlp import GatedMLP
+from ..layers.mlp import GatedMLP, MLPNames
 from ..layers.rope import NUM_AXES, Rope
 from .common import attention_of, block_prefix, decoder_of, head_dim_of, mlp_of
 from .positions import rope_of, with_axes_in_turn
@@ -93,5 +93,6 @@ def _feed_forward(
         return functools.partial(GatedMLP, prefix=prefix, config=mlp_of(config, norms))
     size = config.shared_expert_intermediate_size
     if size:
-        mixture = mixture._replace(shared=SharedExpert("shared_expert", size, "shared_expert_gate"))
+        shared = SharedExpert(MLPNames("mlp.shared_expert"), size, "shared_expert_gate")
+        mixture = mixture._replace(shared=shared)
     return functools.partial(Mixture, prefix=prefix, config=mixture)

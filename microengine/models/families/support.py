@@ -7,6 +7,10 @@ class UnsupportedConfigError(Exception):
     """A config is valid, but asks for something that the native layers would get wrong."""
 
 
+class UnsupportedModelError(UnsupportedConfigError):
+    """A config asks for something that the adapter cannot run either."""
+
+
 def require(name: str, value: object, supported: tuple[object, ...]) -> None:
     if value not in supported:
         choices = ", ".join(map(str, supported))

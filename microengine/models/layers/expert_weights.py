@@ -29,15 +29,22 @@ class _Expert(NamedTuple):
     down: Fused
 
 
-def load_experts(load: Loader, name: str, sizes: ExpertSizes, biased: bool) -> ExpertWeights:
-    """The layouts are told apart by their names. Only gpt-oss's experts are `biased`."""
+def load_experts(load: Loader, parent: str, sizes: ExpertSizes, biased: bool) -> ExpertWeights:
+    """Loads the experts of the module `parent`. Only gpt-oss's are `biased`.
+
+    The layouts are told apart by their names.
+    """
     own = load.shard.part(Channels(sizes.inner))
-    if f"{name}.gate_up_proj" not in load:
+    name = f"{parent}.experts"
+    if f"{parent}.input_linear.weight" in load:  # the names in Granite's files
+        stacks = f"{parent}.input_linear.weight", f"{parent}.output_linear.weight"
+        experts = _stacked(*stacks, sizes, own)
+    elif f"{name}.gate_up_proj" not in load:
         experts = _separate(load, name, sizes, own, biased)
     elif biased:
         experts = _transposed(load, name, sizes, own)
     else:
-        experts = _stacked(name, sizes, own)
+        experts = _stacked(f"{name}.gate_up_proj", f"{name}.down_proj", sizes, own)
     return ExpertWeights(
         gate_up=load.stack([expert.gate_up for expert in experts], gated=True),
         down=load.stack([expert.down for expert in experts]),
@@ -70,10 +77,10 @@ def _separate(
     return experts
 
 
-def _stacked(name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+def _stacked(gate_up_name: str, down_name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
     """One tensor holds every expert's gate and then its up projection, and another their down."""
-    both = Cut(f"{name}.gate_up_proj", (sizes.num_experts, 2 * sizes.inner, sizes.width))
-    down = Cut(f"{name}.down_proj", (sizes.num_experts, sizes.width, sizes.inner), columns=own)
+    both = Cut(gate_up_name, (sizes.num_experts, 2 * sizes.inner, sizes.width))
+    down = Cut(down_name, (sizes.num_experts, sizes.width, sizes.inner), columns=own)
     halves = [own, slice(sizes.inner + own.start, sizes.inner + own.stop)]
     return [
         _Expert(

@@ -10,13 +10,13 @@ from microengine_kernels.settings import SILU, Gate, Routing
 from ...weights.loader import Loader, NormStyle
 from .expert_weights import ExpertSizes, load_experts
 from .layer import ForwardContext
-from .mlp import MLPWeights
+from .mlp import MLPNames, MLPWeights
 
 
 class SharedExpert(NamedTuple):
     """An MLP that every token takes, beside those that it is routed to."""
 
-    name: str
+    names: MLPNames
     inner_size: int
     gate_name: str | None = None  # of a projection whose sigmoid weighs it
 
@@ -28,6 +28,7 @@ class MixtureConfig(NamedTuple):
     normalize: bool = True  # whether the chosen experts' weights are made to sum to 1
     gate: Gate = SILU
     shared: SharedExpert | None = None
+    name: str = "mlp"
     router_name: str = "gate"
     biased: bool = False  # gpt-oss: the router and the experts have biases
     # DeepSeek's routing is in float32, with sigmoids, a bias on the choice, and groups.
@@ -44,10 +45,12 @@ class Mixture:
 
     def __init__(self, load: Loader, prefix: str, config: MixtureConfig) -> None:
         count, width, _ = config.sizes
-        name = f"{prefix}.mlp"
+        name = f"{prefix}.{config.name}"
         if f"{prefix}.block_sparse_moe.gate.weight" in load:  # Mixtral's name
             name = f"{prefix}.block_sparse_moe"
         router = f"{name}.{config.router_name}"
+        if f"{router}.layer.weight" in load:  # the name in Granite's files
+            router = f"{router}.layer"
 
         # A router is small, and rounding it would change which experts are chosen.
         precision = load.precision.unquantized()
@@ -69,14 +72,14 @@ class Mixture:
             num_groups=config.num_groups,
             top_groups=config.top_groups,
         )
-        self.experts = load_experts(load, f"{name}.experts", config.sizes, config.biased)
+        self.experts = load_experts(load, name, config.sizes, config.biased)
         self.gate = config.gate
 
         shared = config.shared
         self.shared = None
         self.shared_gate = None
         if shared:
-            self.shared = MLPWeights.load(load, f"{name}.{shared.name}", width, shared.inner_size)
+            self.shared = MLPWeights.load(load, prefix, shared.names, width, shared.inner_size)
         if shared and shared.gate_name:
             gate = load.projection(f"{name}.{shared.gate_name}", (1, width))
             self.shared_gate = load.matrix(gate, precision=precision)

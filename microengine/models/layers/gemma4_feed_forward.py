@@ -66,7 +66,7 @@ class _Experts:
             choice_bias=load.to_device(torch.zeros(count, dtype=torch.float32)),
         )
         self.norm = load.norm(f"{prefix}.{mlp.norm_name}_2", width, mlp.norms)
-        self.weights = load_experts(load, f"{prefix}.experts", sizes, biased=False)
+        self.weights = load_experts(load, prefix, sizes, biased=False)
         self.gate = mlp.gate
         self.post_norm = load.norm(f"{prefix}.{mlp.post_norm_name}_2", width, mlp.norms)
 

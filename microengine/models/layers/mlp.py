@@ -10,13 +10,22 @@ from ...weights.shard import Channels
 from .layer import ForwardContext
 
 
+class MLPNames(NamedTuple):
+    """What a checkpoint calls an MLP within its block, and the MLP's projections."""
+
+    module: str = "mlp"
+    gate_up: str | None = None  # of the one that holds the gate and then the up, if they are fused
+    down: str = "down_proj"
+
+
 class MLPConfig(NamedTuple):
     hidden_size: int
     intermediate_size: int
     norms: NormStyle
     bias: bool = False
     gate: Gate = SILU
-    norm_name: str = "post_attention_layernorm"
+    names: MLPNames = MLPNames()
+    norm_name: str | None = "post_attention_layernorm"  # of the input's norm, if it has one
     post_norm_name: str | None = None  # of the result's norm, if it has one
 
 
@@ -26,14 +35,24 @@ class MLPWeights(NamedTuple):
 
     @classmethod
     def load(
-        cls, load: Loader, name: str, width: int, inner_size: int, bias: bool = False
+        cls,
+        load: Loader,
+        prefix: str,
+        names: MLPNames,
+        width: int,
+        inner_size: int,
+        bias: bool = False,
     ) -> "MLPWeights":
+        name = f"{prefix}.{names.module}"
         inner = Channels(inner_size)
-        halves = {"gate_proj": inner, "up_proj": inner}
-        return cls(
-            gate_up=load.column_parallel(name, halves, width, bias=bias, gated=True),
-            down=load.row_parallel(f"{name}.down_proj", inner, width, bias=bias),
-        )
+        # A GGUF file may keep apart the halves that transformers fuses.
+        if names.gate_up and f"{name}.gate_proj.weight" not in load:
+            fused = load.fused_projection(f"{name}.{names.gate_up}", [inner, inner], width)
+            gate_up = load.matrix(fused, gated=True)
+        else:
+            halves = {"gate_proj": inner, "up_proj": inner}
+            gate_up = load.column_parallel(name, halves, width, bias=bias, gated=True)
+        return cls(gate_up, load.row_parallel(f"{name}.{names.down}", inner, width, bias=bias))
 
 
 class GatedMLP:
@@ -43,9 +62,11 @@ class GatedMLP:
 
     def __init__(self, load: Loader, prefix: str, config: MLPConfig) -> None:
         width = config.hidden_size
-        self.norm = load.norm(f"{prefix}.{config.norm_name}", width, config.norms)
+        self.norm = None
+        if config.norm_name:
+            self.norm = load.norm(f"{prefix}.{config.norm_name}", width, config.norms)
         self.weights = MLPWeights.load(
-            load, f"{prefix}.mlp", width, config.intermediate_size, config.bias
+            load, prefix, config.names, width, config.intermediate_size, config.bias
         )
         self.gate = config.gate
         self.post_norm = None

@@ -1,0 +1,88 @@
+"""Granite 3 and 4: Llama with four multipliers, and perhaps with experts.
+
+Granite multiplies each layer's result by `residual_multiplier`. We keep the residual stream divided
+by that instead, which costs no op. Only RMS norms read the stream, and they give the same result if
+their `eps` is divided by the multiplier's square.
+"""
+
+import math
+from typing import Any
+
+from ...weights.loader import NormStyle
+from ..decoder import DecoderSpec
+from ..layers.experts import MixtureConfig, SharedExpert
+from ..layers.mlp import MLPConfig, MLPNames
+from .common import gate_of, head_dim_of, mixture_of
+from .llama_like import llama_like
+from .positions import no_rope
+from .support import UnsupportedModelError, require, require_positive
+
+_SHARED_MLP = MLPNames("shared_mlp", gate_up="input_linear", down="output_linear")
+
+
+def describe(config: Any) -> DecoderSpec:
+    return _granite(config, mlp_bias=config.mlp_bias)
+
+
+def describe_moe(config: Any) -> DecoderSpec:
+    return _granite(config, mixtures=_mixtures(config, shared_size=0))
+
+
+def describe_moe_shared(config: Any) -> DecoderSpec:
+    return _granite(config, mixtures=_mixtures(config, config.shared_intermediate_size))
+
+
+def describe_4(config: Any) -> DecoderSpec:
+    """Every block has the shared MLP, and the larger models have experts beside it."""
+    if "linear_attention" in config.layer_types:
+        raise UnsupportedModelError("it has Mamba layers, which the engine cannot run yet")
+    for kind in config.layer_types:
+        require("layer type", kind, ("full_attention",))
+    require_positive(config, "shared_intermediate_size")
+    size = config.shared_intermediate_size
+    mlp = MLPConfig(
+        config.hidden_size, size, _norms(config), gate=gate_of(config), names=_SHARED_MLP
+    )
+    return _granite(
+        config,
+        mlp=mlp,
+        mixtures=_mixtures(config, size) if config.num_local_experts else None,
+        rope=None if config.position_embedding_type == "rope" else no_rope(head_dim_of(config)),
+    )
+
+
+def _granite(config: Any, **options: Any) -> DecoderSpec:
+    """`options` are those of `llama_like`."""
+    spec = llama_like(
+        config,
+        norms=_norms(config),
+        scale=_multiplier(config, "attention_multiplier"),
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        **options,
+    )
+    return spec._replace(
+        input_scale=_multiplier(config, "embedding_multiplier") / config.residual_multiplier,
+        logit_scale=1 / _multiplier(config, "logits_scaling"),
+    )
+
+
+def _norms(config: Any) -> NormStyle:
+    return NormStyle(config.rms_norm_eps / _multiplier(config, "residual_multiplier") ** 2)
+
+
+def _mixtures(config: Any, shared_size: int) -> dict[int, MixtureConfig]:
+    mixture = mixture_of(config, _norms(config), "num_local_experts", "intermediate_size")._replace(
+        name="block_sparse_moe",
+        router_name="router",
+        normalize=True,
+        shared=SharedExpert(_SHARED_MLP, shared_size) if shared_size else None,
+    )
+    return dict.fromkeys(range(config.num_hidden_layers), mixture)
+
+
+def _multiplier(config: Any, name: str) -> float:
+    value = getattr(config, name)
+    if value is None or not 0 < value < math.inf:
+        raise ValueError(f"{name} is {value}, but must be a positive number")
+    return float(value)

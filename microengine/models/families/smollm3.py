@@ -1,0 +1,24 @@
+"""SmolLM3, which is Llama with no RoPE in some blocks."""
+
+from typing import Any
+
+from ..decoder import DecoderSpec
+from .common import head_dim_of, sliding_windows
+from .llama_like import llama_like
+from .positions import no_rope, rope_of
+
+
+def describe(config: Any) -> DecoderSpec:
+    if len(config.no_rope_layers) < config.num_hidden_layers:
+        raise ValueError("no_rope_layers must have an entry for each layer")
+    rope = rope_of(config, head_dim_of(config))
+    nope = no_rope(head_dim_of(config))
+    return llama_like(
+        config,
+        windows=sliding_windows(config),
+        # Despite its name, the list has 1 for a block that has RoPE.
+        rope=[rope if has_rope else nope for has_rope in config.no_rope_layers],
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        mlp_bias=config.mlp_bias,
+    )
