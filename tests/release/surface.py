@@ -1,7 +1,7 @@
 """Describes what a program can rely on, as sorted lines of text.
 
 It uses only the public API, the command line and HTTP, so it runs on any commit. To pin a
-release, check it out and run `python tests/release/surface.py FOLDER` with
+release, install it and run `python tests/release/surface.py FOLDER` with its
 `tests/support` on the path.
 """
 
@@ -10,7 +10,6 @@ import importlib
 import inspect
 import json
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -26,6 +25,7 @@ SUBCOMMANDS = [
     "generate",
     "chat",
     "doctor",
+    "tune",
     "bench throughput",
     "bench sampler",
     "bench serve",
@@ -36,6 +36,8 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 TOOL = {"type": "function", "function": {"name": "f"}}
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 SHORT = {"temperature": 0, "max_tokens": 3, "ignore_eos": True}
+RESPONSE = {"input": "Hi", "temperature": 0, "max_output_tokens": 3}
+MESSAGE = {"messages": MESSAGES, "temperature": 0, "max_tokens": 3}
 CALL = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
 POSTS = {
     "completion": ("/v1/completions", SHORT | {"prompt": "Hi", "logprobs": 1}),
@@ -52,6 +54,33 @@ POSTS = {
     "other model": ("/v1/completions", {"prompt": "Hi", "model": "other"}),
     "tokenize": ("/tokenize", {"prompt": "Hi"}),
     "detokenize": ("/detokenize", {"tokens": [1, 2]}),
+    "completion's ids": ("/v1/completions", SHORT | {"prompt": "Hi", "return_token_ids": True}),
+    "chat's ids": (
+        "/v1/chat/completions",
+        SHORT | {"messages": MESSAGES, "return_token_ids": True},
+    ),
+    "response": ("/v1/responses", RESPONSE),
+    "streamed response": ("/v1/responses", RESPONSE | {"stream": True}),
+    "message": ("/v1/messages", MESSAGE),
+    "streamed message": ("/v1/messages", MESSAGE | {"stream": True}),
+    "refused message": ("/v1/messages", MESSAGE | {"temperature": -1}),
+    "count": ("/v1/messages/count_tokens", {"messages": MESSAGES}),
+    "no such folder": ("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "absent"}),
+    "no such adapter": ("/v1/unload_lora_adapter", {"lora_name": "a"}),
+    "reload": ("/reload_weights", {"weights_path": "."}),
+    "reset": ("/reset_prefix_cache", {}),
+    "pause": ("/pause", {"mode": "wait", "clear_cache": False}),
+    "resume": ("/resume", {}),
+    "sleep": ("/sleep", {"level": 1}),
+    "wake": ("/wake_up", {"tags": ["weights", "kv_cache"]}),
+}
+GETS = ["/v1/models", "/health", "/metrics", "/is_paused", "/is_sleeping"]
+# A job's manifest knows the model by its bytes, so the model is pinned too, and must be small.
+JOB_MODEL = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "tie_word_embeddings": True,
 }
 
 
@@ -124,6 +153,7 @@ def flags():
 @contextlib.contextmanager
 def server(model):
     command = [*COMMAND, "serve", str(model), "--port", "0", "--device", "cpu"]
+    command += ["--control-folder", str(model)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             announcement = next(line for line in process.stderr if line.startswith("serving on"))
@@ -154,7 +184,10 @@ def describe_response(name, response):
     if kind == "application/json":
         yield from (f"{name}: reply{path}" for path in json_paths(response.json()))
     elif kind == "text/event-stream":
-        *events, last = re.findall(r"^data: (.*)", response.text, re.MULTILINE)
+        events = re.findall(r"^data: (.*)", response.text, re.MULTILINE)
+        kinds = re.findall(r"^event: (.*)", response.text, re.MULTILINE)
+        yield from (f"{name}: has the event {kind}" for kind in kinds)
+        last = kinds[-1] if kinds else events.pop()
         yield f"{name}: ends with {last}"
         for event in events:
             yield from (f"{name}: event{path}" for path in json_paths(json.loads(event)))
@@ -167,7 +200,7 @@ def routes(model):
     with server(model) as client:
         for name, (route, body) in POSTS.items():
             yield from describe_response(f"POST {route}, {name}", client.post(route, json=body))
-        for route in ("/v1/models", "/health", "/metrics"):
+        for route in GETS:
             yield from describe_response(f"GET {route}", client.get(route))
 
 
@@ -182,6 +215,7 @@ def describe_batch_output(path):
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         result = json.loads(line)
         yield f"line {number}: is {result['id']}, {result['custom_id']}, {result['line']}"
+        yield f"line {number}: says {result.get('text')!r}, and carries {result.get('extra')}"
         yield from (f"line {number}: result{path}" for path in json_paths(result))
 
 
@@ -189,19 +223,20 @@ def pin(folder):
     """`folder` holds a config.toml and a prompts.jsonl, and gets the rest."""
     with tempfile.TemporaryDirectory() as scratch:
         model = tiny_checkpoints.save(Path(scratch, "model"))
-        job = shutil.copytree(folder, Path(scratch, "job"))
-        run_batch(model, job)
+        tiny_checkpoints.save(folder / "model", **JOB_MODEL)
+        run_batch("model", folder)
+        output = folder / "output.jsonl"
         parts = {
             "python": python_api(),
             "flags": flags(),
             "routes": routes(model),
-            "batch": describe_batch_output(job / "output.jsonl"),
+            "batch": describe_batch_output(output),
         }
         for name, lines in parts.items():
             (folder / f"{name}.txt").write_text("".join(f"{line}\n" for line in sorted(set(lines))))
         # As a kill leaves it: some whole lines, and half of the next.
-        *whole, torn = (job / "output.jsonl").read_bytes().splitlines(keepends=True)[:5]
-        (folder / "output.jsonl").write_bytes(b"".join(whole) + torn[: len(torn) // 2])
+        *whole, torn = output.read_bytes().splitlines(keepends=True)[:5]
+        output.write_bytes(b"".join(whole) + torn[: len(torn) // 2])
 
 
 if __name__ == "__main__":

@@ -22,23 +22,34 @@ def missing(pinned, lines):
     return sorted(promised - set(lines))
 
 
+@pytest.fixture(scope="module")
+def flags():
+    return list(surface.flags())
+
+
+@pytest.fixture(scope="module")
+def routes(tiny):
+    return list(surface.routes(tiny()))
+
+
 def test_public_names_and_signatures(release):
     assert missing(release / "python.txt", surface.python_api()) == []
 
 
-def test_flags(release):
-    assert missing(release / "flags.txt", surface.flags()) == []
+def test_flags(release, flags):
+    assert missing(release / "flags.txt", flags) == []
 
 
-def test_routes_and_reply_fields(release, tiny):
-    assert missing(release / "routes.txt", surface.routes(tiny())) == []
+def test_routes_and_reply_fields(release, routes):
+    assert missing(release / "routes.txt", routes) == []
 
 
 def test_an_unfinished_batch_output_resumes_under_its_config_file(release, tiny, tmp_path):
     job = shutil.copytree(release, tmp_path / "job")
     output = job / "output.jsonl"
     *whole, _ = output.read_bytes().splitlines(keepends=True)
-    run = surface.run_batch(tiny(), job, "--resume")
+    # The first release wrote no manifest, so its job needs no model of its own.
+    run = surface.run_batch("model" if (job / "model").is_dir() else tiny(), job, "--resume")
     assert run.returncode == 1 and "2 of the records" in run.stderr, run.stderr
     assert "max_model_len=96, max_num_seqs=4" in run.stderr
 
