@@ -10,18 +10,11 @@ from .choice import parts_of
 from .config import read_config
 from .header import Header, TensorInfo, damaged, read_header
 from .metadata import Metadata
+from .sampling import read_sampling
 from .source import GgufSource
 from .vocabulary import Vocabulary
 
 _MOST_PARTS = 99_999
-_SAMPLING_KEYS = {
-    "temperature": "general.sampling.temp",
-    "top_p": "general.sampling.top_p",
-    "min_p": "general.sampling.min_p",
-    "repetition_penalty": "general.sampling.penalty_repeat",
-}
-_TOP_K = "general.sampling.top_k"
-_FLOAT32_DIGITS = 6
 
 
 class GgufFiles(ModelFiles):
@@ -46,15 +39,10 @@ class GgufFiles(ModelFiles):
         return self._config
 
     def generation_config(self) -> Json:
-        file = self._metadata
-        settings: Json = {
-            name: round(file.real(key), _FLOAT32_DIGITS)
-            for name, key in _SAMPLING_KEYS.items()
-            if key in file
+        return read_sampling(self._metadata) | {
+            "eos_token_id": self._vocabulary.stop_token_ids(),
+            "suppress_tokens": self._vocabulary.suppressed_ids(),
         }
-        if _TOP_K in file:
-            settings["top_k"] = file.integer(_TOP_K, most=2**31, least=-1)
-        return settings | {"eos_token_id": self._vocabulary.stop_token_ids()}
 
     def load_tokenizer(self, config: Any) -> Any:
         return self._vocabulary.tokenizer()

@@ -4,7 +4,7 @@ import contextlib
 import math
 import mmap
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -57,6 +57,9 @@ class TensorInfo(NamedTuple):
     @property
     def num_bytes(self) -> int:
         return self.num_rows * self.row_bytes
+
+
+Tensors = Mapping[str, TensorInfo]  # by name
 
 
 class Header(NamedTuple):

@@ -8,6 +8,11 @@ import numpy
 
 from ...errors import ModelLoadError
 
+# These limits keep a damaged file from costing time or memory. Real models are far within them.
+MOST_WIDTH = 1 << 20
+MOST_COUNT = 1024  # of blocks, heads, experts, or a head's channels
+MOST_POSITIONS = 1 << 26
+
 
 class Metadata:
     """A key that starts with a dot is one of the file's architecture, such as `.block_count`.

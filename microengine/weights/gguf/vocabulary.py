@@ -1,16 +1,19 @@
 """Builds a model's tokenizer from a GGUF file's vocabulary, and finds its stop tokens."""
 
-import enum
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, decoders, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, decoders, normalizers, processors
 from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 from ...errors import ModelLoadError, one_line
+from .chat_template import with_special_tokens
 from .metadata import Metadata
-from .splitting import split_rule
+from .splitting import SplitRule, split_rule
+from .token_types import END_ID_NAMES, TokenType, end_marker_ids
 
 _PREFIX = "tokenizer.ggml."
 _SPACE = "\u2581"  # as SentencePiece writes it
@@ -21,97 +24,119 @@ _NAMED_TOKENS = {
     "pad_token": "padding",
     "unk_token": "unknown",
 }
-# A file has no generation config, and often names only one of a model's stop tokens.
-_STOP_TOKENS = {
-    "</s>",
-    "<eos>",
-    "<end_of_turn>",
-    "<turn|>",
-    "<|call|>",
-    "<|end_of_text|>",
-    "<|endoftext|>",
-    "<|eom_id|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "<|return|>",
-    "<|tool_response>",
-}
-
-
-class _Kind(enum.IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3  # a special token
-    USER_DEFINED = 4  # an added one that is plain text, such as <think>
-    UNUSED = 5  # an id that only pads the embedding
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}  # unless the file says otherwise
+_PHI3_NAMES = ("phi-3", "phi3")
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Vocabulary:
     def __init__(self, file: Metadata) -> None:
         self._file = file
+        self._model = file.text(_PREFIX + "model")
         self._tokens = file.texts(_PREFIX + "tokens")
-        self._kinds = self._for_each_token("token_type", default=_Kind.NORMAL)
+        self._types = self._for_each_token("token_type", default=TokenType.NORMAL)
+        self._end_markers = end_marker_ids(self._tokens, self._types)
+        for id in self._end_markers:
+            self._types[id] = TokenType.CONTROL
 
     def stop_token_ids(self) -> list[int]:
-        declared = [self._id(name) for name in ("eos", "eot", "eom")]
-        by_name = [id for id, token in self._of_kind(_Kind.CONTROL) if token in _STOP_TOKENS]
-        return [id for id in declared if id is not None] + by_name
+        declared = [self._id(name) for name in END_ID_NAMES]
+        return [id for id in declared if id is not None] + self._end_markers
+
+    def suppressed_ids(self) -> list[int]:
+        """Returns the tokens that are never sampled. llama.cpp drops ids that are out of range."""
+        key = _PREFIX + "suppress_tokens"
+        if key not in self._file:
+            return []
+        ids = self._file.numbers(key)
+        if ids.dtype.kind not in "iu":
+            raise self._file.fault(key, "must hold whole numbers")
+        return [id for id in ids.tolist() if 0 <= id < len(self._tokens)]
 
     def tokenizer(self) -> Any:
         """Returns transformers' wrapper, which renders the chat template."""
-        ids = {name: self._id(key) for name, key in _NAMED_TOKENS.items()}
-        named = {name: self._tokens[id] for name, id in ids.items() if id is not None}
         try:
-            backend = self._backend()
-            return PreTrainedTokenizerFast(
-                tokenizer_object=backend, chat_template=self._chat_templates(), **named
-            )
+            return self._tokenizer()
         except ModelLoadError:
             raise
         except Exception as error:  # the Rust tokenizer raises plain Exception
             raise self._file.fault("the vocabulary", f"is invalid: {one_line(error)}") from error
 
-    def _backend(self) -> tokenizers.Tokenizer:
-        model = self._file.text(_PREFIX + "model")
-        ids = {
-            token: id for id, token in enumerate(self._tokens) if self._kinds[id] != _Kind.UNUSED
-        }
-        if model == "gpt2":
+    def _tokenizer(self) -> Any:
+        ids = {token: id for id, token in enumerate(self._tokens)}
+        for _, token in self._of_type(TokenType.UNUSED):
+            ids.pop(token, None)
+        if self._model == "gpt2":
             rule = split_rule(self._file)
-            backend = tokenizers.Tokenizer(
-                BPE(ids, self._merges(ids), ignore_merges=rule.takes_whole_words)
-            )
-            backend.pre_tokenizer = rule.pre_tokenizer()
-            backend.decoder = decoders.ByteLevel()
-            if self._file.flag(_PREFIX + "normalizer.nfc", rule.normalizes):
-                backend.normalizer = normalizers.NFC()
-            adds_bos = rule.adds_bos
-        elif model in ("llama", "gemma4"):
-            backend = self._sentencepiece(ids)
-            adds_bos = True
+            backend = self._byte_level(ids, rule)
+            adds_bos = self._adds("bos", rule.adds_bos)
+        elif self._model == "llama":
+            backend = self._sentencepiece(ids, self._file.flag(_PREFIX + "add_space_prefix", True))
+            adds_bos = self._adds("bos", True)
+        elif self._model == "gemma4":
+            backend = self._sentencepiece(ids, adds_space=False)
+            adds_bos = self._id("bos") is not None  # early files wrongly say not to add it
         else:
-            problem = f"is {model[:80]!r} (supported: gpt2, llama, gemma4)"
+            problem = f"is {self._model[:80]!r} (supported: gpt2, llama, gemma4)"
             raise self._file.fault(_PREFIX + "model", problem)
+        adds_eos = self._adds("eos", False)
 
-        special = self._of_kind(_Kind.CONTROL) + self._of_kind(_Kind.UNKNOWN)
-        plain = self._of_kind(_Kind.USER_DEFINED)
-        backend.add_special_tokens([AddedToken(token, special=True) for _, token in special])
-        backend.add_tokens([AddedToken(token, normalized=False) for _, token in plain])
-        backend.post_processor = self._frame(adds_bos)
+        backend.add_tokens(self._added_tokens())
+        backend.post_processor = self._post_processor(adds_bos, adds_eos)
+        tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **self._named_tokens())
+        # The tokenizer keeps this, since a template that the user gives needs it too.
+        adapt = functools.partial(with_special_tokens, adds_bos=adds_bos, adds_eos=adds_eos)
+        tokenizer.adapt_chat_template = adapt
+        tokenizer.chat_template = self._chat_templates(adapt)
+        return tokenizer
+
+    def _byte_level(self, ids: dict[str, int], rule: SplitRule) -> tokenizers.Tokenizer:
+        model = BPE(ids, self._merges(ids), ignore_merges=rule.takes_whole_words)
+        backend = tokenizers.Tokenizer(model)
+        backend.pre_tokenizer = rule.pre_tokenizer()
+        backend.decoder = decoders.ByteLevel()
         return backend
 
-    def _sentencepiece(self, ids: dict[str, int]) -> tokenizers.Tokenizer:
-        unknown = next((token for _, token in self._of_kind(_Kind.UNKNOWN)), None)
+    def _sentencepiece(self, ids: dict[str, int], adds_space: bool) -> tokenizers.Tokenizer:
+        """With `adds_space`, the text and each part after an added token get one more space."""
+        unknown = next((token for _, token in self._of_type(TokenType.UNKNOWN)), None)
         model = BPE(ids, self._merges(ids), unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        backend = tokenizers.Tokenizer(model)
+        normalizing: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
         decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        prepend = "never"
-        if self._file.flag(_PREFIX + "add_space_prefix", True):
-            prepend = self._file.text(_PREFIX + "metaspace.prepend_scheme", "always")
+        if adds_space:
+            normalizing.append(normalizers.Prepend(_SPACE))
             decoding.append(decoders.Strip(" ", left=1))
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend, split=False)
+        backend = tokenizers.Tokenizer(model)
+        backend.normalizer = normalizers.Sequence(normalizing)
         backend.decoder = decoders.Sequence(decoding)
         return backend
+
+    def _added_tokens(self) -> list[AddedToken]:
+        # Phi-3's markers take the whitespace after them. A file shows that only by its name.
+        name = self._file.text("general.name", "").lower()
+        is_phi3 = any(each in name for each in _PHI3_NAMES)
+        return [
+            AddedToken(
+                token,
+                special=kind != TokenType.USER_DEFINED,
+                normalized=False,
+                rstrip=is_phi3 and token not in _PHI3_KEEPS_SPACE_AFTER,
+            )
+            for kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            for _, token in self._of_type(kind)
+        ]
+
+    def _named_tokens(self) -> dict[str, str]:
+        """Returns the template's variables. transformers makes each of them a special token."""
+        named = {}
+        for variable, name in _NAMED_TOKENS.items():
+            id = self._id(name)
+            if id is None:
+                continue
+            # Some files pad with an ordinary token such as "!", which must stay one.
+            if name in ("bos", "eos") or self._types[id] != TokenType.NORMAL:
+                named[variable] = self._tokens[id]
+        return named
 
     def _merges(self, ids: dict[str, int]) -> list[tuple[str, str]]:
         """Returns the pairs that join, those that join soonest first."""
@@ -126,38 +151,46 @@ class Vocabulary:
 
         # SentencePiece joins any two neighbours that make a token, the best scored first.
         scores = self._for_each_token("scores", default=0)
+        pieces = sorted(self._of_type(TokenType.NORMAL), key=lambda each: -scores[each[0]])
         return [
             (token[:cut], token[cut:])
-            for _, token in sorted(self._of_kind(_Kind.NORMAL), key=lambda each: -scores[each[0]])
+            for _, token in pieces
             for cut in range(min(len(token) - 1, _LONGEST_PIECE), 0, -1)
             if token[:cut] in ids and token[cut:] in ids
         ]
 
-    def _frame(self, adds_bos: bool) -> processors.TemplateProcessing:
-        """Returns what puts a text between the tokens that start and end one."""
-        used = {}
-        for name, default in {"bos": adds_bos, "eos": False}.items():
-            id = self._id(name)
-            if self._file.flag(f"{_PREFIX}add_{name}_token", default) and id is not None:
-                used[name] = {"id": name, "ids": [id], "tokens": [self._tokens[id]]}
-        parts = [part for part in ("bos", "$A", "eos") if part in used or part == "$A"]
-        return processors.TemplateProcessing(single=parts, special_tokens=list(used.values()))
+    def _adds(self, name: str, default: bool) -> bool:
+        """Returns whether every text gets the BOS, or the EOS."""
+        key = f"{_PREFIX}add_{name}_token"
+        return self._file.flag(key, default) and self._id(name) is not None
 
-    def _chat_templates(self) -> dict[str, str] | str | None:
-        key = "tokenizer.chat_template"
-        default = self._file.text(key, "") or None
-        if default and f"{key}.tool_use" in self._file:
-            return {"default": default, "tool_use": self._file.text(f"{key}.tool_use")}
-        return default
+    def _post_processor(self, adds_bos: bool, adds_eos: bool) -> processors.TemplateProcessing:
+        before = ["bos"] if adds_bos else []
+        after = ["eos"] if adds_eos else []
+        special_tokens = [
+            {"id": name, "ids": [id], "tokens": [self._tokens[id]]}
+            for name in before + after
+            if (id := self._id(name)) is not None
+        ]
+        parts = [*before, "$A", *after]
+        return processors.TemplateProcessing(single=parts, special_tokens=special_tokens)
+
+    def _chat_templates(self, adapt: Callable[[str], str]) -> dict[str, str] | str | None:
+        tool_use = self._file.text("tokenizer.chat_template.tool_use", "")
+        default = self._file.text("tokenizer.chat_template", "") or tool_use
+        if tool_use:
+            return {"default": adapt(default), "tool_use": adapt(tool_use)}
+        return adapt(default) if default else None
 
     def _id(self, name: str) -> int | None:
         key = f"{_PREFIX}{name}_token_id"
-        if key not in self._file:
+        default = _SENTENCEPIECE_IDS.get(name) if self._model == "llama" else None
+        if key not in self._file and default is None:
             return None
-        return self._file.integer(key, most=len(self._tokens) - 1, least=0)
+        return self._file.integer(key, len(self._tokens) - 1, default, least=0)
 
-    def _of_kind(self, kind: _Kind) -> list[tuple[int, str]]:
-        return [(id, self._tokens[id]) for id, own in enumerate(self._kinds) if own == kind]
+    def _of_type(self, kind: TokenType) -> list[tuple[int, str]]:
+        return [(id, self._tokens[id]) for id, own in enumerate(self._types) if own == kind]
 
     def _for_each_token(self, key: str, default: int) -> list[Any]:
         if _PREFIX + key not in self._file:
