@@ -25,7 +25,7 @@ from .errors import UnknownModelError
 from .intake import MAX_SMALL_BODY_BYTES, Capacity, Intake
 from .kv_transfer import Cluster, TransferMetrics, producer_routes, take_roles
 from .metrics import Metrics
-from .middleware import LogRequests, RequireKey
+from .middleware import LogRequests, RefuseForeignOrigins, RequireKey
 from .options import ServeOptions, find_control_folder
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
@@ -81,6 +81,8 @@ def _middleware(options: ServeOptions) -> list[Middleware]:
         middleware.append(cors)
     if options.api_key is not None:
         middleware.append(Middleware(RequireKey, options.api_key))
+    else:  # a key already keeps web pages out
+        middleware.append(Middleware(RefuseForeignOrigins, options.allowed_origins))
     return middleware
 
 
