@@ -1,8 +1,10 @@
 """Brings up the ranks of a split model: as child processes, or as torchrun has placed them."""
 
+import functools
 import os
 import socket
 import sys
+from typing import Any
 
 import torch
 
@@ -102,17 +104,39 @@ def _under_torchrun() -> bool:
 
 
 def _torchrun_member() -> Member:
-    store, rank, size = next(distributed.rendezvous("env://", timeout=TIMEOUT))
+    rank = int(os.environ["RANK"])
     # The store outlives an engine and a restart, so each of those gets keys of its own.
     restart = os.environ["TORCHELASTIC_RESTART_COUNT"]
-    store = distributed.PrefixStore(f"microengine/{restart}", store)
+    store = distributed.PrefixStore(f"microengine/{restart}", _torchrun_store())
     engine_number = store.add(f"engines/{rank}", 1)
     return Member(
         store=distributed.PrefixStore(str(engine_number), store),
         rank=rank,
-        size=size,
+        size=int(os.environ["WORLD_SIZE"]),
         local_rank=int(os.environ["LOCAL_RANK"]),
         local_size=int(os.environ["LOCAL_WORLD_SIZE"]),
+    )
+
+
+@functools.cache
+def _torchrun_store() -> Any:
+    """Joins the store at MASTER_PORT. The first rank opens it, unless torchrun or the user has."""
+    is_open = os.environ["TORCHELASTIC_USE_AGENT_STORE"] == "True" or distributed.is_initialized()
+    if is_open or os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]:
+        store, _, _ = next(distributed.rendezvous("env://", timeout=TIMEOUT))
+        return store
+    port = int(os.environ["MASTER_PORT"])
+    if os.environ["RANK"] == "0":
+        return _open_local_store(port)
+    return distributed.TCPStore(LOOPBACK, port, timeout=TIMEOUT)
+
+
+def _open_local_store(port: int) -> Any:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((LOOPBACK, port))
+    _, port = listener.getsockname()
+    return distributed.TCPStore(
+        LOOPBACK, port, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach()
     )
 
 
@@ -123,13 +147,8 @@ def _local_member(store: object, rank: int, config: EngineConfig) -> Member:
 
 def _spawn(config: EngineConfig) -> tuple[Member, RankProcesses]:
     """Starts the other ranks on this machine, and waits until all have connected."""
-    # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((LOOPBACK, 0))
-    _, port = listener.getsockname()
-    store = distributed.TCPStore(
-        LOOPBACK, port, is_master=True, timeout=TIMEOUT, master_listen_fd=listener.detach()
-    )
-    processes = RankProcesses(config, port)
+    store = _open_local_store(port=0)
+    processes = RankProcesses(config, store.port)
     try:
         while store.add("ready", 0) < config.tensor_parallel_size - 1:
             if processes.failed.wait(_POLL_SECONDS):
