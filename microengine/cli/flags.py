@@ -121,6 +121,8 @@ def _parse_json(text: str) -> object:
     except (msgspec.DecodeError, UnicodeError) as error:
         # argparse shows the cause of this kind of error only.
         raise argparse.ArgumentTypeError(str(error)) from None
+    except RecursionError:
+        raise argparse.ArgumentTypeError("it is nested too deeply") from None
 
 
 def read_config(path: Path, structs: Sequence[type[Options]]) -> dict[str, Any]:
@@ -131,6 +133,8 @@ def read_config(path: Path, structs: Sequence[type[Options]]) -> dict[str, Any]:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}", "config") from None
     except tomllib.TOMLDecodeError as error:
         raise InvalidInputError(f"{path} is not valid TOML: {error}", "config") from None
+    except RecursionError:
+        raise InvalidInputError(f"cannot read {path}: it is nested too deeply", "config") from None
 
     try:
         values = _by_option_name(table, option_names(structs))

@@ -46,6 +46,8 @@ def read_json(path: Path) -> Json:
         content = json.loads(path.read_bytes())  # from bytes, so that json finds the encoding
     except (OSError, ValueError) as error:
         raise ModelLoadError(f"cannot read {path}: {one_line(error)}", "model") from error
+    except RecursionError:
+        raise ModelLoadError(f"cannot read {path}: it is nested too deeply", "model") from None
     if not isinstance(content, dict):
         raise ModelLoadError(f"{path} must hold a JSON object", "model")
     return content

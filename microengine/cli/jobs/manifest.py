@@ -80,7 +80,7 @@ def load_manifest(path: Path) -> Manifest | None:
         return None
     except OSError as error:
         problem = f"cannot be read: {error.strerror}"
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         problem = f"is damaged ({error}): delete it to resume with no check of the options"
     raise InvalidInputError(f"cannot resume: {path} {problem}", "resume")
 
