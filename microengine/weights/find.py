@@ -5,10 +5,10 @@ from pathlib import Path
 from ..errors import ModelLoadError
 from . import peft_files
 from .files import ModelFiles
-from .folder import FolderFiles, fetch_small_files, holds_a_model
+from .folder import SINGLE_WEIGHT_FILE, WEIGHT_INDEX_FILE, FolderFiles, fetch_small_files
 from .gguf import choice
 from .gguf.files import GgufFiles
-from .gguf.header import starts_as_gguf
+from .gguf.header import read_header, starts_as_gguf
 from .hub import Repository
 
 
@@ -50,31 +50,52 @@ def _find(model: str, revision: str | None, takes_adapter: bool) -> ModelFiles:
 
 def _in_folder(name: str, folder: Path, tag: str | None, takes_adapter: bool) -> ModelFiles:
     if tag is not None:
-        return GgufFiles(folder / choice.choose(name, _gguf_names(folder), tag))
-    models = choice.models_among(path.name for path in folder.glob("*"))
+        file = choice.choose(name, _gguf_names(folder), tag)
+        peft_files.refuse_beside_weights(name, _names_in(folder), file)
+        return GgufFiles(folder / file)
+    models = choice.models_among(_names_in(folder))
     if len(models) == 1 and not any(folder.glob("*.safetensors")):
-        return GgufFiles(folder / models.popitem()[1])
+        _, file = models.popitem()
+        peft_files.refuse_beside_weights(name, _names_in(folder), file)
+        return GgufFiles(folder / file)
     return _model_or_adapter(name, folder, None, takes_adapter)
 
 
 def _model_or_adapter(
     name: str, folder: Path, repository: Repository | None, takes_adapter: bool
 ) -> ModelFiles:
-    if not peft_files.is_adapter(folder):
+    files = repository.known_files(folder) if repository else _names_in(folder)
+    if peft_files.CONFIG_FILE not in files:
         return FolderFiles(name, folder, repository)
+    if weights := _model_weights(folder, files):
+        peft_files.refuse_beside_weights(name, files, weights)
     if not takes_adapter:
         raise ModelLoadError(f"{name} is itself an adapter", "model")
 
     if repository:
         repository.revision = folder.name  # the commit of the other files
     peft_files.fetch_adapter(name, repository or folder)
-    if holds_a_model(folder, repository):
-        return peft_files.AdaptedFiles(FolderFiles(name, folder, repository), folder)
     base, revision = peft_files.base_of(name, folder)
     try:
         return peft_files.AdaptedFiles(_find(base, revision, takes_adapter=False), folder)
     except ModelLoadError as error:
         raise ModelLoadError(f"cannot open the base of {name}: {error}", "model") from error
+
+
+def _model_weights(folder: Path, files: list[str]) -> str | None:
+    """Returns the name of a file at the folder's top that stands for a whole model's weights."""
+    for file in (SINGLE_WEIGHT_FILE, WEIGHT_INDEX_FILE):
+        if file in files:
+            return file
+    models = choice.models_among(file for file in files if "/" not in file)
+    return next((file for file in models.values() if not _is_gguf_adapter(folder / file)), None)
+
+
+def _is_gguf_adapter(path: Path) -> bool:
+    """llama.cpp's converter leaves its copy of an adapter in the adapter's folder."""
+    if not (path.is_file() and starts_as_gguf(path)):
+        return False
+    return read_header(path).values.get("general.type") == "adapter"
 
 
 def _fetch_gguf(repository: Repository, tag: str) -> Path:
@@ -83,10 +104,18 @@ def _fetch_gguf(repository: Repository, tag: str) -> Path:
         models = choice.models_among(_gguf_names(folder))
         files = [models[name] for name in choice.with_tag(models, tag)]
         if len(files) == 1 and all((folder / part).is_file() for part in choice.parts_of(files[0])):
+            known = repository.known_files(folder)
+            peft_files.refuse_beside_weights(repository.name, known, files[0])
             return folder / files[0]
 
-    name = choice.choose(repository.name, repository.file_names(), tag)
+    known = repository.file_names()
+    name = choice.choose(repository.name, known, tag)
+    peft_files.refuse_beside_weights(repository.name, known, name)
     return repository.download(choice.parts_of(name)) / name
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [path.name for path in folder.glob("*")]
 
 
 def _gguf_names(folder: Path) -> list[str]:

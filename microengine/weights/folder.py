@@ -1,5 +1,6 @@
 """A model as transformers saves it: config.json, a tokenizer's files, and safetensors."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,18 +9,37 @@ from ..text.tokenizer import load_pretrained
 from .files import Json, ModelFiles, read_json
 from .gguf.choice import how_to_choose, models_among
 from .hub import Repository
-from .safetensors import SafetensorsSource
+from .safetensors import FLOAT_TYPES, SafetensorsSource
 from .schemes.config import read_scheme
 from .schemes.source import QuantizedSource
 from .source import Source
 
-_CONFIG_FILE = "config.json"
+CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
-_SINGLE_WEIGHT_FILE = "model.safetensors"
+SINGLE_WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX_FILE = "model.safetensors.index.json"
-_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json"]
-_TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
-_TEMPLATE_FILES = [_TOKENIZER_SETTINGS_FILE, "chat_template.jinja", "chat_template.json"]
+_TOKENIZER_FILES = [["tokenizer.json"], ["tokenizer.model"], ["vocab.json", "merges.txt"]]
+TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+_OLD_TEMPLATE_FILE = "chat_template.json"
+_PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json", _OLD_TEMPLATE_FILE]
+_SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+_MEDIA_KEYS = {"vision_config", "audio_config", "thinker_config"}
+# A model may load without one of these, but not as its authors meant it to.
+TEXT_SETTINGS_FILES = [
+    GENERATION_FILE,
+    "tokenizer.json",
+    TOKENIZER_SETTINGS_FILE,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TEMPLATE_FILE,
+]
+_SETTINGS_FILES = [
+    *TEXT_SETTINGS_FILES,
+    *_PROCESSOR_FILES,
+    "video_preprocessor_config.json",
+    *_SCHEME_FILES,
+]
 SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
 
@@ -27,7 +47,7 @@ PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
 class FolderFiles(ModelFiles):
     """A hub model has its small files in `folder`, and gets its weights from `repository`."""
 
-    config_name = _CONFIG_FILE
+    config_name = CONFIG_FILE
 
     def __init__(self, model: str, folder: Path, repository: Repository | None = None) -> None:
         self._model = model
@@ -35,8 +55,8 @@ class FolderFiles(ModelFiles):
         self.folder = folder
         self.generation_path = self.folder / GENERATION_FILE
 
-        self._require(_CONFIG_FILE)
-        self._config = read_json(self.folder / _CONFIG_FILE)
+        self._require(CONFIG_FILE)
+        self._config = read_json(self.folder / CONFIG_FILE)
         self._scheme = read_scheme(model, self.folder, self._config)
         self.is_readable_by_transformers = self._scheme is None
 
@@ -94,30 +114,40 @@ def fetch_small_files(repository: Repository) -> Path:
     return _whole_in_cache(repository) or repository.download_top_level(SMALL_FILE_PATTERNS)
 
 
-def holds_a_model(folder: Path, repository: Repository | None) -> bool:
-    """Returns whether a folder that has an adapter also has a config and weights of its own."""
-    if not (folder / _CONFIG_FILE).is_file():
-        return False
-    if (folder / _SINGLE_WEIGHT_FILE).is_file() or (folder / WEIGHT_INDEX_FILE).is_file():
-        return True
-    return repository is not None and _SINGLE_WEIGHT_FILE in repository.file_names()
-
-
 def _whole_in_cache(repository: Repository) -> Path | None:
-    config = repository.cached(_CONFIG_FILE)
+    config = repository.cached(CONFIG_FILE)
     if config is None:
         return None
     folder = config.parent
     if not has_tokenizer(folder) or not _has_all(folder, weight_file_names(folder)):
         return None
-    for name in _TEMPLATE_FILES:
-        if not _has_chat_template(folder):
-            repository.fetch_if_present(folder, [name])
+    repository.complete(folder, _SETTINGS_FILES, expected=_expected_files(folder))
     return folder
 
 
+def _expected_files(folder: Path) -> Iterator[str]:
+    """Yields the files that a model like this usually has. Each is fetched before the next."""
+    yield from (GENERATION_FILE, "tokenizer.json", TOKENIZER_SETTINGS_FILE)
+    for name in (TEMPLATE_FILE, _OLD_TEMPLATE_FILE):
+        if not _has_chat_template(folder):
+            yield name
+    config = read_json(folder / CONFIG_FILE)
+    if config.keys() & _MEDIA_KEYS:
+        yield from _PROCESSOR_FILES
+    if not config.get("quantization_config") and _has_quantized_weights(folder):
+        yield from _SCHEME_FILES
+
+
+def _has_quantized_weights(folder: Path) -> bool:
+    source = SafetensorsSource([folder / name for name in weight_file_names(folder)])
+    return any(
+        name.endswith("weight") and entry.type not in FLOAT_TYPES
+        for name, entry in source.entries.items()
+    )
+
+
 def _has_chat_template(folder: Path) -> bool:
-    settings = folder / _TOKENIZER_SETTINGS_FILE
+    settings = folder / TOKENIZER_SETTINGS_FILE
     if any(folder.glob("chat_template.*")):
         return True
     return settings.is_file() and "chat_template" in read_json(settings)
@@ -126,8 +156,8 @@ def _has_chat_template(folder: Path) -> bool:
 def weight_file_names(folder: Path) -> list[str]:
     """Returns the names of the safetensors files that the model should have."""
     index = folder / WEIGHT_INDEX_FILE
-    if (folder / _SINGLE_WEIGHT_FILE).is_file() or not index.is_file():
-        return [_SINGLE_WEIGHT_FILE]
+    if (folder / SINGLE_WEIGHT_FILE).is_file() or not index.is_file():
+        return [SINGLE_WEIGHT_FILE]
 
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -136,7 +166,7 @@ def weight_file_names(folder: Path) -> list[str]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+    return any(_has_all(folder, names) for names in _TOKENIZER_FILES)
 
 
 def _has_all(folder: Path, names: list[str]) -> bool:

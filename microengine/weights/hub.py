@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ..errors import ModelLoadError, one_line
+
+_log = logging.getLogger(__name__)
 
 
 class Repository:
@@ -36,23 +39,35 @@ class Repository:
             return None
         return Path(folder)
 
-    def fetch_if_present(self, folder: Path, files: Iterable[str]) -> None:
-        """Adds files to a cached folder, if the hub has them and can be reached.
+    def known_files(self, folder: Path) -> list[str]:
+        """Returns what a cached folder's commit is known to hold. It makes no network call."""
+        return self._cached_listing(folder) or [path.name for path in folder.iterdir()]
 
-        The cache remembers a file that the hub lacks, so that is asked for only once.
+    def complete(self, folder: Path, files: Iterable[str], expected: Iterable[str]) -> None:
+        """Adds to a cached folder those of `files` that its commit has.
+
+        A cache that was filled one file at a time, as transformers and PEFT do, has no list of the
+        commit's files. Only the `expected` ones are then asked for.
         """
-        commit = folder.name
-        # The model loads without them, so a hub that fails once is not waited for again.
-        with contextlib.suppress(Exception):
-            for file in files:
-                if huggingface_hub.try_to_load_from_cache(self.name, file, revision=commit) is None:
-                    with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
-                        huggingface_hub.hf_hub_download(self.name, file, revision=commit)
+        listing = self._cached_listing(folder)
+        wanted = expected if listing is None else [file for file in files if file in listing]
+        for file in wanted:
+            try:
+                self._fetch_once(file, commit=folder.name)
+            except Exception as error:  # the client passes on whatever HTTP or the disk raises
+                cache = f"the cache of {self._noun} {self.name!r}"
+                reason = one_line(error.__cause__ or error)
+                if listing is not None:
+                    message = f"{cache} lacks {file}, which could not be downloaded: {reason}"
+                    raise ModelLoadError(message, "model") from error
+                # The cache may well be whole. A hub that fails once is not waited for again.
+                _log.warning("%s has no %s, and the hub may have one: %s", cache, file, reason)
+                return
 
     def file_names(self) -> list[str]:
         try:
             return huggingface_hub.HfApi().list_repo_files(self.name, revision=self.revision)
-        except Exception as error:  # the client passes on whatever HTTP or the disk raises
+        except Exception as error:  # as above
             raise self._error(error) from error
 
     def download(self, names: list[str]) -> Path:
@@ -61,6 +76,19 @@ class Repository:
 
     def download_top_level(self, patterns: list[str]) -> Path:
         return self._snapshot(patterns, ignored="*/*")
+
+    def _cached_listing(self, folder: Path) -> list[str] | None:
+        try:
+            listing = huggingface_hub.get_cached_repo_tree(self.name, revision=folder.name)
+        except hub_errors.CachedRepoTreeNotFoundError:
+            return None
+        return [file.path for file in listing]
+
+    def _fetch_once(self, file: str, commit: str) -> None:
+        """The cache also remembers a file that the hub lacks."""
+        if huggingface_hub.try_to_load_from_cache(self.name, file, revision=commit) is None:
+            with contextlib.suppress(hub_errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(self.name, file, revision=commit)
 
     def _snapshot(self, patterns: list[str], ignored: str | None) -> Path:
         try:

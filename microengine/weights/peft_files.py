@@ -1,30 +1,44 @@
 """An adapter's files as PEFT saves them, and the model that is such an adapter on its base."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ..errors import ModelLoadError, one_line
 from ..text.tokenizer import load_pretrained
 from .files import Json, ModelFiles, read_json
-from .folder import GENERATION_FILE, PICKLE_SUFFIXES, SMALL_FILE_PATTERNS, has_tokenizer
+from .folder import (
+    GENERATION_FILE,
+    PICKLE_SUFFIXES,
+    SMALL_FILE_PATTERNS,
+    TEMPLATE_FILE,
+    TEXT_SETTINGS_FILES,
+    TOKENIZER_SETTINGS_FILE,
+    has_tokenizer,
+)
 from .hub import Repository
 from .source import Source
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
-_TEMPLATE_FILE = "chat_template.jinja"
 # These may lie beside an adapter. PEFT's own download leaves them out.
-_COMPANIONS = [
-    "config.json",
-    GENERATION_FILE,
-    "tokenizer.json",
-    "tokenizer_config.json",
-    _TEMPLATE_FILE,
-]
+_TEMPLATE_FILES = [TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE]
+_COMPANIONS = [GENERATION_FILE, "tokenizer.json", *_TEMPLATE_FILES]
 
 
 def is_adapter(folder: Path) -> bool:
     return (folder / CONFIG_FILE).is_file()
+
+
+def refuse_beside_weights(name: str, files: Collection[str], weights: str) -> None:
+    """Refuses a model's `weights` if `files` hold an adapter, which they may or may not include."""
+    if CONFIG_FILE in files and any(file.startswith("adapter_model.") for file in files):
+        raise ModelLoadError(
+            f"{name} is ambiguous: it has both {weights} and a PEFT adapter. If the adapter is "
+            "merged into those weights, load a copy without the adapter's files. If it is not, "
+            "move them to a folder of their own, and give that in lora_modules",
+            "model",
+        )
 
 
 def find_adapter(place: str) -> Path:
@@ -47,7 +61,7 @@ def cached_adapter(repository: Repository) -> Path | None:
     config = repository.cached(CONFIG_FILE)
     if config is None:
         return None
-    repository.fetch_if_present(config.parent, _COMPANIONS)
+    repository.complete(config.parent, TEXT_SETTINGS_FILES, expected=_COMPANIONS)
     return config.parent
 
 
@@ -57,6 +71,7 @@ def fetch_adapter(name: str, place: Path | Repository) -> Path:
         folder = place
     elif (config := place.cached(CONFIG_FILE)) and place.cached(WEIGHT_FILE):
         folder = config.parent
+        place.complete(folder, _TEMPLATE_FILES, expected=_TEMPLATE_FILES)
     else:
         folder = place.download_top_level([*SMALL_FILE_PATTERNS, WEIGHT_FILE])
 
@@ -118,7 +133,7 @@ class AdaptedFiles(ModelFiles):
 
     def own_chat_template(self) -> str | None:
         """Returns the template in the adapter's folder, if it has one."""
-        path = self.lora_folder / _TEMPLATE_FILE
+        path = self.lora_folder / TEMPLATE_FILE
         try:
             return path.read_text(encoding="utf-8-sig") if path.is_file() else None
         except (OSError, ValueError) as error:

@@ -3,8 +3,10 @@
 import json
 import shutil
 
+import gguf
 import pytest
 
+import tiny_gguf
 import tiny_loras
 from helpers import greedy
 from microengine import Engine, ModelLoadError
@@ -12,6 +14,7 @@ from tiny_checkpoints import edit_json
 from tiny_loras import reply
 
 PARAMS = greedy(6, logprobs=0)
+BOTH_WAYS_OUT = r"is ambiguous: it has both .* without the adapter's files.* in lora_modules"
 
 
 def answer(model, choice=None, **options):
@@ -28,10 +31,33 @@ def test_it_runs_on_the_base_that_its_config_names(tiny, adapter, expected):
     assert answer(adapter) == expected != answer(tiny())
 
 
-def test_it_runs_on_the_weights_beside_it(folder, adapter, expected):
-    edit_json(adapter / "adapter_config.json", base_model_name_or_path=None)
-    shutil.copytree(adapter, folder, dirs_exist_ok=True)
-    assert answer(folder) == expected
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_weights_beside_it_may_have_it_merged_in(tiny, adapter, expected, shard_size):
+    shutil.copytree(tiny(shard_size=shard_size), adapter, dirs_exist_ok=True)
+    with pytest.raises(ModelLoadError, match=BOTH_WAYS_OUT):
+        Engine(adapter)
+    assert answer(tiny(), "tuned", lora_modules={"tuned": adapter}) == expected
+
+
+def test_so_may_a_gguf_file_beside_it(tiny, adapter):
+    file = tiny_gguf.write(tiny(), adapter / "m.F32.gguf")
+    for model in (adapter, f"{adapter}:F32"):
+        with pytest.raises(ModelLoadError, match=BOTH_WAYS_OUT):
+            Engine(model)
+    assert answer(file, "tuned", lora_modules={"tuned": adapter}) != answer(file)
+
+    (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
+    with pytest.raises(ModelLoadError, match=BOTH_WAYS_OUT):
+        Engine(adapter)
+
+
+def test_its_own_copy_in_gguf_is_no_model(adapter, expected):
+    writer = gguf.GGUFWriter(adapter / "adapter-F16-LoRA.gguf", "llama")
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert answer(adapter) == expected
 
 
 def test_another_adapter_takes_its_place_for_a_request(tiny, lora, adapter):

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import http.server
 import json
@@ -11,8 +12,11 @@ from safetensors.torch import load_file, save_file
 
 import tiny_gguf
 import tiny_loras
+import tiny_schemes
 from helpers import REAL_MODEL, greedy, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
+from microengine.weights.find import find_files
+from microengine.weights.peft_files import find_adapter
 from microengine.worker import memory
 from tiny_checkpoints import edit_json
 
@@ -117,13 +121,21 @@ def test_the_pool_follows_free_memory(tiny, monkeypatch):
         Engine(tiny())
 
 
-def test_a_downloaded_model_loads_with_no_network(real_engine, monkeypatch):
+@contextlib.contextmanager
+def no_network_call():
     attempts = []
-    monkeypatch.setattr(socket.socket, "connect", lambda *args: attempts.append(args))
-    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args))
     huggingface_hub.close_session()
-    assert reply(Engine(REAL_MODEL), "Hello", greedy(2)) == reply(real_engine, "Hello", greedy(2))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket.socket, "connect", lambda *args: attempts.append(args))
+        patch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: attempts.append(args))
+        yield
     assert not attempts
+
+
+def test_a_downloaded_model_loads_with_no_network(real_engine):
+    with no_network_call():
+        engine = Engine(REAL_MODEL)
+    assert reply(engine, "Hello", greedy(2)) == reply(real_engine, "Hello", greedy(2))
 
 
 @pytest.fixture
@@ -197,13 +209,108 @@ def test_a_hub_model_downloads_only_what_it_needs(hub, tiny):
     assert not {"consolidated.safetensors", "model.bin"} & set(downloads)
 
 
-def test_a_cache_that_lacks_only_the_chat_template_gets_it(hub, tiny):
+def fill_cache(name, files, lacking=(), listed=True):
+    """Only a snapshot leaves a list of the commit's files. transformers takes them one by one."""
+    if listed:
+        huggingface_hub.snapshot_download(name, ignore_patterns=list(lacking))
+    else:
+        for file in files.keys() - set(lacking):
+            huggingface_hub.hf_hub_download(name, file)
+
+
+either_cache = pytest.mark.parametrize("listed", [True, False], ids=["snapshot", "file by file"])
+
+
+@either_cache
+def test_a_whole_cache_needs_no_hub(hub, tiny, listed):
+    repos, _ = hub
+    repos["org/m"] = files_of(tiny()) | {"trainer_state.json": b"{}"}
+    fill_cache("org/m", repos["org/m"], ["trainer_state.json"], listed)
+    with no_network_call():
+        assert reply(Engine("org/m"), "abc", greedy(4)) == reply(Engine(tiny()), "abc", greedy(4))
+
+
+@either_cache
+def test_a_cache_gets_the_stop_ids_defaults_and_template_that_it_lacks(hub, folder, listed):
     repos, downloads = hub
-    repos["org/tiny"] = {path.name: path.read_bytes() for path in tiny().iterdir()}
-    huggingface_hub.snapshot_download("org/tiny", ignore_patterns="*.jinja")
+    edit_json(folder / "generation_config.json", temperature=0.25, eos_token_id=list(range(256)))
+    lacking = {"generation_config.json", "tokenizer_config.json", "chat_template.jinja"}
+    repos["org/m"] = files_of(folder)
+    fill_cache("org/m", repos["org/m"], lacking, listed)
     downloads.clear()
-    assert Engine("org/tiny").chat([{"role": "user", "content": "Hi"}])[0].prompt_token_ids
-    assert set(downloads) == {"chat_template.jinja"}
+    engine = Engine("org/m")
+    assert set(downloads) == lacking and engine.default_params.temperature == 0.25
+    (result,) = engine.chat([{"role": "user", "content": "Hi"}])
+    assert len(result.outputs[0].token_ids) == 1
+
+
+@either_cache
+def test_a_cache_gets_the_processor_and_the_scheme_that_it_lacks(hub, tiny, tmp_path, listed):
+    repos, _ = hub
+
+    def as_fp8(tensors):
+        name = "model.layers.0.mlp.up_proj.weight"
+        return tensors | {name: tensors[name].to(torch.float8_e4m3fn)}
+
+    folder = tiny_schemes.rewrite(tiny(), tmp_path / "m", as_fp8, None)
+    edit_json(folder / "config.json", vision_config={})
+    lacking = {
+        "hf_quant_config.json": b'{"quantization": {"quant_algo": "FP8"}}',
+        "preprocessor_config.json": b"{}",
+        "processor_config.json": b"{}",
+    }
+    repos["org/m"] = files_of(folder) | lacking
+    fill_cache("org/m", repos["org/m"], lacking, listed)
+    files = find_files("org/m")
+    assert files_of(files.folder) == repos["org/m"] and not files.is_readable_by_transformers
+    with no_network_call():  # what the hub lacks is not asked for twice
+        find_files("org/m")
+
+
+def test_offline_a_cache_that_is_known_to_lack_a_file_is_refused(hub, tiny, monkeypatch):
+    repos, _ = hub
+    repos["org/m"] = files_of(tiny())
+    fill_cache("org/m", repos["org/m"], ["generation_config.json"])
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_refused("org/m", r"lacks generation_config\.json, which could not be downloaded")
+
+
+def test_offline_a_cache_that_may_be_whole_loads_and_names_the_doubt(
+    hub, tiny, monkeypatch, caplog
+):
+    repos, _ = hub
+    repos["org/m"] = files_of(tiny())
+    fill_cache("org/m", repos["org/m"], ["generation_config.json"], listed=False)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert reply(Engine("org/m"), "abc", greedy(4)) == reply(Engine(tiny()), "abc", greedy(4))
+    assert "has no generation_config.json, and the hub may have one" in caplog.text
+
+
+@either_cache
+def test_a_cached_adapter_gets_its_chat_template(hub, tiny, tmp_path, listed):
+    repos, _ = hub
+    lacking = {"chat_template.jinja": b"{{ messages }}", "tokenizer_config.json": b"{}"}
+    repos["org/tuned"] = files_of(tiny_loras.save(tiny(), tmp_path / "adapter")) | lacking
+    fill_cache("org/tuned", repos["org/tuned"], lacking, listed)
+    assert files_of(find_adapter("org/tuned")) == repos["org/tuned"]
+
+
+def test_an_adapter_beside_weights_is_refused_before_and_after_a_download(hub, tiny, tmp_path):
+    repos, downloads = hub
+    adapter = files_of(tiny_loras.save(tiny(), tmp_path / "adapter"))
+    gguf = tiny_gguf.write(tiny(), tmp_path / "m.Q8_0.gguf", ["Q8_0"])
+    repos["org/merged"] = adapter | files_of(tiny())
+    repos["org/gguf"] = adapter | {gguf.name: gguf.read_bytes()}
+    names = ["org/merged", "org/gguf", "org/gguf:Q8_0"]
+    for name in names:
+        assert_refused(name, "is ambiguous")
+    assert not [file for file in downloads if file.endswith((".safetensors", ".gguf"))]
+
+    for name, files in repos.items():
+        fill_cache(name, files, ["adapter_model.safetensors"])
+    with no_network_call():
+        for name in names:
+            assert_refused(name, "is ambiguous")
 
 
 def test_a_tag_downloads_its_gguf_files_alone_and_then_needs_no_hub(hub, tiny, tmp_path):
