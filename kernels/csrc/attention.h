@@ -5,6 +5,7 @@
 
 #include "kv_cache.h"
 #include "op.h"
+#include "rotary.h"
 #include "scratch.h"
 #include "vector_math.h"
 
@@ -51,6 +52,7 @@ struct Scoring {
   float scale = 0;
   float softcap = 0;
   const float* sinks = nullptr;
+  QueryScaling query_scaling = {};
 };
 
 // Attends each query to the keys of its sequence, which are in the cache already.

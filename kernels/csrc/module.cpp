@@ -178,20 +178,33 @@ void bind_settings(nb::module_& module) {
   nb::class_<Gate>(module, "Gate")
       .def("__init__", init_gate, "slope"_a, "cubic"_a, "limit"_a, "offset"_a);
 
-  const auto init_norms = [](HeadNorms* self, Address query, Address key, bool values, float eps) {
-    new (self)
-        HeadNorms{.query = at<float>(query), .key = at<float>(key), .values = values, .eps = eps};
+  const auto init_norms = [](HeadNorms* self, Address query, Address key, bool values, float eps,
+                             bool across_heads) {
+    new (self) HeadNorms{
+        .query = at<float>(query),
+        .key = at<float>(key),
+        .values = values,
+        .eps = eps,
+        .across_heads = across_heads,
+    };
   };
   nb::class_<HeadNorms>(module, "HeadNorms")
-      .def("__init__", init_norms, "query"_a = 0, "key"_a = 0, "values"_a = false, "eps"_a = 0.0);
+      .def("__init__", init_norms, "query"_a = 0, "key"_a = 0, "values"_a = false, "eps"_a = 0.0,
+           "across_heads"_a = false);
 
-  const auto init_scoring = [](Scoring* self, int window, float scale, float softcap,
-                               Address sinks) {
-    new (self)
-        Scoring{.window = window, .scale = scale, .softcap = softcap, .sinks = at<float>(sinks)};
+  const auto init_scoring = [](Scoring* self, int window, float scale, float softcap, Address sinks,
+                               float beta, int period) {
+    new (self) Scoring{
+        .window = window,
+        .scale = scale,
+        .softcap = softcap,
+        .sinks = at<float>(sinks),
+        .query_scaling = {.beta = beta, .period = period},
+    };
   };
   nb::class_<Scoring>(module, "Scoring")
-      .def("__init__", init_scoring, "window"_a, "scale"_a, "softcap"_a, "sinks"_a);
+      .def("__init__", init_scoring, "window"_a, "scale"_a, "softcap"_a, "sinks"_a, "beta"_a = 0.0,
+           "period"_a = 1);
 
   const auto init_routing = [](Routing* self, int top_k, bool sigmoid, bool normalize,
                                Address scales, Address choice_bias, int num_groups,

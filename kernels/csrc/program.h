@@ -89,7 +89,7 @@ class Program {
     Extent& extent = scoring.window ? window_extent_ : extent_;
     extent = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
 
-    add<RotateAndStore>(qkv, rotary, cache, norms, scoring.window);
+    add<RotateAndStore>(qkv, rotary, cache, norms, scoring.query_scaling, scoring.window);
     const Attend& attend = add<Attend>(out, qkv, cache, scoring, scratch_);
     add<MergePieces>(attend);
   }

@@ -63,6 +63,18 @@ struct HeadNorms {
   const float* key = nullptr;
   bool values = false;  // whether values have one too, with no weight
   float eps = 0;
+  bool across_heads = false;  // whether all query heads share one norm, and all key heads another
+};
+
+// Queries grow with the logarithm of their position, in steps. With a `beta` of 0 they do not.
+struct QueryScaling {
+  float beta = 0;
+  int period = 1;
+
+  // Returns the factor of the queries at a position.
+  float at(int position) const {
+    return 1 + beta * std::log(float(1 + position / period));
+  }
 };
 
 // Normalises each head and rotates the queries and keys, in place. Then it writes the keys and
@@ -72,10 +84,12 @@ struct RotateAndStore : RowOp {
   Rows rotary;
   KVCache cache;
   HeadNorms norms;
+  QueryScaling scaling;
   int window;
 
-  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, int window)
-      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), window(window) {}
+  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, QueryScaling scaling,
+                 int window)
+      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), scaling(scaling), window(window) {}
 
   int num_rows() const override {
     return step->num_tokens;
@@ -84,9 +98,14 @@ struct RotateAndStore : RowOp {
   void run_row(int row) override {
     const int dim = cache.head_dim;
     const int query_heads = qkv.width / dim - 2 * cache.kv_heads;
+    const int query_width = query_heads * dim;
+    if (norms.across_heads) {
+      normalize(qkv[row], query_width, norms.query, norms.eps);
+      normalize(qkv[row] + query_width, cache.kv_heads * dim, norms.key, norms.eps);
+    }
     float* head = qkv[row];
     for (int i = 0; i < query_heads + cache.kv_heads; i++, head += dim) {
-      if (norms.query) {
+      if (norms.query && !norms.across_heads) {
         normalize(head, dim, i < query_heads ? norms.query : norms.key, norms.eps);
       }
       rotate(head, rotary[row], rotary.width);
@@ -96,8 +115,14 @@ struct RotateAndStore : RowOp {
         normalize(head, dim, /*weight=*/nullptr, norms.eps);
       }
     }
+    if (scaling.beta) {
+      const float factor = scaling.at(step->positions[row]);
+      for (int i = 0; i < query_width; i++) {
+        qkv[row][i] *= factor;
+      }
+    }
     cache.with_type([&](auto element) ALWAYS_INLINE {
-      write_to_cache<decltype(element)>(qkv[row] + query_heads * dim, row);
+      write_to_cache<decltype(element)>(qkv[row] + query_width, row);
     });
   }
 

@@ -38,7 +38,15 @@ class HeadNorms(NamedTuple):
 
     query: Norm
     key: Norm
-    values: bool = False  # whether values have one too, with no weight
+    values: bool = False  # whether values have one too, with no weight; not with `across_heads`
+    across_heads: bool = False  # whether all query heads share one norm, and all key heads another
+
+
+class QueryScaling(NamedTuple):
+    """Multiplies a query by `1 + beta * log(1 + position // period)`, as Llama 4 does."""
+
+    beta: float = 0.0
+    period: int = 1
 
 
 class Scoring(NamedTuple):
@@ -48,6 +56,7 @@ class Scoring(NamedTuple):
     scale: float | None = None  # by default, one over the root of the head size
     softcap: float | None = None  # a score becomes `softcap * tanh(score / softcap)`
     sinks: Tensor | None = None  # float32 [heads]: the score of one more key, whose value is 0
+    query_scaling: QueryScaling = QueryScaling()
 
 
 PLAIN_SCORING = Scoring()

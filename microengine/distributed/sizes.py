@@ -9,9 +9,16 @@ from ..models.checkpoint import Checkpoint
 def check_divides(checkpoint: Checkpoint, size: int) -> None:
     """Refuses a model that cannot be split over `size` ranks."""
     if checkpoint.spec is None:
+        reason = f"tensor_parallel_size needs the native decoder, and {checkpoint.why_adapter}"
+    elif checkpoint.spec.why_unsplit:
+        reason = (
+            f"tensor_parallel_size gives each rank some heads, and {checkpoint.spec.why_unsplit}"
+        )
+    else:
+        reason = None
+    if reason:
         raise InvalidInputError(
-            f"{checkpoint.name} ({checkpoint.config.model_type}) cannot be split: "
-            f"tensor_parallel_size needs the native decoder, and {checkpoint.why_adapter}",
+            f"{checkpoint.name} ({checkpoint.config.model_type}) cannot be split: {reason}",
             "tensor_parallel_size",
         )
     config = checkpoint.text_config

@@ -11,7 +11,7 @@ from ..errors import ModelLoadError, one_line
 from ..weights.files import Json, ModelFiles
 from ..weights.find import find_files
 from .decoder import DecoderSpec
-from .families.positions import max_positions
+from .families.positions import longrope_context, max_positions, use_long_factors
 from .families.support import UnsupportedConfigError, UnsupportedModelError
 from .generation import GenerationConfig, read_generation_config
 from .registry import FAMILIES, Family, family_of
@@ -59,12 +59,24 @@ class Checkpoint:
         return ModelLoadError(message, "model")
 
 
-def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
-    """Opens a file, a folder or a hub model. The weights are downloaded last."""
+def open_checkpoint(
+    model: str, revision: str | None, max_model_len: int | None = None
+) -> Checkpoint:
+    """Opens a file, a folder or a hub model. The weights are downloaded last.
+
+    A `max_model_len` beyond the original context gives a native model longrope's long factors.
+    """
     files = find_files(model, revision)
     config, spec, why_adapter = _read_config(model, files)
     # An Omni model keeps the config of its text model inside that of its "thinker".
     text_config = getattr(config, "thinker_config", config).get_text_config()
+    context = spec.max_positions if spec else _max_positions(model, text_config)
+    original = longrope_context(text_config)
+    if spec and original and (max_model_len or 0) > original:
+        use_long_factors(text_config)
+        spec = _describe(config)
+    elif original:
+        context = min(context, original)
     checkpoint = Checkpoint(
         name=model,
         files=files,
@@ -73,7 +85,7 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         spec=spec,
         why_adapter=why_adapter,
         vocab_size=text_config.vocab_size,
-        max_positions=spec.max_positions if spec else _max_positions(model, text_config),
+        max_positions=context,
         generation=read_generation_config(model, files),
     )
     if checkpoint.lora_folder and why_adapter:
@@ -154,8 +166,4 @@ def _max_positions(model: str, config: Any) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn":
         return max_positions(config)
-    if rope.get("rope_type") == "longrope":
-        # Past its first context, longrope follows the batch's longest sequence.
-        original = rope.get("original_max_position_embeddings")
-        return int(original or config.original_max_position_embeddings)
     return int(declared)

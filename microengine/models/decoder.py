@@ -47,6 +47,7 @@ class DecoderSpec(NamedTuple):
     logit_softcap: float | None = None
     rope_axes: int = 0  # of its positions, if it has M-RoPE
     mtp: MtpSpec | None = None
+    why_unsplit: str | None = None  # why it cannot be split over ranks, if it cannot
 
 
 class Decoder(Model):

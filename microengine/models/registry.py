@@ -7,11 +7,15 @@ from .decoder import DecoderSpec
 from .families import (
     deepseek_v3,
     gemma,
+    glm4_moe,
     gpt_oss,
     granite,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo,
+    phi3,
     qwen2,
     qwen3,
     qwen3_moe,
@@ -44,6 +48,7 @@ _QWEN3_5 = Family(
 FAMILIES = {
     "llama": Family(llama.describe),
     "mistral": Family(mistral.describe),
+    "ministral3": Family(ministral3.describe),
     "mixtral": Family(mixtral.describe),
     "qwen2": Family(qwen2.describe),
     "qwen3": Family(qwen3.describe),
@@ -55,15 +60,23 @@ FAMILIES = {
     "gemma2": Family(gemma.describe_2),
     "gemma3_text": Family(gemma.describe_3),
     "gemma4_text": Family(gemma.describe_4),
+    "gemma4_unified_text": Family(gemma.describe_4_dense),
+    "glm4_moe": Family(glm4_moe.describe),
+    "glm4_moe_lite": Family(glm4_moe.describe_lite),
     "gpt_oss": Family(gpt_oss.describe),
     "granite": Family(granite.describe),
     "granitemoe": Family(granite.describe_moe),
     "granitemoeshared": Family(granite.describe_moe_shared),
     "granitemoehybrid": Family(granite.describe_4),
+    "olmo2": Family(olmo.describe_2),
+    "olmo3": Family(olmo.describe_3),
+    "phi3": Family(phi3.describe),
     "smollm3": Family(smollm3.describe),
     # These wrap one of the decoders above.
     "gemma3": Family(wraps_decoder=True),
     "gemma4": Family(wraps_decoder=True),
+    "gemma4_unified": Family(wraps_decoder=True),
+    "mistral3": Family(wraps_decoder=True),
     "idefics3": Family(wraps_decoder=True, media_kinds=("image",), tiles_images=True),
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
@@ -76,8 +89,6 @@ FAMILIES = {
     # These run on the adapter.
     "gpt2": Family(),
     "gpt_neox": Family(),
-    "phi3": Family(),
-    "olmo2": Family(),
 }
 
 

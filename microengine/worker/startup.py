@@ -83,7 +83,7 @@ class _Startup:
         self.ranks = ranks
         self.is_first_rank = ranks.collectives.shard.rank == 0
         self.chat_template = config.chat_template and read_template(config.chat_template)
-        self.checkpoint = open_checkpoint(config.model, config.revision)
+        self.checkpoint = open_checkpoint(config.model, config.revision, config.max_model_len)
         self.context = self._context()
         self.placement = place(config)
         self.device = self.placement.device
@@ -164,7 +164,7 @@ class _Startup:
         name = self.config.draft_model
         if name is None or not self.is_first_rank:
             return None
-        draft = open_checkpoint(name, None)
+        draft = open_checkpoint(name, None, self.context)
         vocabulary = Tokenizer(draft.load_tokenizer()).backend.get_vocab()
         if draft.lora_folder:
             problem = "is a LoRA adapter, which a draft model cannot apply: give its base"

@@ -112,9 +112,10 @@ def test_sixteen_bit_weights(family, name, kernels):
 def transformers_mtp_head(name, model):
     config = model.config.get_text_config()
     config.num_mtp_layers = 1
-    if name == "deepseek_v3":
+    if name in tiny_families.DEEPSEEK_LIKE:
         pattern = rf"model\.layers\.{config.num_hidden_layers}.*"
         model._keys_to_ignore_on_load_unexpected = [pattern]
+        config.mtp_mlp_layer_types = ["sparse"]
     else:
         config.mtp_layer_types = ["full_attention"]
     return MtpModel.from_pretrained(model).eval().requires_grad_(False)

@@ -48,6 +48,7 @@ def make_tokenizer():
 
 
 HIDDEN, WINDOW = 64, 8
+LONGROPE_CONTEXT = 48
 
 
 def make_config(family, tok):
@@ -149,6 +150,28 @@ def make_config(family, tok):
         sizes = {"shared_intermediate_size": 96, "layer_types": ["attention"] * 2}
         return tf.GraniteMoeHybridConfig(**granite_moe | sizes | extra)
 
+    def mistral3(**text):
+        return tf.Mistral3Config(
+            text_config=wide | text,
+            vision_config={"hidden_size": 8, "intermediate_size": 8, "head_dim": 8}
+            | {"num_hidden_layers": 1, "num_attention_heads": 1, "model_type": "pixtral"},
+            image_token_index=tok.image_token_id,
+            tie_word_embeddings=False,
+        )
+
+    glm = {
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 1.5,
+    }
+    longrope = {
+        "rope_type": "longrope",
+        "rope_theta": 100.0,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+    }
     yarn = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
     return {
         "qwen3_moe": lambda: tf.Qwen3MoeConfig(**wide, **moe, norm_topk_prob=True),
@@ -186,12 +209,52 @@ def make_config(family, tok):
             final_logit_softcapping=5.0,
         ),
         "gemma3": lambda: tf.Gemma3TextConfig(**wide, **mixed, query_pre_attn_scalar=24),
-        "phi3": lambda: tf.Phi3Config(**gqa),
+        "gemma4_unified": lambda: tf.Gemma4UnifiedConfig(
+            text_config=dict(wide, **mixed, global_head_dim=48, tie_word_embeddings=True)
+            | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+            | {"final_logit_softcapping": 5.0},
+            vision_config={"patch_size": 2, "mm_embed_dim": 8, "output_proj_dims": 8},
+            audio_config={"audio_embed_dim": 8},
+        ),
+        "phi3": lambda: tf.Phi3Config(**gqa, sliding_window=WINDOW),
+        "phi4_mini": lambda: tf.Phi3Config(
+            **gqa, original_max_position_embeddings=LONGROPE_CONTEXT, rope_parameters=longrope
+        ),
+        "glm4_moe": lambda: tf.Glm4MoeConfig(
+            **wide,
+            **glm,
+            **rope(partial_rotary_factor=0.5),
+            n_group=2,
+            attention_bias=True,
+            use_qk_norm=True,
+        ),
+        "glm4_moe_air": lambda: tf.Glm4MoeConfig(
+            **gqa, **glm, first_k_dense_replace=0, norm_topk_prob=False
+        ),
+        "glm4_moe_lite": lambda: tf.Glm4MoeLiteConfig(
+            **mha,
+            **glm,
+            num_key_value_heads=4,
+            q_lora_rank=32,
+            kv_lora_rank=16,
+            qk_nope_head_dim=12,
+            qk_rope_head_dim=8,
+            v_head_dim=16,
+        ),
+        "ministral3": lambda: mistral3(
+            model_type="ministral3",
+            rope_parameters=yarn
+            | {"rope_theta": 100.0, "mscale": 1.0, "mscale_all_dim": 1.0, "factor": 256.0}
+            | {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.3},
+        ),
+        "mistral_small3": lambda: mistral3(model_type="mistral", sliding_window=None),
         "gpt2": lambda: tf.GPT2Config(
             **ids, n_embd=HIDDEN, n_layer=2, n_head=4, tie_word_embeddings=False
         ),
         "gpt_neox": lambda: tf.GPTNeoXConfig(**mha),
-        "olmo2": lambda: tf.Olmo2Config(**gqa),
+        "olmo2": lambda: tf.Olmo2Config(**gqa, attention_bias=True),
+        "olmo3": lambda: tf.Olmo3Config(**gqa, **mixed, rope_scaling=yarn, rope_theta=100.0),
+        "starcoder2": lambda: tf.Starcoder2Config(**gqa, sliding_window=WINDOW),
         "granite": lambda: tf.GraniteConfig(**granite, attention_bias=True, mlp_bias=True),
         "granitemoe": lambda: tf.GraniteMoeConfig(**granite_moe),
         "granitemoeshared": lambda: tf.GraniteMoeSharedConfig(
@@ -258,13 +321,15 @@ def make_config(family, tok):
 OMNI = ["qwen2_5_omni", "qwen3_omni"]
 VISION = ["qwen3_5", "qwen3_5_moe", *OMNI]
 HYBRID = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
-MTP = ["deepseek_v3", *HYBRID]
-WINDOWED = ["mixtral", "gemma2", "gemma3", "gemma4", "gpt_oss"]
+DEEPSEEK_LIKE = ["deepseek_v3", "glm4_moe", "glm4_moe_lite"]
+MTP = [*DEEPSEEK_LIKE, *HYBRID]
+WINDOWED = ["mixtral", "gemma2", "gemma3", "gemma4", "gemma4_unified", "gpt_oss", "phi3", "olmo3"]
 GRANITE = ["granite", "granitemoe", "granite4"]
-NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI, *GRANITE, "smollm3"]
+NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI, *GRANITE, "smollm3", "olmo2", "ministral3"]
 VARIANTS = ["qwen3_moe_sparse", "deepseek_v3_lite", "gemma3_with_vision", "gemma4_dense"]
-VARIANTS += ["granitemoeshared", "granite4_moe", "smollm3_windowed"]
-ADAPTED = ["gpt2", "gpt_neox", "phi3", "olmo2", "cohere", "gemma4_edge"]
+VARIANTS += ["granitemoeshared", "granite4_moe", "smollm3_windowed", "phi4_mini"]
+VARIANTS += ["glm4_moe_air", "mistral_small3"]
+ADAPTED = ["gpt2", "gpt_neox", "starcoder2", "cohere", "gemma4_edge"]
 
 
 @torch.no_grad()
@@ -308,8 +373,14 @@ def randomize(model, gain=1.0):
 
 
 def build(family, tok, init=randomize):
-    auto = tf.AutoModelForImageTextToText if family in VISION else tf.AutoModelForCausalLM
-    return init(auto.from_config(make_config(family, tok))).eval()
+    config = make_config(family, tok)
+    return init(_auto_class(config).from_config(config)).eval()
+
+
+def _auto_class(config):
+    if hasattr(config, "vision_config"):
+        return tf.AutoModelForImageTextToText
+    return tf.AutoModelForCausalLM
 
 
 def mtp_weights(family, saved, layers):
@@ -329,7 +400,7 @@ def mtp_weights(family, saved, layers):
     enorm, hnorm = (
         final.mean().round() + 0.1 * torch.randn(HIDDEN, generator=gen) for _ in range(2)
     )
-    if family == "deepseek_v3":
+    if family in DEEPSEEK_LIKE:
         block |= {
             "enorm.weight": enorm,
             "hnorm.weight": hnorm,
@@ -409,9 +480,4 @@ def load(path, **kwargs):
         return tf.AutoModelForImageTextToText.from_pretrained(
             path, config=config.thinker_config, **kwargs
         )
-    auto = (
-        tf.AutoModelForImageTextToText
-        if hasattr(config, "vision_config")
-        else tf.AutoModelForCausalLM
-    )
-    return auto.from_pretrained(path, **kwargs)
+    return _auto_class(config).from_pretrained(path, **kwargs)

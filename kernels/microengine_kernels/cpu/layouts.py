@@ -176,6 +176,7 @@ def native_head_norms(module: ModuleType, norms: HeadNorms | None) -> NativeObje
         key=floats(norms.key.weight),
         values=norms.values,
         eps=norms.query.eps,
+        across_heads=norms.across_heads,
     )
 
 
@@ -185,6 +186,8 @@ def native_scoring(module: ModuleType, scoring: Scoring) -> NativeObject:
         scale=scoring.scale or 0,
         softcap=scoring.softcap or 0,
         sinks=floats(scoring.sinks),
+        beta=scoring.query_scaling.beta,
+        period=scoring.query_scaling.period,
     )
 
 

@@ -156,7 +156,9 @@ class TritonOps:
     ) -> Tensor:
         paging = self._batch.attention
         qkv = aligned(qkv)
-        rope_and_cache(qkv, rotary, cache, pages_of(paging, scoring.window).slot_mapping, norms)
+        slots = pages_of(paging, scoring.window).slot_mapping
+        positions = self._batch.positions
+        rope_and_cache(qkv, rotary, cache, slots, norms, positions, scoring.query_scaling)
         return attend(qkv, cache, paging, scoring, uniform_tiles=self._short_tiles)
 
     def latent_attention(

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..settings import HeadNorms, Norm
+from ..settings import HeadNorms, Norm, QueryScaling
 from .chain import aligned, launch_options, wait_for_inputs
 
 _MAX_NORM_TILE_FOR_FOUR_WARPS = 2048
@@ -161,12 +161,53 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["slots"])
+@triton.jit
+def _norm_columns_kernel(
+    rows: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    STRIDE: tl.constexpr,
+    FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    places = rows + tl.program_id(0).to(tl.int64) * STRIDE + FIRST + columns
+    mask = columns < WIDTH
+    wait_for_inputs(CHAINED)
+
+    x = tl.load(places, mask=mask, other=0.0).to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    x *= inverse_rms * tl.load(weight + columns, mask=mask, other=0.0)
+    tl.debug_barrier()  # several threads may load one element
+    tl.store(places, x.to(rows.dtype.element_ty), mask=mask)
+
+
+def _norm_columns(rows: Tensor, first: int, norm: Norm) -> None:
+    """Applies an RMS norm in place, to as many columns from `first` on as it has weights."""
+    width = len(norm.weight)
+    tile = triton.next_power_of_2(width)
+    _norm_columns_kernel[(len(rows),)](
+        rows=rows,
+        weight=aligned(norm.weight),
+        eps=norm.eps,
+        STRIDE=rows.shape[1],
+        FIRST=first,
+        WIDTH=width,
+        TILE=tile,
+        num_warps=4 if tile <= _MAX_NORM_TILE_FOR_FOUR_WARPS else 8,
+        **launch_options(),
+    )
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots", "positions"])
 def _rope_kernel(
     qkv: tl.tensor,
     rotary: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
+    positions: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     eps: tl.tensor,
@@ -175,6 +216,7 @@ def _rope_kernel(
     HALF_DIM: tl.constexpr,
     TURNING_PAIRS: tl.constexpr,
     NORM_VALUES: tl.constexpr,
+    SCALING: tl.constexpr,
     CACHE_MAX: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
@@ -226,6 +268,12 @@ def _rope_kernel(
     low = tl.where(is_query_or_key, x * cos - y * sin, low)
     high = tl.where(is_query_or_key, y * cos + x * sin, high)
 
+    if SCALING.beta != 0:
+        periods = tl.load(positions + token) // SCALING.period
+        factor = tl.log((1 + periods).to(tl.float32)) * SCALING.beta + 1
+        low = tl.where(is_query, low * factor, low)
+        high = tl.where(is_query, high * factor, high)
+
     # Queries go back where they came from.
     tl.debug_barrier()  # several threads may load one element
     tl.store(source + lows, low.to(qkv.dtype.element_ty), mask=mask & is_query)
@@ -246,7 +294,13 @@ def store_saturated(to: tl.tensor, x: tl.tensor, mask: tl.tensor, LARGEST: tl.co
 
 
 def rope_and_cache(
-    qkv: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, norms: HeadNorms | None
+    qkv: Tensor,
+    rotary: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    norms: HeadNorms | None,
+    positions: Tensor,
+    scaling: QueryScaling,
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to their slots.
 
@@ -258,7 +312,10 @@ def rope_and_cache(
     query_weight = None
     key_weight = None
     eps = 0.0
-    if norms is not None:
+    if norms is not None and norms.across_heads:  # a program below sees only a few heads
+        _norm_columns(qkv, 0, norms.query)
+        _norm_columns(qkv, len(norms.query.weight), norms.key)
+    elif norms is not None:
         query_weight = aligned(norms.query.weight)
         key_weight = aligned(norms.key.weight)
         eps = norms.query.eps
@@ -269,6 +326,7 @@ def rope_and_cache(
         rotary=aligned(rotary),
         cache=cache,
         slots=slots,
+        positions=positions.contiguous() if scaling.beta else None,
         query_norm=query_weight,
         key_norm=key_weight,
         eps=eps,
@@ -277,6 +335,7 @@ def rope_and_cache(
         HALF_DIM=head_dim // 2,
         TURNING_PAIRS=rotary.shape[1] // 2,
         NORM_VALUES=norms is not None and norms.values,
+        SCALING=scaling,
         CACHE_MAX=torch.finfo(cache.dtype).max,
         TILE_HEADS=_ROPE_TILE_HEADS,
         TILE_PAIRS=triton.next_power_of_2(head_dim // 2),

@@ -115,15 +115,19 @@ class ReferenceOps:
         queries, keys, values = all_heads.split([heads, kv_heads, kv_heads], dim=1)
 
         if norms is not None:
-            queries = rms_norm(queries, norms.query)
-            keys = rms_norm(keys, norms.key)
+            first_dim = 1 if norms.across_heads else 2
+            queries = rms_norm(queries.flatten(first_dim), norms.query).view_as(queries)
+            keys = rms_norm(keys.flatten(first_dim), norms.key).view_as(keys)
             if norms.values:
                 values = unit_rms(values, norms.key.eps)
+        positions = self._batch.positions
         queries = rotate(queries, rotary)
+        beta, period = scoring.query_scaling
+        if beta:
+            queries = queries * (1 + beta * (1 + positions // period).log())[:, None, None]
         pages = pages_of(self._batch.attention, scoring.window)
         write_cache(cache, pages.slot_mapping, torch.stack([rotate(keys, rotary), values], dim=1))
 
-        positions = self._batch.positions
         attended = queries.new_empty(queries.shape)
         for group in self._groups:
             entries = read_cache(group, positions, cache, pages.block_tables, scoring.window)

@@ -2,26 +2,41 @@
 
 import functools
 import math
+from collections.abc import Callable, Container
 from typing import Any
 
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec, MtpSpec
 from ..layers.experts import Mixture, MixtureConfig, SharedExpert
 from ..layers.latent_attention import LatentAttention, LatentConfig
-from ..layers.layer import LayerFactory
+from ..layers.layer import Layer, LayerFactory
 from ..layers.mlp import GatedMLP, MLPNames
 from .common import block_prefix, decoder_of, mixture_of, mlp_of
 from .positions import rope_of
-from .support import UnsupportedConfigError, require_positive
+from .support import UnsupportedConfigError, require, require_positive
 
 _MAX_LATENT_WIDTH = 1024
 
 
 def describe(config: Any) -> DecoderSpec:
+    return deepseek_like(config, latent_attention_of(config), range(config.first_k_dense_replace))
+
+
+def deepseek_like(
+    config: Any, attention: Callable[..., Layer], dense: Container[int]
+) -> DecoderSpec:
+    """Describes a decoder with DeepSeek's experts and MTP head. The `dense` blocks have an MLP."""
     norms = NormStyle(config.rms_norm_eps)
-    attention = _attention(config, norms)
+
+    def block(index: int) -> list[LayerFactory]:
+        prefix = block_prefix(index)
+        first = functools.partial(attention, prefix=prefix)
+        if index in dense:
+            return [first, functools.partial(GatedMLP, prefix=prefix, config=mlp_of(config, norms))]
+        return [first, functools.partial(Mixture, prefix=prefix, config=_mixture(config, norms))]
+
     num_blocks = config.num_hidden_layers
-    layers = [layer for index in range(num_blocks) for layer in _block(config, attention, index)]
+    layers = [layer for index in range(num_blocks) for layer in block(index)]
 
     extra = block_prefix(num_blocks)  # the MTP head is stored as one more block
     mtp = MtpSpec(
@@ -29,28 +44,20 @@ def describe(config: Any) -> DecoderSpec:
         hidden_norm=f"{extra}.hnorm",
         projection=f"{extra}.eh_proj",
         final_norm=f"{extra}.shared_head.norm",
-        layers=_block(config, attention, num_blocks),
+        layers=block(num_blocks),
     )
     return decoder_of(config, norms, layers)._replace(mtp=mtp)
 
 
-def _block(config: Any, attention: LatentConfig, index: int) -> list[LayerFactory]:
-    prefix = block_prefix(index)
-    norms = attention.norms
-    first = functools.partial(LatentAttention, prefix=prefix, config=attention)
-    if index < config.first_k_dense_replace:
-        return [first, functools.partial(GatedMLP, prefix=prefix, config=mlp_of(config, norms))]
-    return [first, functools.partial(Mixture, prefix=prefix, config=_mixture(config, norms))]
-
-
-def _attention(config: Any, norms: NormStyle) -> LatentConfig:
+def latent_attention_of(config: Any) -> Callable[..., Layer]:
+    require("is_causal", getattr(config, "is_causal", True), (True,))
     sizes = ("num_attention_heads", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim")
     require_positive(config, *sizes, "qk_rope_head_dim")
     if config.qk_rope_head_dim % 2:
         raise ValueError("qk_rope_head_dim must be even")
     if config.kv_lora_rank + config.qk_rope_head_dim > _MAX_LATENT_WIDTH:
         raise UnsupportedConfigError(f"its latent is wider than {_MAX_LATENT_WIDTH}")
-    return LatentConfig(
+    latent = LatentConfig(
         hidden_size=config.hidden_size,
         num_heads=config.num_attention_heads,
         query_rank=config.q_lora_rank,
@@ -58,12 +65,13 @@ def _attention(config: Any, norms: NormStyle) -> LatentConfig:
         still_dim=config.qk_nope_head_dim,
         rope_dim=config.qk_rope_head_dim,
         value_dim=config.v_head_dim,
-        norms=norms,
+        norms=NormStyle(config.rms_norm_eps),
         rope=rope_of(config, config.qk_rope_head_dim),
         rope_interleaved=config.rope_interleave,
         scale=_score_scale(config),
         bias=config.attention_bias,
     )
+    return functools.partial(LatentAttention, config=latent)
 
 
 def _score_scale(config: Any) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from ..layers.attention import Attention, AttentionConfig
+from ..layers.expert_weights import ExpertSizes
 from ..layers.gemma4_feed_forward import FeedForwardConfig, Gemma4FeedForward
 from ..layers.layer import Layer, LayerFactory
 from ..layers.mlp import GatedMLP, MLPConfig
@@ -51,8 +52,20 @@ def describe_3(config: Any) -> DecoderSpec:
 
 
 def describe_4(config: Any) -> DecoderSpec:
-    norms = NormStyle(config.rms_norm_eps)
     require("hidden_size_per_layer_input", config.hidden_size_per_layer_input or 0, (0,))
+    if not config.enable_moe_block:
+        return describe_4_dense(config)
+    experts = expert_sizes(config, "num_experts", "moe_intermediate_size", "top_k_experts")
+    return _gemma_4(config, experts, config.top_k_experts)
+
+
+def describe_4_dense(config: Any) -> DecoderSpec:
+    """Gemma 4 12B has a config of its own, with no fields for experts or per-layer inputs."""
+    return _gemma_4(config, experts=None, top_k=0)
+
+
+def _gemma_4(config: Any, experts: ExpertSizes | None, top_k: int) -> DecoderSpec:
+    norms = NormStyle(config.rms_norm_eps)
     require("num_kv_shared_layers", config.num_kv_shared_layers, (0,))
     attentions = {}
     for kind in set(config.layer_types):
@@ -64,10 +77,7 @@ def describe_4(config: Any) -> DecoderSpec:
             keys_as_values=config.attention_k_eq_v and kind == "full_attention",
         )
 
-    experts = None
-    if config.enable_moe_block:
-        experts = expert_sizes(config, "num_experts", "moe_intermediate_size", "top_k_experts")
-    feed_forward = FeedForwardConfig(_mlp(config, norms), experts, config.top_k_experts)
+    feed_forward = FeedForwardConfig(_mlp(config, norms), experts, top_k)
     return _gemma(
         config, norms, attentions, functools.partial(Gemma4FeedForward, config=feed_forward)
     )

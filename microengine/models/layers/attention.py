@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from microengine_kernels.interface import Activation, Matrix
-from microengine_kernels.settings import HeadNorms, Scoring
+from microengine_kernels.settings import HeadNorms, QueryScaling, Scoring
 
 from ...weights.loader import Loader, NormStyle
 from ...weights.shard import Channels
@@ -25,12 +25,16 @@ class AttentionConfig(NamedTuple):
     scale: float | None = None  # of scores, if it is not one over the root of `head_dim`
     softcap: float | None = None
     sinks: bool = False  # whether each head has a learned score that takes weight from the keys
+    query_scaling: QueryScaling = QueryScaling()
+    fused_qkv: bool = False  # whether one projection holds the queries, keys and values
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False  # whether each head's queries and keys have an RMS norm
+    norm_across_heads: bool = False  # whether each of those two norms spans all heads instead
     value_norm: bool = False  # whether its values then have one too
     keys_as_values: bool = False  # whether the values come from the keys' projection
     output_gate: bool = False  # whether each head's queries are followed by gates for its output
+    pre_norm: bool = True  # whether the input has a norm
     post_norm: bool = False  # whether the result has a norm before it joins the residual stream
 
 
@@ -43,15 +47,11 @@ class Attention:
         keys = Channels(config.num_kv_heads, config.head_dim)
         name = f"{prefix}.self_attn"
 
-        self.norm = load.norm(f"{prefix}.input_layernorm", width, config.norms)
+        self.norm = None
+        if config.pre_norm:
+            self.norm = load.norm(f"{prefix}.input_layernorm", width, config.norms)
         self.qkv, self.gates = _load_inputs(load, name, config, queries, keys)
-        self.head_norms = None
-        if config.qk_norm:
-            self.head_norms = HeadNorms(
-                query=load.norm(f"{name}.q_norm", config.head_dim, config.norms),
-                key=load.norm(f"{name}.k_norm", config.head_dim, config.norms),
-                values=config.value_norm,
-            )
+        self.head_norms = _load_head_norms(load, name, config) if config.qk_norm else None
         self.output = load.row_parallel(f"{name}.o_proj", queries, width, bias=config.output_bias)
         self.post_norm = None
         if config.post_norm:
@@ -61,7 +61,9 @@ class Attention:
         if config.sinks:
             own_heads = load.shard.part(Channels(config.num_heads))
             sinks = load.to_device(load.floats(f"{name}.sinks", config.num_heads)[own_heads])
-        self.scoring = Scoring(config.window, config.scale, config.softcap, sinks)
+        self.scoring = Scoring(
+            config.window, config.scale, config.softcap, sinks, config.query_scaling
+        )
         self.rope = config.rope.to(load.backend.device)
         self.kv = PagedKV(
             backend=load.backend,
@@ -86,10 +88,30 @@ class Attention:
         return context.add_projection(hidden, attended, self.output, self.post_norm)
 
 
+def _load_head_norms(load: Loader, name: str, config: AttentionConfig) -> HeadNorms:
+    query_width = key_width = config.head_dim
+    if config.norm_across_heads:
+        assert load.shard.size == 1  # the family's `why_unsplit` has refused more
+        query_width *= config.num_heads
+        key_width *= config.num_kv_heads
+    return HeadNorms(
+        query=load.norm(f"{name}.q_norm", query_width, config.norms),
+        key=load.norm(f"{name}.k_norm", key_width, config.norms),
+        values=config.value_norm,
+        across_heads=config.norm_across_heads,
+    )
+
+
 def _load_inputs(
     load: Loader, name: str, config: AttentionConfig, queries: Channels, keys: Channels
 ) -> tuple[Matrix, Matrix | None]:
     """Returns the matrix of the queries, keys and values, and that of any output gates."""
+    # The softmax would magnify the errors of inputs that were rounded to bytes.
+    precision = load.precision.with_fine_inputs()
+    if config.fused_qkv:
+        qkv = load.fused_projection(f"{name}.qkv_proj", [queries, keys, keys], config.hidden_size)
+        return load.matrix(qkv, precision=precision), None
+
     bias = config.qkv_bias
     own_queries = load.shard.part(queries)
     gates = None
@@ -108,5 +130,4 @@ def _load_inputs(
     value = key
     if not config.keys_as_values:
         value = load.projection(f"{name}.v_proj", shape, load.shard.part(keys), bias=bias)
-    # The softmax would magnify the errors of inputs that were rounded to bytes.
-    return load.matrix(query, key, value, precision=load.precision.with_fine_inputs()), gates
+    return load.matrix(query, key, value, precision=precision), gates
