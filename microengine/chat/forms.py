@@ -102,11 +102,20 @@ class CallForm(NamedTuple):
     ending: str = ""
     late_name: tuple[str, str] | None = None  # what surrounds arguments that precede the name
     stands_alone: bool = False  # whether a call after any text is only text
+    other_triggers: tuple[str, ...] = ()  # what models also write for the trigger in `opening`
+
+    @property
+    def triggers(self) -> list[str]:
+        return [self.trigger, *self.other_triggers]
+
+    @property
+    def openings(self) -> list[str]:
+        return [self.opening.replace(self.trigger, each) for each in self.triggers]
 
     def phrases(self) -> list[str]:
         """Returns all that it writes besides names, keys and values."""
         of_arguments = [part for part in self.arguments if isinstance(part, str)]
-        return [*self.heads, *of_arguments, self.closing, self.opening, self.ending]
+        return [*self.heads, *of_arguments, self.closing, *self.openings, self.ending]
 
 
 def _json_heads(before: str, *keys: str) -> tuple[str, ...]:
@@ -194,6 +203,18 @@ FORMS = (
         opening="[TOOL_CALLS] [",
         separator=", ",
         ending="]",
+    ),
+    CallForm(
+        name="Granite 3",
+        heads=_json_heads("", "arguments"),
+        arguments=JsonObject(),
+        closing="}",
+        trigger="<|tool_call|>",
+        opening="<|tool_call|>[",
+        separator=", ",
+        ending="]",
+        late_name=('{"arguments":', f', "name": "{NAME}"'),
+        other_triggers=("<tool_call>",),
     ),
     _DEEPSEEK,
     _DEEPSEEK._replace(

@@ -69,17 +69,21 @@ class Expectation:
         self.late_names = Phrases(self._named(form.late_name[1:] if form.late_name else ()))
 
     def _first_calls(self) -> Iterator[tuple[str, Meaning]]:
-        form = self.form
-        yield from self._named(form.opening + head for head in form.heads)
-        if self.schemas:
-            yield form.opening, Marker.OPENING
-            if form.late_name:
-                yield form.late_name[0], Marker.UNNAMED_CALL
+        for opening in self.form.openings:
+            yield from self._calls_after(opening)
+            if self.schemas:
+                yield opening, Marker.OPENING
 
     def _later_calls(self) -> Iterator[tuple[str, Meaning]]:
         form = self.form
-        for before in ("", form.separator or "", form.opening):
-            yield from self._named(before + head for head in form.heads)
+        for before in ("", form.separator or "", *form.openings):
+            yield from self._calls_after(before)
+
+    def _calls_after(self, before: str) -> Iterator[tuple[str, Meaning]]:
+        form = self.form
+        yield from self._named(before + head for head in form.heads)
+        if self.schemas and form.late_name:
+            yield before + form.late_name[0], Marker.UNNAMED_CALL
 
     def _named(self, phrases: Iterable[str]) -> Iterator[tuple[str, Meaning]]:
         for phrase in phrases:

@@ -10,7 +10,9 @@ from .repairs import Content, Turns
 
 TOOL_NAME = "probe_tool"
 TOOL_DESCRIPTION = "It is a probe."
-ARGUMENTS = {"count": 7, "word": "seven"}
+WORD = "Unmistakable"
+ARGUMENT_WORD = "seventeenth"
+ARGUMENTS = {"count": 7, "word": ARGUMENT_WORD}
 _SCHEMA = {
     "type": "object",
     "properties": {
@@ -50,6 +52,10 @@ def conversation(letters: str) -> Turns:
             turn["tool_call_id"] = next(result_ids)
         turns.append(turn)
     return turns
+
+
+def has_calls(turns: Turns) -> bool:
+    return any("tool_calls" in turn for turn in turns)
 
 
 class Marked(NamedTuple):

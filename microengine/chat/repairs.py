@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ..sampling.schemas import Json
-from .forms import NAME, CallForm
+from .forms import NAME, CallForm, JsonObject, Keywords
 
 Turns = list[Json]
 Content = str | list[Json]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
 _SHORT_ID_LENGTH = 9
 
 
@@ -46,43 +47,77 @@ def with_instructions(turns: Turns, text: str) -> Turns:
     return [turns[0] | {"content": joined([turns[0]["content"], text])}, *turns[1:]]
 
 
-def call_text(form: CallForm, name: str, arguments: str) -> str:
-    """Writes a call in a form whose arguments are JSON."""
-    head = form.heads[0].replace(NAME, name)
-    return f"{form.opening}{head}{arguments}{form.closing}{form.ending}"
+def with_note_to_user(turns: Turns, text: str) -> Turns:
+    """Adds a text to the user's last turn."""
+    users = [index for index, turn in enumerate(turns) if turn["role"] == "user"]
+    if not users:
+        return with_instructions(turns, text)
+    last = users[-1]
+    noted = turns[last] | {"content": joined([turns[last]["content"], text])}
+    return [*turns[:last], noted, *turns[last + 1 :]]
+
+
+def can_write(form: CallForm) -> bool:
+    """Returns whether `calls_text` knows a form's arguments."""
+    style = form.arguments
+    return isinstance(style, JsonObject) or (isinstance(style, Keywords) and not style.quote)
+
+
+def calls_text(form: CallForm, calls: Iterable[tuple[str, str]]) -> str:
+    """Writes a run of calls, given the name of each and the text of its arguments."""
+    texts = [form.heads[0].replace(NAME, name) + text + form.closing for name, text in calls]
+    return form.opening + (form.separator or "\n").join(texts) + form.ending
 
 
 def tool_guide(form: CallForm, tools: Sequence[Json]) -> str:
-    """Tells a model which tools it has, and how to call one."""
+    """Tells a model which tools it has, and how to call one in a form whose arguments are JSON."""
     lines = [
         "You can call these functions:",
-        *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
+        *(_as_json(tool["function"]) for tool in tools),
         "To call one, write:",
-        call_text(form, "<its name>", "<a JSON object>"),
+        calls_text(form, [("<its name>", "<a JSON object>")]),
     ]
     return "\n".join(lines)
 
 
-def spell_out_calls(turns: Turns, form: CallForm) -> Turns:
-    """Makes calls a part of the assistant's text, and their results turns of the user's."""
+def documents_text(documents: Sequence[Json]) -> str:
+    return "\n".join(["Documents:", *map(_as_json, documents)])
+
+
+def calls_as_text(turns: Turns, form: CallForm) -> Turns:
+    """Makes calls a part of the assistant's text."""
+
+    def change(turn: Json) -> Json:
+        functions = [call["function"] for call in turn["tool_calls"]]
+        calls = [(each["name"], _arguments_text(form, each["arguments"])) for each in functions]
+        content = joined([turn["content"], calls_text(form, calls)], "\n")
+        return _without(turn, "tool_calls") | {"content": content}
+
+    return [change(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def _arguments_text(form: CallForm, arguments: Json) -> str:
+    style = form.arguments
+    if not isinstance(style, Keywords):
+        return _as_json(arguments)
+    members = [f"{key}{style.equals}{_as_json(value)}" for key, value in arguments.items()]
+    return style.comma.join(members) + style.end
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def results_as_user_turns(turns: Turns) -> Turns:
     plain: Turns = []
     for is_result, run in itertools.groupby(turns, key=lambda turn: turn["role"] == "tool"):
         if not is_result:
-            plain += [_with_calls_as_text(turn, form) for turn in run]
+            plain += run
             continue
-        wrapped = [["<tool_response>", turn["content"], "</tool_response>"] for turn in run]
+        opening, closing = RESULT_TAGS
+        wrapped = [[opening, turn["content"], closing] for turn in run]
         plain.append({"role": "user", "content": joined(itertools.chain(*wrapped), "\n")})
     return plain
-
-
-def _with_calls_as_text(turn: Json, form: CallForm) -> Json:
-    if "tool_calls" not in turn:
-        return turn
-    texts = [turn["content"]]
-    for call in turn["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        texts.append(call_text(form, call["function"]["name"], arguments))
-    return _without(turn, "tool_calls") | {"content": joined(texts, "\n")}
 
 
 def media_after_results(turns: Turns) -> Turns:
@@ -202,15 +237,16 @@ class Repair(NamedTuple):
 
     apply: Callable[[Turns], Turns]
     probe: str
+    subject: str  # what it rewrites, for the start-up summary
 
 
-SHORT_IDS = Repair(_short_ids, "uct")
+SHORT_IDS = Repair(_short_ids, "uct", "call ids")
 REPAIRS = (
     SHORT_IDS,
-    Repair(_one_call_in_a_turn, "upttau"),
-    Repair(_text_apart_from_calls, "ubtau"),
-    Repair(_one_leading_system_turn, "ssu"),
-    Repair(_no_later_system_turn, "suasu"),
-    Repair(_no_system_turn, "suau"),
-    Repair(_alternating, "auuaau"),
+    Repair(_one_call_in_a_turn, "upttau", "parallel calls"),
+    Repair(_text_apart_from_calls, "ubtau", "text beside calls"),
+    Repair(_one_leading_system_turn, "ssu", "several system turns"),
+    Repair(_no_later_system_turn, "suasu", "later system turns"),
+    Repair(_no_system_turn, "suau", "any system turn"),
+    Repair(_alternating, "auuaau", "repeated roles"),
 )

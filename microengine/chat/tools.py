@@ -64,7 +64,9 @@ def read_tools(given: Sequence[Mapping[str, Any]] | None) -> list[Tool]:
     for tool, raw in zip(checked("tools", given, list[FunctionTool]), given, strict=True):
         function = tool.function
         keys = {key: value for key, value in raw["function"].items() if value is not None}
-        declaration = {"type": "function", **raw, "function": keys}
+        declaration = {**raw, "function": keys}
+        if "type" not in raw:
+            declaration = {"type": "function", **declaration}
         tools.append(
             Tool(function.name, function.parameters or {}, bool(function.strict), declaration)
         )

@@ -129,17 +129,15 @@ class Inputs:
     ) -> tuple[list[int], dict[str, Any]]:
         """Returns the ids, and the inputs of the media's encoders."""
         if self.media is None or not media:
-            adds = options.add_special_tokens
-            return self.chat.tokenize(rendered.text, rendered.has_stand_ins, adds), {}
+            return self.chat.tokenize(rendered, options.add_special_tokens), {}
         if options.add_special_tokens:
             raise InvalidInputError("add_special_tokens cannot go with media", "add_special_tokens")
 
         decoded = self.media.decode(media, stop_if_abandoned)
-        inputs = self.media.process(rendered.text, decoded, stop_if_abandoned)
+        inputs = self.media.process(rendered.escaped_text, decoded, stop_if_abandoned)
         ids = inputs["input_ids"][0].tolist()
-        if rendered.has_stand_ins:  # the processor's tokenizer does not know them
-            text = self.tokenizer.decode(ids)
-            ids = self.chat.tokenize(text, has_stand_ins=True, add_special_tokens=False)
+        if rendered.escapes:  # the processor's tokenizer does not know them
+            ids = self.chat.tokenize(rendered._replace(escaped_text=self.tokenizer.decode(ids)))
         return ids, inputs
 
     def requests(

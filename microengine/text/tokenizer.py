@@ -59,8 +59,8 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
 
-        self._added = self.backend.get_added_tokens_decoder()
-        self.special_tokens = {id: token for id, token in self._added.items() if token.special}
+        self.added_tokens: dict[int, Any] = self.backend.get_added_tokens_decoder()
+        self.special_tokens = {id: each for id, each in self.added_tokens.items() if each.special}
         self.eos_token_id: int | None = self.pretrained.eos_token_id
         vocabulary = self.backend.get_vocab()
         ids = set(vocabulary.values())
@@ -91,6 +91,12 @@ class Tokenizer:
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
+    def with_special_tokens(self, token_ids: list[int]) -> list[int]:
+        """Puts ids between the tokens that the tokenizer adds to any text, such as a BOS."""
+        (framed,) = self.backend.encode_batch_fast(["a"], add_special_tokens=True)
+        own = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
+        return [*framed.ids[: own[0]], *token_ids, *framed.ids[own[-1] + 1 :]]
+
     def decode(self, token_ids: list[int]) -> str:
         (text,) = self.backend.decode_batch([token_ids], skip_special_tokens=False)
         return str(text)
@@ -119,7 +125,7 @@ class Tokenizer:
         if byte and "ByteFallback" in self._decoder_types:
             return bytes.fromhex(byte[1])
         if "ByteLevel" in self._decoder_types:
-            if token_id in self._added or not set(name) <= _BYTE_OF_CHARACTER.keys():
+            if token_id in self.added_tokens or not set(name) <= _BYTE_OF_CHARACTER.keys():
                 return name.encode()
             return bytes(_BYTE_OF_CHARACTER[character] for character in name)
         if not self._decoder_types:
