@@ -90,5 +90,6 @@ def test_it_is_never_run_without_a_part_that_cannot_be_applied(adapter, family, 
     edit_json(adapter / "adapter_config.json", use_dora=True)
     with pytest.raises(ModelLoadError, match="DoRA"):
         Engine(adapter)
+    other = tiny_loras.save(family("gpt_neox"), tmp_path / "other", target_modules=["dense"])
     with pytest.raises(ModelLoadError, match="a LoRA adapter needs our layers"):
-        Engine(tiny_loras.save(family("olmo2"), tmp_path / "olmo2"))
+        Engine(other)

@@ -126,7 +126,7 @@ def test_an_adapter_of_another_model(assert_refused, tiny, lora):
         ("deepseek_v3", ["kv_b_proj"], "kv_b_proj, but latent attention folds"),
         ("qwen3_moe", ["q_proj", "gate_proj", "up_proj"], "experts"),
         ("gemma3_with_vision", ["q_proj"], "vision.*no linear layer of this model's decoder"),
-        ("olmo2", ["q_proj"], "runs on transformers' layers"),
+        ("gpt_neox", ["query_key_value"], "runs on transformers' layers"),
     ],
 )
 def test_layers_that_take_no_adapter(family, tmp_path, name, targets, cause):
