@@ -10,6 +10,7 @@ from torch import Tensor
 from ..config import checked
 from ..errors import InvalidInputError
 from ..models.model import Model
+from ..updates.config import require_same_config
 from ..updates.given import NewWeights, read_given
 from ..updates.orders import TAGS, AddLora, Order, Rewrite, Sleep, Tag, Wake
 from ..updates.upkeep import Upkeep
@@ -55,9 +56,12 @@ class Control:
 
     def update_weights(self, weights: NewWeights) -> None:
         given = read_given(weights)
-        if given.whole and self._core.inputs.media:
+        if given.folder and self._core.inputs.media:
             refuse("the media encoders cannot take new weights: give the decoder's tensors alone")
-        tensors = self._upkeep.weights.checked(given.tensors, whole=given.whole)
+        self._upkeep.weights.require_writable()
+        if given.folder:
+            require_same_config(self._core.checkpoint, given.folder)
+        tensors = self._upkeep.weights.checked(given.tensors, whole=given.folder is not None)
         self._core.between_steps(functools.partial(self._rewrite, tensors), after_replies=True)
 
     def reset_prefix_cache(self) -> None:

@@ -18,7 +18,7 @@ NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str,
 
 class Given(NamedTuple):
     tensors: dict[str, Tensor]  # by the names that a checkpoint of the decoder alone would have
-    whole: bool  # whether they claim to be a whole checkpoint
+    folder: Path | None = None  # if they claim to be a whole checkpoint
 
 
 def read_given(weights: NewWeights) -> Given:
@@ -28,7 +28,7 @@ def read_given(weights: NewWeights) -> Given:
         source = SafetensorsSource(files_at(path))
         source.check_nothing_is_quantized()
         floats = [name for name, entry in source.entries.items() if entry.type in FLOAT_TYPES]
-        return Given({name: source.load(name) for name in floats}, whole=path.is_dir())
+        return Given({name: source.load(name) for name in floats}, path if path.is_dir() else None)
 
     if not isinstance(weights, Iterable):
         refuse(f"weights must be named tensors or a path, got {reprlib.repr(weights)}")
@@ -40,7 +40,7 @@ def read_given(weights: NewWeights) -> Given:
         tensors[name] = tensor
     if not tensors:
         refuse("weights holds no tensors")
-    return Given(tensors, whole=False)
+    return Given(tensors)
 
 
 def files_at(path: Path) -> list[Path]:

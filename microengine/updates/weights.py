@@ -53,7 +53,6 @@ class Weights:
 
         A `whole` checkpoint must have all that the decoder reads, and may have more.
         """
-        self.require_writable()
         survey = self.survey_for(tensors)
         if whole:
             _require_all(survey, tensors)
@@ -109,7 +108,12 @@ def _check(survey: Survey, name: str, tensor: Tensor) -> None:
         refuse(f"the model's decoder has no tensor {name[:_LONGEST_NAME]!r}{hint}")
     if tensor.shape != survey.shapes[name]:
         refuse(f"{name} has shape {list(tensor.shape)}, and not {list(survey.shapes[name])}")
-    if not torch.stack(tensor.aminmax()).isfinite().all():
+    extremes = torch.stack(tensor.aminmax())
+    if not extremes.isfinite().all():
         refuse(f"{name} has values that are not finite")
+    dtype = survey.precision.dtype
+    if not extremes.to(dtype).isfinite().all():
+        largest = extremes.abs().max().item()
+        refuse(f"{name} has a value of size {largest:.3g}, which overflows the model's {dtype}")
     if name in survey.constants and tensor.item() != survey.constants[name]:
         refuse(f"{name} is built into the forward pass, and must stay {survey.constants[name]}")

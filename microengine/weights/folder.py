@@ -23,7 +23,7 @@ TOKENIZER_SETTINGS_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 _OLD_TEMPLATE_FILE = "chat_template.json"
 _PROCESSOR_FILES = ["processor_config.json", "preprocessor_config.json", _OLD_TEMPLATE_FILE]
-_SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+SCHEME_FILES = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
 _MEDIA_KEYS = {"vision_config", "audio_config", "thinker_config"}
 # A model may load without one of these, but not as its authors meant it to.
 TEXT_SETTINGS_FILES = [
@@ -38,7 +38,7 @@ _SETTINGS_FILES = [
     *TEXT_SETTINGS_FILES,
     *_PROCESSOR_FILES,
     "video_preprocessor_config.json",
-    *_SCHEME_FILES,
+    *SCHEME_FILES,
 ]
 SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
@@ -135,7 +135,7 @@ def _expected_files(folder: Path) -> Iterator[str]:
     if config.keys() & _MEDIA_KEYS:
         yield from _PROCESSOR_FILES
     if not config.get("quantization_config") and _has_quantized_weights(folder):
-        yield from _SCHEME_FILES
+        yield from SCHEME_FILES
 
 
 def _has_quantized_weights(folder: Path) -> bool:

@@ -231,7 +231,7 @@ class TestFolder:
         (own / name).symlink_to(outside / "red" / name)
         assert_fails(post(unchanged, LOAD, lora_name="a", lora_path=str(own)), 400, "leads outside")
 
-    @pytest.mark.parametrize("name", [WEIGHTS, INDEX])
+    @pytest.mark.parametrize("name", [WEIGHTS, INDEX, "config.json", "hf_quant_config.json"])
     def test_a_checkpoints_file_may_not_lead_outside(self, unchanged, outside, own, name):
         (own / name).symlink_to(outside / "new" / name)
         assert_fails(post(unchanged, RELOAD, weights_path=str(own)), 400, "leads outside")

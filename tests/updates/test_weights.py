@@ -2,17 +2,22 @@
 
 import asyncio
 import itertools
+import json
 import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 import tiny_families
 from helpers import count_steps, greedy, is_idle, random_prompts, replies, reply
 from microengine import AsyncEngine, Engine, InvalidInputError, SamplingParams
+from microengine.models.checkpoint import open_checkpoint
 from microengine.updates import memory, upkeep
+from microengine.updates.config import require_same_config
+from tiny_checkpoints import edit_json, rope
 
 PROMPTS = random_prompts([5, 40, 70])
 SCORED = SamplingParams(max_tokens=8, seed=1, logprobs=2, ignore_eos=True)
@@ -144,6 +149,113 @@ def test_bad_weights_change_nothing(tiny, tmp_path):
                 engine.update_weights(weights)
         engine.reset_prefix_cache()
         assert answers(engine) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "options"),
+    [
+        ("llama", "model.layers.1.mlp.down_proj.weight", {}),
+        ("llama", "lm_head.weight", {"quantization": "int8"}),
+        ("deepseek_v3", "model.layers.0.self_attn.kv_b_proj.weight", {}),
+    ],
+)
+def test_an_update_that_overflows_float16_changes_nothing(
+    tiny, family, tmp_path, name, tensor, options
+):
+    model = tiny() if name == "llama" else family(name)
+    moved = trained(model, tmp_path / "new", lambda name: not HEADS_COPIES.search(name))
+    moved[tensor][-1, -1] = -70_000
+    save_file(moved, tmp_path / "new/model.safetensors")
+    with Engine(model, dtype="float16", enable_prefix_caching=False, **options) as engine:
+        before = answers(engine)
+        with pytest.raises(InvalidInputError, match=f"{tensor} .* overflows .*float16; no weight"):
+            engine.update_weights(tmp_path / "new")
+        assert answers(engine) == before
+
+
+def test_a_folder_whose_config_differs_is_refused_by_the_settings_name(tiny, tmp_path):
+    trained(tiny(), tmp_path / "new")
+    faults = [
+        (rope("default"), r"config: rope_parameters.rope_theta is 100.0, and not 10000.0; no w"),
+        ({"rope_parameters": None, "rope_theta": 5.0}, "rope_theta is 5.0"),
+        (rope("dynamic", factor=2.0), "rope_type is 'dynamic'"),
+        ({"rms_norm_eps": 0.5, "hidden_act": "gelu"}, "hidden_act is 'gelu'.*rms_norm_eps is 0.5"),
+        ({"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 8}, "head_dim is 8"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings is True"),
+        ({"model_type": "mistral", "sliding_window": 4}, "model_type is 'mistral'"),
+        ({"hidden_size": "wide"}, "invalid config.json.*no weight was changed"),
+    ]
+    with Engine(tiny(), enable_prefix_caching=False) as engine:
+        before = answers(engine)
+        for changes, cause in faults:
+            shutil.copy(tiny() / "config.json", tmp_path / "new")
+            edit_json(tmp_path / "new/config.json", use_cache=False, **changes)
+            with pytest.raises(InvalidInputError, match=cause):
+                engine.update_weights(tmp_path / "new")
+        assert answers(engine) == before
+
+
+def test_the_long_factors_of_longrope_are_compared_too(folder, tmp_path):
+    def longrope(factor):
+        factors = {"short_factor": [1.0] * 8, "long_factor": [factor] * 8}
+        return rope("longrope", original_max_position_embeddings=64, factor=32.0, **factors)
+
+    edit_json(folder / "config.json", **longrope(2.0))
+    new = shutil.copytree(folder, tmp_path / "new")
+    with Engine(folder, max_model_len=128) as engine:
+        engine.update_weights(new)
+        edit_json(new / "config.json", **longrope(3.0))
+        with pytest.raises(InvalidInputError, match=r"long_factor is \[3\.0"):
+            engine.update_weights(new)
+
+
+def test_the_config_of_a_wrapped_decoder_is_compared_too(family, tmp_path):
+    model = family("gemma3_with_vision")
+    new = shutil.copytree(model, tmp_path / "new")
+    text_config = json.loads((new / "config.json").read_text())["text_config"]
+    edit_json(new / "config.json", text_config=text_config | {"sliding_window": 3})
+    with Engine(model) as engine, pytest.raises(InvalidInputError, match="sliding_window is 3"):
+        engine.update_weights(new)
+
+
+@pytest.mark.parametrize("name", tiny_families.NATIVE)
+def test_every_family_knows_its_config_as_transformers_saves_it_again(family, tmp_path, name):
+    """A family whose description cannot be compared by value would refuse every checkpoint."""
+    model = family(name)
+    config = AutoConfig.from_pretrained(model)
+    config.save_pretrained(tmp_path)
+    loaded = open_checkpoint(str(model), None)
+    require_same_config(loaded, tmp_path)
+
+    config.get_text_config().rms_norm_eps = 0.5
+    config.save_pretrained(tmp_path)
+    with pytest.raises(InvalidInputError, match=r"rms_norm_eps is 0\.5"):
+        require_same_config(loaded, tmp_path)
+
+
+def test_a_trainer_may_change_what_no_layer_reads_or_save_no_config(tiny, tmp_path):
+    trained(tiny(), tmp_path / "new")
+    expected = fresh(tmp_path / "new")
+    for path in (tmp_path / "new").glob("tokenizer*"):
+        path.unlink()
+    notes = {
+        "transformers_version": "4.40.0",
+        "dtype": "bfloat16",
+        "use_cache": False,
+        "pad_token_id": 0,
+        "attention_dropout": 0.1,
+        "max_position_embeddings": 4096,
+        "unsloth_version": "1",
+    }
+    older_spelling = {"rope_parameters": None, "rope_theta": 10_000}
+    edit_json(tmp_path / "new/config.json", **notes, **older_spelling)
+    with Engine(tiny()) as engine:
+        engine.update_weights(tmp_path / "new")
+        assert answers(engine) == expected
+        engine.update_weights(tiny())
+        (tmp_path / "new/config.json").unlink()
+        engine.update_weights(tmp_path / "new")
+        assert answers(engine) == expected
 
 
 def test_a_number_that_is_built_in_cannot_change(family):

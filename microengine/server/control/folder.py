@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...errors import InvalidInputError
 from ...weights import peft_files
-from ...weights.folder import WEIGHT_INDEX_FILE, weight_file_names
+from ...weights.folder import CONFIG_FILE, SCHEME_FILES, WEIGHT_INDEX_FILE, weight_file_names
 
 
 class ControlFolder:
@@ -31,7 +31,8 @@ class ControlFolder:
         param = "weights_path"
         path = self._existing(given, param)
         if path.is_dir():
-            self._inside(path, WEIGHT_INDEX_FILE, param)
+            for name in (CONFIG_FILE, *SCHEME_FILES, WEIGHT_INDEX_FILE):
+                self._inside(path, name, param)
             for name in weight_file_names(path):
                 self._inside(path, name, param)
         return path
