@@ -1,10 +1,13 @@
 """Writes a Q4_K_M file with llama.cpp's own quantiser. It runs in the peers' environment.
 
 The model is a SmolLM2 on the hub, or the mixture or the hybrid of layers.py with random weights.
+With `--converter`, it is any model that llama.cpp converts, on the hub or in a folder.
 """
 
 import argparse
 import ctypes
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -128,9 +131,21 @@ def delta_net_sizes(shape: Shape) -> Sizes:
     }
 
 
+def convert(converter: Path, model: str, target: Path) -> None:
+    folder = model
+    if not Path(model).is_dir():
+        wanted = ["*.json", "*.jinja", "*.txt", "*.model", "*.safetensors"]
+        folder = huggingface_hub.snapshot_download(model, allow_patterns=wanted)
+    flags = ["--outtype", "bf16", "--outfile", str(target)]
+    subprocess.check_call([sys.executable, converter, folder, *flags])
+
+
 def quantize(source: Path, target: Path, kind: str) -> None:
+    """The kind F32 decodes a quantised file."""
     options = llama_cpp.llama_model_quantize_default_params()
-    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    options.allow_requantize = kind == "F32"
+    name = "ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_{name}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
         raise RuntimeError("llama.cpp could not quantise the model")
 
@@ -140,12 +155,15 @@ def main() -> None:
     parser.add_argument("model", help=f"a hub name, or one of {', '.join(RANDOM_MODELS)}")
     parser.add_argument("target", type=Path)
     parser.add_argument("--type", default="Q4_K_M")
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
     arguments = parser.parse_args()
 
     with tempfile.TemporaryDirectory(dir=arguments.target.parent) as scratch:
         wide = Path(scratch, "wide.gguf")
         if arguments.model in RANDOM_MODELS:
             write_random(*RANDOM_MODELS[arguments.model], wide)
+        elif arguments.converter:
+            convert(arguments.converter, arguments.model, wide)
         else:
             wanted = ["config.json", "tokenizer.json", "model.safetensors"]
             folder = huggingface_hub.snapshot_download(arguments.model, allow_patterns=wanted)

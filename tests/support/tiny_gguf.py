@@ -26,7 +26,20 @@ ARCHITECTURES = {
     "gemma3_text": Arch.GEMMA3,
     "gemma4_text": Arch.GEMMA4,
     "gpt_oss": Arch.GPT_OSS,
+    "gemma4_unified_text": Arch.GEMMA4,
+    "granite": Arch.GRANITE,
+    "granitemoe": Arch.GRANITE_MOE,
+    "granitemoeshared": Arch.GRANITE_MOE,
+    "granitemoehybrid": Arch.GRANITE,  # with no experts
+    "smollm3": Arch.SMOLLM3,
+    "phi3": Arch.PHI3,
+    "olmo2": Arch.OLMO2,
+    "olmo3": Arch.OLMO2,
+    "glm4_moe": Arch.GLM4_MOE,
+    "glm4_moe_lite": Arch.DEEPSEEK2,
+    "ministral3": Arch.MISTRAL3,
 }
+PERMUTED = (Arch.LLAMA, Arch.MISTRAL3, Arch.SMOLLM3, Arch.GRANITE, Arch.GRANITE_MOE)
 FAST_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 # Where the float16 scales are in a block of each type that the package cannot quantise to.
 SCALE_PLACES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q3_K": [108], "IQ4_XS": [0]}
@@ -122,10 +135,27 @@ def _keys(config, tensors):
         "attention.sliding_window": ["sliding_window"],
         "attn_logit_softcapping": ["attn_logit_softcapping"],
         "final_logit_softcapping": ["final_logit_softcapping"],
-        "expert_count": ["num_experts", "num_local_experts"],
+        "expert_count": ["num_experts", "num_local_experts", "n_routed_experts"],
         "expert_used_count": ["num_experts_per_tok", "top_k_experts"],
         "expert_feed_forward_length": ["intermediate_size", "moe_intermediate_size"],
-        "expert_shared_feed_forward_length": ["shared_expert_intermediate_size"],
+        "expert_shared_feed_forward_length": [
+            "shared_expert_intermediate_size",
+            "shared_intermediate_size",
+        ],
+        "expert_shared_count": ["n_shared_experts"],
+        "expert_group_count": ["n_group"],
+        "expert_group_used_count": ["topk_group"],
+        "expert_weights_norm": ["norm_topk_prob"],
+        "expert_weights_scale": ["routed_scaling_factor"],
+        "leading_dense_block_count": ["first_k_dense_replace"],
+        "attention.q_lora_rank": ["q_lora_rank"],
+        "attention.kv_lora_rank": ["kv_lora_rank"],
+        "attention.value_length_mla": ["v_head_dim"],
+        "attention.rope_pattern": ["no_rope_layers"],
+        "attention.scale": ["attention_multiplier"],
+        "embedding_scale": ["embedding_multiplier"],
+        "residual_scale": ["residual_multiplier"],
+        "logit_scale": ["logits_scaling"],
         "ssm.conv_kernel": ["linear_conv_kernel_dim"],
         "ssm.state_size": ["linear_key_head_dim"],
         "ssm.group_count": ["linear_num_key_heads"],
@@ -134,6 +164,8 @@ def _keys(config, tensors):
     keys = {key: fields[name] for key in names for name in names[key] if fields.get(name)}
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     keys["rope.freq_base"] = float(rope["rope_theta"])
+    if local := config.rope_parameters.get("sliding_attention"):
+        keys["rope.freq_base_swa"] = float(local["rope_theta"])
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
     if rope["rope_type"] == "yarn":
@@ -142,10 +174,34 @@ def _keys(config, tensors):
         scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
         plain = rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled))
         tensors["rope_freqs.weight"] = plain / scaled
-    if config.model_type.startswith("gemma"):
+    if rope["rope_type"] == "longrope":
+        keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+        keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS["longrope"](config)[1]
+        for length in ("short", "long"):
+            tensors[f"rope_factors_{length}.weight"] = torch.tensor(rope[f"{length}_factor"])
+    if config.model_type in ("phi3", "glm4_moe"):
+        head_dim = fields.get("head_dim") or config.hidden_size // config.num_attention_heads
+        keys["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+    if config.model_type == "ministral3":
+        keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]
+        keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
+    if config.model_type == "granitemoehybrid":
+        keys["feed_forward_length"] = config.shared_intermediate_size
+    if config.model_type.startswith("glm"):
+        keys["expert_gating_func"] = gguf.ExpertGatingFuncType.SIGMOID.value
+    if config.model_type == "glm4_moe_lite":
+        keys["leading_dense_block_count"] = config.mlp_layer_types.count("dense")
+        keys["attention.head_count_kv"] = 1
+        keys["attention.key_length"] = config.kv_lora_rank + config.qk_rope_head_dim
+        keys["attention.key_length_mla"] = config.qk_head_dim
+        keys["rope.dimension_count"] = config.qk_rope_head_dim
+    if any(".nextn." in name for name in tensors):
+        keys["block_count"] += 1
+        keys["nextn_predict_layers"] = 1
+    if config.model_type.startswith(("gemma", "olmo3")):
         kinds = config.layer_types
         keys["attention.sliding_window_pattern"] = [kind != "full_attention" for kind in kinds]
-    if config.model_type == "gemma4_text":
+    if config.model_type.startswith("gemma4"):
         blocks = list(config.per_layer_config)
         keys["attention.head_count_kv"] = [block.num_key_value_heads for block in blocks]
         keys["attention.key_length_swa"] = blocks[0].head_dim
@@ -157,18 +213,16 @@ def _keys(config, tensors):
         keys["rope.dimension_sections"] = [*rope["mrope_section"], 0]
         keys["rope.dimension_count"] = int(config.head_dim * rope["partial_rotary_factor"])
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
-        keys["block_count"] += 1
-        keys["nextn_predict_layers"] = 1
     return keys
 
 
 def _tensors(folder, config):
     count = config.num_hidden_layers
     names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], count + 1)
-    stored = _stacked(load_file(folder / "model.safetensors"), config)
+    stored = _split(_stacked(load_file(folder / "model.safetensors"), config), config)
     tensors = {"output.weight": stored.pop("lm_head.weight")} if "lm_head.weight" in stored else {}
     for name, tensor in stored.items():
-        if "visual" in name:
+        if re.search("visual|vision|audio|projector", name):
             continue
         name = name.replace("language_model.", "").replace("mtp.layers.0", f"model.layers.{count}")
         tensor = _converted(name, tensor.float(), config)
@@ -176,6 +230,7 @@ def _tensors(folder, config):
             tensors[f"blk.{count}.nextn.{MTP_NAMES[name.split('.')[1]]}.weight"] = tensor
             continue
         name = re.sub(r"(sinks|layer_scalar|experts.\w+_proj)$", r"\1.weight", name)
+        name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         name = name.replace("dt_bias", "dt_proj.bias")
         name = name.replace("router.per_expert_scale", "experts.down_proj.scale")
         name = name.replace("router.scale", "router.proj.scale")
@@ -207,6 +262,25 @@ def _stacked(tensors, config):
     return result
 
 
+def _split(tensors, config):
+    """Returns the tensors with those of Granite and of latent attention cut as a file has them."""
+    shared = "mlp.shared_experts" if getattr(config, "num_local_experts", 0) else "mlp"
+    result = {}
+    for name, tensor in tensors.items():
+        if "put_linear" in name:
+            name = name.replace("block_sparse_moe", "mlp.experts").replace("shared_mlp", shared)
+        if "input_linear" in name:
+            for part, half in zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=-2), strict=True):
+                result[name.replace("input_linear", part)] = half
+        elif "kv_b_proj" in name:
+            heads = tensor.unflatten(0, (config.num_attention_heads, -1))
+            result[name.replace("kv_b", "k_b")] = heads[:, : config.qk_nope_head_dim].mT
+            result[name.replace("kv_b", "v_b")] = heads[:, config.qk_nope_head_dim :]
+        else:
+            result[name.replace("output_linear", "down_proj")] = tensor
+    return result
+
+
 def _converted(name, tensor, config):
     def swapped(rows, *sizes):
         return (
@@ -215,8 +289,10 @@ def _converted(name, tensor, config):
             .flatten(0, len(sizes) - 1)
         )
 
-    if ARCHITECTURES[config.model_type] == Arch.LLAMA and re.search("[qk]_proj", name):
-        head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+    if ARCHITECTURES[config.model_type] in PERMUTED and re.search("[qk]_proj", name):
+        head_dim = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
         return swapped(tensor, -1, 2, head_dim // 2)
     if "linear_attn" not in name:
         has_offset = config.model_type.startswith(("gemma2", "gemma3", "qwen3_5"))

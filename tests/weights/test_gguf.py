@@ -42,6 +42,9 @@ LLAMA_LIKE = {
     "qwen3": {},
 }
 OTHERS = [*ASSUMED, "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma4", "gemma4_dense"]
+OTHERS += ["granite", "granitemoe", "granitemoeshared", "granite4", "smollm3"]
+OTHERS += ["phi4_mini", "olmo2", "olmo3", "glm4_moe", "glm4_moe_lite", "ministral3"]
+VARIANTS = ["glm4_moe_air", "mistral_small3", "gemma4_unified"]
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +66,16 @@ def write(tiny, tmp_path):
     return functools.partial(tiny_gguf.write, tiny(), tmp_path / "model.gguf")
 
 
-def logprobs(model, **options):
+def logprobs(model, prompt=PROMPT, **options):
     with Engine(model, **{"dtype": "float32"} | options) as engine:
-        (result,) = engine.generate([PROMPT], greedy(1, prompt_logprobs=0))
+        (result,) = engine.generate([prompt], greedy(1, prompt_logprobs=0))
     return torch.tensor([entry.logprob for entry in result.prompt_logprobs[1:]])
+
+
+def transformers_logprobs(folder, prompt=PROMPT):
+    model = tiny_families.load(folder, attn_implementation="eager")
+    scores = model(torch.tensor([prompt])).logits[0, :-1].log_softmax(-1)
+    return scores[torch.arange(len(scores)), prompt[1:]]
 
 
 def assert_refused(model, cause):
@@ -90,13 +99,20 @@ def test_every_type_decodes_to_the_bits_of_the_gguf_package(kind):
     assert torch.equal(actual.view(torch.int32)[numbers], expected.view(torch.int32)[numbers])
 
 
-@pytest.mark.parametrize("name", [*LLAMA_LIKE, *OTHERS])
+@pytest.mark.parametrize("name", [*LLAMA_LIKE, *OTHERS, *VARIANTS])
 def test_each_family_matches_transformers(original, tmp_path, name):
-    model = tiny_families.load(original(name), attn_implementation="eager")
-    scores = model(torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1)
-    expected = scores[torch.arange(len(scores)), PROMPT[1:]]
+    expected = transformers_logprobs(original(name))
     path = tiny_gguf.write(original(name), tmp_path / "model.gguf")
     torch.testing.assert_close(logprobs(path), expected, atol=2e-3, rtol=0)
+
+
+def test_a_long_context_takes_longropes_long_factors(original, tmp_path):
+    prompt = PROMPT * 2
+    assert len(PROMPT) < tiny_families.LONGROPE_CONTEXT < len(prompt)
+    expected = transformers_logprobs(original("phi4_mini"), prompt)
+    path = tiny_gguf.write(original("phi4_mini"), tmp_path / "model.gguf")
+    actual = logprobs(path, prompt, max_model_len=256)
+    torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["llama3", "qwen2", *OTHERS])
@@ -146,8 +162,9 @@ def test_projections_that_the_file_joins(original, tmp_path):
     assert torch.equal(logprobs(joined), logprobs(apart))
 
 
-def test_a_files_mtp_head_drafts(original, tmp_path):
-    path = tiny_gguf.write(original("qwen3_5"), tmp_path / "model.gguf", ["Q8_0"])
+@pytest.mark.parametrize("name", ["qwen3_5", "glm4_moe", "glm4_moe_lite"])
+def test_a_files_mtp_head_drafts(original, tmp_path, name):
+    path = tiny_gguf.write(original(name), tmp_path / "model.gguf", ["Q8_0"])
     params = greedy(30, allowed_token_ids=range(3))
     with Engine(path, speculation="mtp", num_speculative_tokens=2) as engine:
         assert reply(engine, PROMPT, params) == reply(Engine(path, **PLAIN), PROMPT, params)
@@ -254,6 +271,29 @@ def test_faults_are_named_before_any_matrix_is_read(write, monkeypatch, changes,
     assert max(sizes, default=0) <= 64 * 4
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("granite", "granite.rope.scaling.finetuned", False),
+        ("granite", "general.architecture", "granitehybrid"),
+        ("phi3", "phi3.rope.scaling.attn_factor", 1.2),
+        ("phi4_mini", "phi3.rope.scaling.factor", 2.0),
+        ("phi4_mini", "rope_factors_long.weight", torch.ones(5)),
+        ("gemma2", "gemma2.rope.freq_base_swa", 5.0),
+        ("glm4_moe", "glm4moe.expert_gating_func", 1),
+        ("glm4_moe_lite", "deepseek2.expert_gating_func", 0),
+        ("glm4_moe_lite", "deepseek2.rope.scaling.yarn_log_multiplier", 0.1),
+        ("glm4_moe_lite", "blk.0.attn_k_b.weight", torch.ones(4, 12, 16)),
+        ("glm4_moe_lite", "blk.0.attn_v_b.weight", torch.ones(5, 16, 16)),
+    ],
+)
+def test_what_a_family_cannot_apply_is_refused_by_name(original, tmp_path, name, key, value):
+    def edit(keys, tensors):
+        (tensors if key.endswith("weight") else keys)[key] = value
+
+    assert_refused(tiny_gguf.write(original(name), tmp_path / "model.gguf", edit=edit), key)
+
+
 def test_a_damaged_tensor_table_names_the_tensor(write):
     path = write(["Q8_0"])
     content = path.read_bytes()
@@ -276,7 +316,7 @@ def test_a_damaged_tensor_table_names_the_tensor(write):
     assert_refused(path, "does not start as a GGUF file does")
 
 
-@pytest.mark.parametrize("name", ["llama3", "qwen3_5_moe", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize("name", ["llama3", "qwen3_5_moe", "gemma4", "gpt_oss", "glm4_moe_lite"])
 def test_a_cut_or_corrupted_file_loads_or_is_refused(original, tmp_path, name):
     """Time is capped by counting what is read, and memory by tracing what Python allocates."""
     path = tiny_gguf.write(original(name), tmp_path / "model.gguf", SMALL_TYPES)

@@ -98,6 +98,13 @@ def test_a_chat_has_exactly_one_bos_whoever_writes_it(write, tiny, start):
     (plain,) = Engine(tiny()).chat(MESSAGES, greedy(1))
     (result,) = Engine(path).chat(MESSAGES, greedy(1))
     assert list(result.prompt_token_ids) == [BOS, *plain.prompt_token_ids]
+    (given,) = Engine(path, chat_template=start + CHAT_TEMPLATE).chat(MESSAGES, greedy(1))
+    assert given.prompt_token_ids == result.prompt_token_ids
+
+
+def test_phi_3s_window_is_ignored_as_in_llama_cpp(write, family):
+    path = write({"phi3.attention.sliding_window": 8}, family("phi3"))
+    assert open_checkpoint(str(path), None).config.sliding_window is None
 
 
 def test_yarns_attention_factor_and_betas_are_ignored_as_in_llama_cpp(write, tiny):
@@ -125,7 +132,8 @@ def test_yarns_attention_factor_and_betas_are_ignored_as_in_llama_cpp(write, tin
     ],
 )
 def test_ollamas_gemma_3_has_gemmas_ropes(write, family, keys, full, local_theta):
-    absent = dict.fromkeys(["rope.freq_base", "rope.scaling.type", "rope.scaling.factor"])
+    absent = dict.fromkeys(["rope.freq_base", "rope.freq_base_swa"])
+    absent |= dict.fromkeys(["rope.scaling.type", "rope.scaling.factor"])
     keys = {f"gemma3.{key}": value for key, value in (absent | keys).items()}
     ropes = GgufFiles(write(keys, family("gemma3"))).config()["rope_parameters"]
     assert ropes["full_attention"] == {"rope_type": "default"} | full

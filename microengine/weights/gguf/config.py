@@ -11,14 +11,13 @@ from .rope import read_factors, read_rope
 from .source import ROPE_DIVISORS
 
 # Each of these would change the answer in a way that no layer here knows.
-_UNSUPPORTED_KEYS = (
-    ".attention.temperature_scale",
-    ".rope.scaling.yarn_log_multiplier",
-    ".rope.scaling.attn_factor",
-    ".pooling_type",
-    "adapter.type",
-    "prism.hadamard.version",
-)
+_UNSUPPORTED_KEYS = (".pooling_type", "adapter.type", "prism.hadamard.version")
+# So would these, except in the architecture that is named.
+_KEYS_OF_ONE_ARCHITECTURE = {
+    ".attention.temperature_scale": "mistral3",
+    ".rope.scaling.yarn_log_multiplier": "mistral3",
+    ".rope.scaling.attn_factor": "phi3",
+}
 
 
 def read_config(file: Metadata, tensors: Tensors) -> Json:
@@ -26,8 +25,8 @@ def read_config(file: Metadata, tensors: Tensors) -> Json:
     if describe is None:
         problem = f"is {file.architecture[:80]!r} (supported: {', '.join(ARCHITECTURES)})"
         raise file.fault("general.architecture", problem)
-    for key in _UNSUPPORTED_KEYS:
-        if key in file:
+    for key in (*_UNSUPPORTED_KEYS, *_KEYS_OF_ONE_ARCHITECTURE):
+        if key in file and _KEYS_OF_ONE_ARCHITECTURE.get(key) != file.architecture:
             raise file.fault(key, "asks for a feature that is not supported")
     if not file.flag(".attention.causal", True):
         raise file.fault(".attention.causal", "is false, so the model does not generate text")
@@ -36,7 +35,7 @@ def read_config(file: Metadata, tensors: Tensors) -> Json:
     config |= describe(file, tensors, config)
     if ROPE_DIVISORS in tensors:
         num_pairs = _head_dim(file) // 2
-        config["rope_divisors"] = read_factors(file, tensors[ROPE_DIVISORS], num_pairs)
+        config["rope_divisors"] = read_factors(file, tensors, ROPE_DIVISORS, num_pairs)
     return config
 
 

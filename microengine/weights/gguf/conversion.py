@@ -10,7 +10,15 @@ from microengine_kernels.blocks import BlockWeight
 from ..source import Stored
 
 _NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
-_PAIRS_SIDE_BY_SIDE = ("llama", "mixtral")
+_PAIRS_SIDE_BY_SIDE = (
+    "llama",
+    "mixtral",
+    "ministral3",
+    "smollm3",
+    "granite",
+    "granitemoe",
+    "granitemoeshared",
+)
 _BY_VALUE_CHANNEL = ("in_proj_qkv.weight", "in_proj_z.weight", "conv1d.weight")
 _BY_VALUE_HEAD = ("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias")
 
@@ -23,7 +31,7 @@ def restore(name: str, stored: Stored, config: dict[str, Any]) -> Stored:
     if ".linear_attn." in name:
         return _restore_delta_net(name, stored, config)
     if family in _NORMS_PLUS_ONE and len(stored.shape) == 1 and "norm" in name:
-        return _floats(stored) - 1
+        return as_floats(stored) - 1
     return stored
 
 
@@ -40,7 +48,7 @@ def _restore_delta_net(name: str, stored: Stored, config: dict[str, Any]) -> Sto
     channels = (heads[:, None] * head_dim + torch.arange(head_dim)).flatten()
 
     if name.endswith("A_log"):  # which is stored as -exp(A_log)
-        stored = _floats(stored).neg().log()
+        stored = as_floats(stored).neg().log()
     if name.endswith(_BY_VALUE_HEAD):
         return _rows(stored, heads)
     if name.endswith(_BY_VALUE_CHANNEL):  # any queries and keys come first
@@ -55,5 +63,5 @@ def _rows(stored: Stored, order: Tensor) -> Stored:
     return stored.rows(order) if isinstance(stored, BlockWeight) else stored[order]
 
 
-def _floats(stored: Stored) -> Tensor:
+def as_floats(stored: Stored) -> Tensor:
     return stored.dequantize() if isinstance(stored, BlockWeight) else stored.float()

@@ -17,7 +17,7 @@ class Share(enum.Enum):
 class Place(NamedTuple):
     tensor: str
     share: Share = Share.ALL
-    expert: int | None = None
+    expert: int | None = None  # or the head, in a tensor that stacks them
 
 
 _OUTSIDE_BLOCKS = {
@@ -40,6 +40,14 @@ _MODULES = {
     "self_attn.o_proj": "attn_output",
     "self_attn.q_norm": "attn_q_norm",
     "self_attn.k_norm": "attn_k_norm",
+    "self_attn.qkv_proj": "attn_qkv",
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "heads.k_b_proj": "attn_k_b",
+    "heads.v_b_proj": "attn_v_b",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_b": "ssm_beta",
@@ -55,9 +63,11 @@ _MODULES = {
     "post_feedforward_layernorm_2": "post_ffw_norm_2",
     "mlp.gate_proj": "ffn_gate",
     "mlp.up_proj": "ffn_up",
+    "mlp.gate_up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
     "mlp.router": "ffn_gate_inp",
+    "block_sparse_moe.router": "ffn_gate_inp",
     "router.proj": "ffn_gate_inp",
     "experts.gate_proj": "ffn_gate_exps",
     "experts.up_proj": "ffn_up_exps",
@@ -66,6 +76,17 @@ _MODULES = {
     "mlp.shared_expert.up_proj": "ffn_up_shexp",
     "mlp.shared_expert.down_proj": "ffn_down_shexp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.shared_experts.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_experts.up_proj": "ffn_up_shexp",
+    "mlp.shared_experts.down_proj": "ffn_down_shexp",
+    "shared_mlp.gate_proj": "ffn_gate_shexp",
+    "shared_mlp.up_proj": "ffn_up_shexp",
+    "shared_mlp.output_linear": "ffn_down_shexp",
+    # GLM's MTP head is one more block, with these besides.
+    "eh_proj": "nextn.eh_proj",
+    "enorm": "nextn.enorm",
+    "hnorm": "nextn.hnorm",
+    "shared_head.norm": "nextn.shared_head_norm",
 }
 # Where to look for a module that is not under its own name.
 _OTHERWISE = {
@@ -85,13 +106,15 @@ _PARAMETERS = {
     "self_attn.sinks": "attn_sinks.weight",
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
 }
 
 _IN_BLOCK = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
-_IN_EXPERT = re.compile(r"(?:mlp\.)?experts\.(\d+)\.(.+)")
+# The file stacks a layer's experts in one tensor, and likewise the heads of latent attention.
+_IN_STACK = re.compile(r"(?:mlp\.|block_sparse_moe\.|self_attn\.)?(experts|heads)\.(\d+)\.(.+)")
 
 
 def places_of(name: str, num_blocks: int) -> list[Place]:
@@ -113,9 +136,9 @@ def _in_block(name: str) -> list[Place]:
     if name in _PARAMETERS:
         return [Place(_PARAMETERS[name])]
     expert = None
-    if match := _IN_EXPERT.fullmatch(name):
-        expert = int(match[1])
-        name = f"experts.{match[2]}"
+    if match := _IN_STACK.fullmatch(name):
+        expert = int(match[2])
+        name = f"{match[1]}.{match[3]}"
 
     module, _, leaf = name.rpartition(".")
     if module not in _MODULES:

@@ -3,7 +3,7 @@
 import torch
 
 from ..files import Json
-from .header import TensorInfo
+from .header import Tensors
 from .metadata import MOST_POSITIONS, Metadata
 from .source import read_rows
 
@@ -30,11 +30,12 @@ def original_context(file: Metadata) -> int:
     return file.integer(".rope.scaling.original_context_length", MOST_POSITIONS, default=context)
 
 
-def read_factors(file: Metadata, tensor: TensorInfo, count: int) -> list[float]:
+def read_factors(file: Metadata, tensors: Tensors, name: str, count: int) -> list[float]:
     """Returns a tensor that holds a divisor for each frequency."""
-    factors = read_rows(tensor, 0, 1) if tensor.shape == (count,) else None
+    tensor = tensors.get(name)
+    factors = read_rows(tensor, 0, 1) if tensor and tensor.shape == (count,) else None
     if not isinstance(factors, torch.Tensor):
-        raise file.fault(tensor.name, f"must be {count} floats")
+        raise file.fault(name, f"must be {count} floats")
     return factors[0].tolist()
 
 

@@ -13,13 +13,18 @@ from microengine_kernels.blocks import BlockWeight
 from ...errors import ModelLoadError
 from ..precision import Precision
 from ..source import Source, Stored
-from .conversion import restore
+from .conversion import as_floats, restore
 from .header import TensorInfo, damaged
 from .names import Place, Share, places_of
 
 _log = logging.getLogger(__name__)
 
 ROPE_DIVISORS = "rope_freqs.weight"
+LONGROPE_FACTORS = {
+    "short_factor": "rope_factors_short.weight",
+    "long_factor": "rope_factors_long.weight",
+}
+_KV_B = "kv_b_proj.weight"  # of latent attention, which the file has in two parts
 
 
 class _Rows(NamedTuple):
@@ -73,9 +78,13 @@ class GgufSource(Source):
         return self._place(name) is not None
 
     def check(self, name: str, shape: Sequence[int]) -> None:
-        self._locate(name, shape)
+        parts = self._kv_b_parts(name) if name.endswith(_KV_B) else {name: shape}
+        for part, part_shape in parts.items():
+            self._locate(part, part_shape)
 
     def read(self, name: str, shape: Sequence[int]) -> Stored:
+        if name.endswith(_KV_B):
+            return self._read_kv_b(name).view(shape)
         rows = self._locate(name, shape)
         tensor = rows.tensor
         if rows.width == 1 and tensor.shape[-1] > 1:  # a part of a vector, or of a stack of them
@@ -98,6 +107,8 @@ class GgufSource(Source):
 
     def check_all_are_used(self) -> None:
         optional = [ROPE_DIVISORS]
+        if self._config["rope_parameters"].get("rope_type") == "longrope":
+            optional += LONGROPE_FACTORS.values()
         if "mtp.fc.weight" in self:
             optional.append(f"blk.{self._num_blocks}.")
         for name, tensor in self._tensors.items():
@@ -107,6 +118,27 @@ class GgufSource(Source):
             if used:
                 raise self._fault(tensor, f"has shape {list(tensor.shape)}, which is too large")
             raise self._fault(tensor, "belongs to no layer that the metadata describes")
+
+    def _kv_b_parts(self, name: str) -> dict[str, Sequence[int]]:
+        """Returns the name and shape of each head's keys, transposed, and then of its values."""
+        config = self._config
+        rank = config["kv_lora_rank"]
+        shapes = {
+            "k_b_proj": (rank, config["qk_nope_head_dim"]),
+            "v_b_proj": (config["v_head_dim"], rank),
+        }
+        return {
+            name.replace("kv_b_proj", f"heads.{head}.{part}"): shape
+            for head in range(config["num_attention_heads"])
+            for part, shape in shapes.items()
+        }
+
+    def _read_kv_b(self, name: str) -> torch.Tensor:
+        matrices = []
+        for part, shape in self._kv_b_parts(name).items():
+            matrix = as_floats(self.read(part, shape))
+            matrices.append(matrix.T if "k_b_proj" in part else matrix)
+        return torch.cat(matrices)
 
     def _place(self, name: str) -> Place | None:
         places = places_of(name, self._num_blocks)
