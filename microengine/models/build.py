@@ -14,6 +14,7 @@ from ..weights.source import Source
 from .checkpoint import Checkpoint
 from .collectives import Collectives
 from .decoder import Decoder, DecoderSpec
+from .families.common import BLOCKS
 from .model import Model
 from .mtp import MtpHead
 
@@ -36,9 +37,9 @@ def build_models(
         # transformers' modelling code takes seconds to import, so only the adapter pays for it.
         from .hf.adapter import Adapter
 
-        weight_bytes = source.bytes_in_memory(precision.unquantized())
-        return [Adapter(checkpoint, precision, backend, weight_bytes)]
+        return [Adapter(checkpoint, source, precision, backend)]
 
+    source.check_num_layers(BLOCKS, checkpoint.text_config.num_hidden_layers)
     rehearsal = functools.partial(Rehearsal, source, precision, backend, Shard())
     _native_models(spec, rehearsal, Collectives(), with_mtp)
     source.check_all_are_used()

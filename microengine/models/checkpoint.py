@@ -113,7 +113,8 @@ def _read_config(
     except UnsupportedConfigError as error:
         family = family_of(config.model_type)
         needs_media = family.media_kinds and not family.serves_text_alone  # the adapter takes none
-        if needs_media or isinstance(error, UnsupportedModelError):
+        is_causal_lm = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if needs_media or not is_causal_lm or isinstance(error, UnsupportedModelError):
             raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
         if not files.is_readable_by_transformers:
             message = (

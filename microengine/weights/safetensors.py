@@ -2,7 +2,8 @@
 
 import contextlib
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,8 @@ _PLAIN_PREFIXES = {
     "language_model.": "",
     "thinker.": "",
 }
+# These mark an MTP head that is stored as one more layer, as DeepSeek's and GLM's are.
+_MTP_MODULES = ("eh_proj.", "enorm.", "hnorm.")
 
 
 class Entry(NamedTuple):
@@ -32,6 +35,7 @@ class Entry(NamedTuple):
     stored_name: str
     type: str  # by the format's own names, such as BF16
     shape: list[int]
+    part: tuple[int, slice] | None = None  # of the stored tensor, if it is one expert's rows
 
 
 class SafetensorsSource(Source):
@@ -64,6 +68,17 @@ class SafetensorsSource(Source):
                 total += count * (4 if kind == "I32" else 1)
         return int(total)
 
+    def check_num_layers(self, prefix: str, count: int) -> None:
+        leaves = defaultdict(list)  # of the layers past the last, by their index
+        for name in self.entries:
+            match = re.fullmatch(rf"{re.escape(prefix)}\.([0-9]+)\.(.+)", name)
+            if match and int(match[1]) >= count:
+                leaves[int(match[1])].append(match[2])
+        for index, own in sorted(leaves.items()):
+            if not any(leaf.startswith(_MTP_MODULES) for leaf in own):
+                problem = f"is in no layer of the model: config.json gives {prefix} only {count}"
+                raise self.fault(f"{prefix}.{index}.{min(own)}", problem)
+
     def check_nothing_is_quantized(self) -> None:
         for name, entry in self.entries.items():
             if name.endswith("weight") and entry.type not in FLOAT_TYPES:
@@ -90,7 +105,7 @@ class SafetensorsSource(Source):
         entry = self.entry(name)
         with _open(entry.path) as file:
             tensor: Tensor = file.get_tensor(entry.stored_name)
-        return tensor
+        return tensor if entry.part is None else tensor[entry.part]
 
     def fault(self, name: str, problem: str) -> ModelLoadError:
         return ModelLoadError(f"{name} in {self._folder} {problem}", "model")

@@ -35,5 +35,8 @@ class Source(abc.ABC):
     def bytes_in_memory(self, precision: Precision) -> int:
         """Returns about how much room all the tensors will take."""
 
+    def check_num_layers(self, prefix: str, count: int) -> None:  # noqa: B027 - GGUF checks them all
+        """Refuses a layer under `prefix` beyond the first `count`, unless it is an MTP head."""
+
     def check_all_are_used(self) -> None:  # noqa: B027 - most formats may hold other things too
         """Refuses a tensor that the model has not asked for, if that would make it run wrongly."""

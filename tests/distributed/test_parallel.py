@@ -21,6 +21,7 @@ from serving import GREEDY, serving
 
 DRAFTS, MTP = {"num_speculative_tokens": 3}, {"num_speculative_tokens": 2, "speculation": "mtp"}
 OTHERS = ["mixtral", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma4", "gpt_oss"]
+OTHERS += ["phi3", "granite4_moe", "glm4_moe", "ministral3"]
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +144,8 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(tin
         )
     with pytest.raises(InvalidInputError, match=r"gpt2.*cannot be split"):
         Engine(family("gpt2"), tensor_parallel_size=2)
+    with pytest.raises(InvalidInputError, match=r"olmo2.*cannot be split.*q_norm and k_norm"):
+        Engine(family("olmo2"), tensor_parallel_size=2)
 
 
 def workers(process=None):

@@ -49,7 +49,9 @@ def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
 
 
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss", "olmo2", "ministral3"]
+)
 def test_each_kind_of_layer_on_each_set_of_kernels(family, name, kernels):
     prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
     model = family(name, torch.bfloat16)

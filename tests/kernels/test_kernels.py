@@ -10,7 +10,7 @@ import torch
 from batches import batch_of, rows
 from helpers import INSTRUCTION_SETS
 from microengine_kernels import CpuKernels, Norm, select_backend
-from microengine_kernels.settings import GELU, SILU, Gate, HeadNorms, Scoring
+from microengine_kernels.settings import GELU, SILU, Gate, HeadNorms, QueryScaling, Scoring
 
 CPU = torch.device("cpu")
 REFERENCE = select_backend(CPU, None)
@@ -112,6 +112,7 @@ def attend(backend, cache, qkv, batch, head_dim, **options):
     ("heads", "kv_heads", "head_dim", "block_size", "window"),
     [
         (9, 3, 64, 16, None),
+        (3, 1, 22, 16, None),
         (2, 2, 2, 2, None),
         (7, 1, 18, 6, 5),
         (13, 1, 80, 48, 270),
@@ -134,6 +135,10 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
         norms = [Norm(torch.rand(head_dim) + 0.5, 1e-6) for _ in range(2)]
         scoring = Scoring(window, scale=0.1, softcap=2.0, sinks=torch.randn(heads))
         options = {"scoring": scoring, "norms": HeadNorms(*norms, values=True)}
+    elif head_dim == 22:
+        norms = [Norm(torch.rand(count * head_dim) + 0.5, 1e-6) for count in (heads, kv_heads)]
+        scoring = Scoring(scale=0.08, query_scaling=QueryScaling(beta=0.2, period=100))
+        options = {"scoring": scoring, "norms": HeadNorms(*norms, across_heads=True)}
     tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
     for spans in (
         [(0, 0, 255), (1, 0, 1)],

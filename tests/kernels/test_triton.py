@@ -130,7 +130,7 @@ def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_me
     run = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
-    assert len(report["at first"]) == 19 + (capability == 90)  # with the persistent matmul
+    assert len(report["at first"]) == 20 + (capability == 90)  # with the persistent matmul
     assert report["at other sizes"] == report["at first"]
     assert 0 < report["shared memory"] <= shared_memory
     assert report["spills"] == []

@@ -8,7 +8,7 @@ import torch
 
 from microengine_kernels import Norm
 from microengine_kernels.cpu.pages import reserve
-from microengine_kernels.settings import HeadNorms, Scoring
+from microengine_kernels.settings import HeadNorms, QueryScaling, Scoring
 from microengine_kernels.transfer import HOST
 from triton_cases import REFERENCE, assert_close, batch_of
 
@@ -24,7 +24,8 @@ def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **op
     norms = None
     if norm is not None:
         weights = [Norm(weight.to(backend.device), 1e-6) for weight in norm]
-        norms = HeadNorms(*weights, values=turning is not None)
+        across_heads = len(norm[0]) > head_dim
+        norms = HeadNorms(*weights, values=turning is not None, across_heads=across_heads)
     if sinks is not None:
         options["sinks"] = sinks.to(backend.device)
     scoring = Scoring(**options)
@@ -45,6 +46,7 @@ def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **op
         (1, 1, 256, 32, {"softcap": 1.5}),
         (7, 1, 80, 6, {"window": 5, "turning": 20, "scale": 0.2, "sinks": torch.arange(7.0) - 3}),
         (20, 1, 128, 16, {"window": 140, "softcap": 3.0}),
+        (9, 3, 24, 16, {"scale": 0.1, "query_scaling": QueryScaling(beta=0.2, period=7)}),
     ],
 )
 def test_attention_in_every_state_over_a_dirty_cache(
@@ -66,6 +68,8 @@ def test_attention_in_every_state_over_a_dirty_cache(
         cache.flatten(0, 1)[slots] = history.to(cache.device)
 
     norm = torch.rand(2, head_dim) + 0.5 if options else None
+    if "query_scaling" in options:  # this case has norms across the heads too
+        norm = [torch.rand(count * head_dim) + 0.5 for count in (heads, kv_heads)]
     for spans in (
         [(1, 0, 23, 23), (2, 0, 1, 9)],
         [(0, 250, 268, 290), (2, 1, 3, 9), (1, 23, 24, 24)],

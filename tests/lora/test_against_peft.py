@@ -50,6 +50,17 @@ FAMILY_TARGETS = {
     "qwen3_next": [*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj", "shared_expert_gate"],
     "qwen3_5": ATTENTION + MLP + DELTA_NET,
     "qwen2_5_omni": r".*(?<!audio_tower)\.layers\..*_proj",
+    "granite": ATTENTION + MLP,
+    "granitemoe": ATTENTION,
+    "granite4": "all-linear",
+    "granite4_moe": [*ATTENTION, "shared_mlp.input_linear", "shared_mlp.output_linear"],
+    "smollm3": ATTENTION + MLP,
+    "phi3": ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"],
+    "olmo3": ATTENTION + MLP,
+    "glm4_moe": ATTENTION + [f"shared_experts.{name}" for name in MLP],
+    "glm4_moe_lite": LATENT,
+    "ministral3": r".*language_model.*_proj",
+    "gemma4_unified": ATTENTION + MLP,
 }
 
 

@@ -10,7 +10,7 @@ import transformers
 import tiny_families
 from family_cases import PARAMS, PROMPTS, assert_is_greedy
 from helpers import REAL_MODEL, greedy, replies, reply
-from microengine import Engine, ModelLoadError
+from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.models.checkpoint import open_checkpoint
 from microengine.models.hf import adapter, packing
 from microengine.worker import startup
@@ -124,6 +124,7 @@ def test_rounding_is_not_held_against_an_untested_family(ministral, monkeypatch,
 
 
 def test_longrope_is_served_only_within_its_first_context(family, tmp_path):
+    """The native layers lack its activation."""
     folder = shutil.copytree(family("phi3"), tmp_path / "m")
     rope = {
         "rope_type": "longrope",
@@ -135,11 +136,14 @@ def test_longrope_is_served_only_within_its_first_context(family, tmp_path):
         folder / "config.json",
         rope_parameters=rope | {"original_max_position_embeddings": 32},
         original_max_position_embeddings=32,
+        hidden_act="relu",
     )
     engine, model = (
         Engine(folder, dtype="float32"),
         transformers.AutoModelForCausalLM.from_pretrained(folder),
     )
-    assert engine.max_model_len == 32
+    assert engine.max_model_len == 32 and engine._core.worker.model.path == "transformers"
+    with pytest.raises(InvalidInputError, match="beyond the model's context of 32"):
+        Engine(folder, max_model_len=33)
     for prompt, output in zip(PROMPTS, replies(engine, PROMPTS, PARAMS), strict=True):
         assert_is_greedy(model, output, input_ids=torch.tensor([prompt]))

@@ -51,6 +51,7 @@ def test_transformers_own_layout_of_the_weights_gives_the_same_bits(family, tmp_
 def test_every_family_on_a_second_device(family):
     """The device counts hidden waits, and refuses to mix its tensors with the host's."""
     cases = [(family(name), "ngram") for name in ("gpt2", "gemma4", "gpt_oss", "qwen3_next")]
+    cases += [(family(name), "ngram") for name in ("granite4_moe", "olmo3", "ministral3")]
     cases += [(family(name), "mtp") for name in ("deepseek_v3", "qwen3_5")]
     cases += [(family(name), "media") for name in tiny_families.OMNI]
 
@@ -70,7 +71,10 @@ def test_every_family_on_a_second_device(family):
         assert waits == 0 or case[0] == family("gpt2"), case
 
 
-@pytest.mark.parametrize("name", ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name",
+    ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "granite4_moe", "olmo3", "ministral3"],
+)
 def test_the_triton_kernels_give_the_cpus_replies(family, request, name):
     speculation = "mtp" if name in MTP else "ngram"
     options = {"dtype": "float32", "block_size": 4, "num_speculative_tokens": 2}
@@ -86,7 +90,18 @@ def test_the_triton_kernels_give_the_cpus_replies(family, request, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_next", "qwen3_omni", "granite"]
+    "name",
+    [
+        "gpt2",
+        "cohere",
+        "gemma4",
+        "gpt_oss",
+        "deepseek_v3",
+        "qwen3_next",
+        "qwen3_omni",
+        "granitemoe",
+        "olmo2",
+    ],
 )
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_sixteen_bit_weights(family, name, kernels):

@@ -14,9 +14,12 @@ from torch.nn import functional
 from tiny_checkpoints import edit_json
 
 
-def compress(source, target, preset):
+def compress(source, target, preset, group_size=None):
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    weights = config.config_groups[preset].weights
+    if group_size and weights.group_size:
+        weights.group_size = group_size
     apply_quantization_config(model, config)
     for module in model.modules():
         if hasattr(module, "weight_scale"):

@@ -31,7 +31,15 @@ from microengine_kernels import Norm, cuda, select_backend
 from microengine_kernels.cuda import tile_table
 from microengine_kernels.formats import Int8Weight
 from microengine_kernels.interface import Projection
-from microengine_kernels.settings import GELU, DeltaNet, Gate, HeadNorms, Routing, Scoring
+from microengine_kernels.settings import (
+    GELU,
+    DeltaNet,
+    Gate,
+    HeadNorms,
+    QueryScaling,
+    Routing,
+    Scoring,
+)
 from microengine_kernels.transfer import HOST, upload
 
 BLOCK_SIZE = 16
@@ -186,12 +194,20 @@ def run_other_layers(spans):
 
 
 def run_variants(ops):
-    """Launches gpt-oss's and DeepSeek's experts, and heads that turn in part."""
+    """Launches gpt-oss's and DeepSeek's experts, and the variants of attention's heads."""
     for rows in (2, 200):
         run_experts(ops, rows, count=32, gate=Gate(1.702, limit=7.0, offset=1.0), biased=True)
         run_experts(ops, rows, count=256, groups=(8, 4), quantized=True)
     norm = Norm(torch.ones(256), 1e-6)
     cache = exact_backend.new_cache(1, BLOCK_SIZE, 2, 256, torch.bfloat16)
+    wide = [Norm(torch.ones(count * 256), 1e-6) for count in (16, 2)]
+    ops.attention(
+        zeros(2, 20 * 256),
+        torch.zeros(2, 256),
+        cache,
+        norms=HeadNorms(*wide, across_heads=True),
+        scoring=Scoring(query_scaling=QueryScaling(beta=0.1, period=16384)),
+    )
     norms = HeadNorms(norm, norm, values=True)
     return ops.attention(zeros(2, 20 * 256), torch.zeros(2, 64), cache, norms=norms)
 

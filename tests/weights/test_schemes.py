@@ -46,7 +46,9 @@ def assert_holds(folder, expected, tmp_path, rtol=0.0):
     decoded = {}
     for name, weight in expected.items():
         stored = source.read(name, weight.shape)
-        assert isinstance(stored, BlockWeight) == name.endswith("proj.weight"), name
+        assert isinstance(stored, BlockWeight) == name.endswith(("proj.weight", "linear.weight")), (
+            name
+        )
         decoded[name] = stored.dequantize() if isinstance(stored, BlockWeight) else stored
         torch.testing.assert_close(decoded[name].to(weight.dtype), weight, atol=0, rtol=rtol)
     dense = rewrite(folder, tmp_path / "dense", lambda _: decoded, None)
@@ -175,7 +177,9 @@ def as_block_fp8(tensors, decoded, pattern="proj"):
     return tensors
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_next", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    "name", ["deepseek_v3", "qwen3_next", "qwen3_5_moe", "glm4_moe", "glm4_moe_lite"]
+)
 def test_experts_latents_hybrids_and_mtp_heads_in_block_fp8(family, tmp_path, name):
     torch.manual_seed(0)
     decoded = load_file(family(name) / "model.safetensors")
@@ -186,6 +190,56 @@ def test_experts_latents_hybrids_and_mtp_heads_in_block_fp8(family, tmp_path, na
         logprobs(folder, speculation="mtp"), logprobs(dense), atol=1e-4, rtol=0
     )
     assert (Engine(folder)._core.inputs.media is not None) == (name == "qwen3_5_moe")
+
+
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("phi3", "W4A16_ASYM"), ("granite4", "W8A8"), ("smollm3", "MXFP4A16"), ("olmo3", "FP8")],
+)
+def test_other_families_and_their_fused_projections(family, tmp_path, name, preset):
+    source = family(name, torch.bfloat16)
+    folder = tiny_schemes.compress(source, tmp_path / "m", preset, group_size=32)
+    assert_holds(folder, tiny_schemes.decode(folder), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["ministral3", "gemma4_unified"])
+def test_a_wrapped_decoder_in_fp8_with_a_scale_for_each_matrix(family, tmp_path, name):
+    decoded = load_file(family(name) / "model.safetensors")
+
+    def change(tensors):
+        for key in [key for key in tensors if "language_model" in key and "_proj." in key]:
+            tensors[key] = (tensors[key] * 64).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = torch.tensor(1 / 64)
+            tensors[key.replace("weight", "activation_scale")] = torch.tensor(0.1)
+            decoded[key] = tensors[key].float() / 64
+        return tensors
+
+    config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    folder = rewrite(family(name), tmp_path / "m", change, config)
+    dense = rewrite(folder, tmp_path / "dense", lambda _: decoded, None)
+    torch.testing.assert_close(logprobs(folder), logprobs(dense), atol=1e-4, rtol=0)
+    assert not torch.equal(logprobs(dense), logprobs(family(name)))
+
+
+def test_granites_stacks_of_experts_in_fp8(family, tmp_path):
+    decoded = load_file(family("granitemoe") / "model.safetensors")
+
+    def change(tensors, dims=(2,)):
+        for name in [name for name in tensors if name.endswith("_linear.weight")]:
+            scales = tensors[name].abs().amax(dims, keepdim=True) / 448
+            tensors[name] = (tensors[name] / scales).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale"] = scales
+            decoded[name] = tensors[name].float() * scales
+        return tensors
+
+    config = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    folder = rewrite(family("granitemoe"), tmp_path / "m", change, config)
+    dense = rewrite(folder, tmp_path / "dense", lambda _: decoded, None)
+    torch.testing.assert_close(logprobs(folder), logprobs(dense), atol=1e-4, rtol=0)
+
+    by_expert = functools.partial(change, dims=(1, 2))
+    with pytest.raises(ModelLoadError, match=r"weight_scale .* must have a scale for each row"):
+        Engine(rewrite(family("granitemoe"), tmp_path / "coarse", by_expert, config))
 
 
 def test_a_quantised_encoder_is_not_run_as_if_it_were_dense(family, tmp_path, caplog):

@@ -16,12 +16,13 @@ from ..layers.rope import Rope
 from .positions import max_positions
 from .support import require, require_positive
 
+BLOCKS = "model.layers"
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
 _MAX_HEAD_DIM = 512
 
 
 def block_prefix(index: int) -> str:
-    return f"model.layers.{index}"
+    return f"{BLOCKS}.{index}"
 
 
 def gate_of(config: Any, field: str = "hidden_act") -> Gate:

@@ -11,6 +11,8 @@ from microengine_kernels import Backend
 from ...batch import Batch, InputFormat
 from ...errors import one_line
 from ...weights.precision import Precision
+from ...weights.safetensors import plain_name
+from ...weights.source import Source
 from ..cache import Caches
 from ..checkpoint import Checkpoint
 from ..collectives import Collectives
@@ -32,13 +34,14 @@ class Adapter(Model):
     input_format = InputFormat()
 
     def __init__(
-        self, checkpoint: Checkpoint, precision: Precision, backend: Backend, weight_bytes: int
+        self, checkpoint: Checkpoint, source: Source, precision: Precision, backend: Backend
     ) -> None:
         self.backend = backend
         self.precision = precision
         self.collectives = Collectives()
-        self.weight_bytes = weight_bytes
+        self.weight_bytes = source.bytes_in_memory(precision.unquantized())
         pretrained = load_language_model(checkpoint, precision.dtype, backend.device)
+        _check_num_layers(pretrained, source)
         decoder = pretrained.get_decoder()
         self._config = decoder.config
 
@@ -81,6 +84,16 @@ class Adapter(Model):
             paged=PagedAttention(self._attention, caches, batch),
         )[0][0]
         return self.logits(hidden.index_select(0, batch.output_rows))
+
+
+def _check_num_layers(pretrained: Any, source: Source) -> None:
+    """Refuses the weights of more layers than the config has, which transformers would drop."""
+    for name, module in pretrained.named_modules():
+        if isinstance(module, torch.nn.ModuleList):
+            source.check_num_layers(plain_name(name), len(module))
+            # A file may have been saved without the output layer, as GPT-2's was.
+            bare_name = name.removeprefix(f"{pretrained.base_model_prefix}.")
+            source.check_num_layers(bare_name, len(module))
 
 
 def _probe(decoder: Any) -> dict[torch.nn.Module, AttentionShape]:

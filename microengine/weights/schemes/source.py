@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..safetensors import FLOAT_TYPES, SafetensorsSource
 from ..source import Stored
 from .config import Scheme
+from .granite_experts import unstack_experts
 from .integers import Awq, Gptq, PackQuantized
 from .matrix import FLOATS, StoredMatrix
 from .small_floats import MX_GROUP, Float4, ScaledBytes, mxfp4_weight
@@ -32,6 +33,7 @@ class QuantizedSource(SafetensorsSource):
 
     def __init__(self, paths: Sequence[Path], scheme: Scheme) -> None:
         super().__init__(paths)
+        unstack_experts(self.entries)
         self._scheme = scheme
         self.quantization = scheme.name
 
