@@ -66,9 +66,9 @@ class Rules:
         name = self.add("")
         return name, lambda body: self.lines.__setitem__(index, f"{name}: {body}")
 
-    def text_through(self, end: str) -> str:
-        """Returns a rule for any text up to and including the first `end`."""
-        return self.add(f"{ANY_TEXT} {literal(end)}", attribute="[lazy]")
+    def text_through(self, *ends: str, text: str = ANY_TEXT) -> str:
+        """Returns a rule for `text`, up to and including the first of the `ends`."""
+        return self.add(f"{text} ({' | '.join(map(literal, ends))})", attribute="[lazy]")
 
 
 def arguments_rule(rules: Rules, style: JsonObject | Keywords | Tags, schema: Json) -> str:

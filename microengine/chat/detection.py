@@ -43,7 +43,7 @@ def _own_form(renderer: Renderer) -> CallForm | None:
 
     def between_arguments(letters: str) -> list[str]:
         text = renderer.probe(SHORT_IDS.apply(probes.conversation(letters)), setting)
-        run = text.removeprefix(os.path.commonprefix([text, before])).removesuffix(after)
+        run = text.removeprefix(_shared_start(text, before)).removesuffix(after)
         return run.replace(probes.TOOL_NAME, NAME).strip().split(json.dumps(probes.ARGUMENTS))
 
     single = between_arguments("uc")
@@ -59,9 +59,9 @@ def _own_form(renderer: Renderer) -> CallForm | None:
     pair = between_arguments("up")
     if len(pair) != 3:
         return form
-    closing = os.path.commonprefix([end, pair[1]])
+    closing = _shared_start(end, pair[1])
     rest = pair[1].removeprefix(closing)
-    head = os.path.commonprefix([start[::-1], rest[::-1]])[::-1]
+    head = _shared_start(start[::-1], rest[::-1])[::-1]
     if NAME not in head:
         return None
     return form._replace(
@@ -71,6 +71,10 @@ def _own_form(renderer: Renderer) -> CallForm | None:
         separator=rest.removesuffix(head),
         ending=end.removeprefix(closing),
     )
+
+
+def _shared_start(*texts: str) -> str:
+    return os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
 
 
 def _reads_probe(form: CallForm, reply: str) -> bool:

@@ -45,6 +45,7 @@ class ChatOptions(NamedTuple):
     continue_final_message: bool = False
     add_special_tokens: bool = False  # whether the tokenizer adds its own to the template's
     structured_outputs: StructuredOutputsParams | None = None  # those of the replies
+    encoder: "ChatEncoder | None" = None  # in place of the model's
 
 
 class RenderedChat(NamedTuple):
@@ -74,7 +75,10 @@ def read_template(given: str) -> str:
         except OSError as error:
             message = f"cannot read chat_template {given}: {error.strerror}"
             raise InvalidInputError(message, "chat_template") from None
+    return check_template(template)
 
+
+def check_template(template: str) -> str:
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     try:
         environment.parse(re.sub(_GENERATION_TAG, "", template))
@@ -107,8 +111,10 @@ class ChatEncoder:
         sources = given if isinstance(given, Mapping) else {"default": given}
         named = tokenizer.pretrained.special_tokens_map | dict(named_tokens)
         added = {token.content for token in tokenizer.added_tokens.values()}
+        # A GGUF file asks for its BOS under any template.
+        adapt = getattr(tokenizer.pretrained, "adapt_chat_template", str)
         self._templates = {
-            name: Template(sources[name], named, added)
+            name: Template(adapt(sources[name]), named, added)
             for name in ("default", "tool_use")
             if sources.get(name)
         }
@@ -145,7 +151,9 @@ class ChatEncoder:
     ) -> RenderedChat:
         """Runs the template. Media are allowed only if there is a list to add them to."""
         turns = template_turns(messages, media)
-        if options.tools and options.structured_outputs and options.tool_choice.mode != "none":
+        if options.tool_choice.mode == "none":  # a model that is shown tools tries to call them
+            options = options._replace(tools=())
+        if options.tools and options.structured_outputs:
             # The grammar allows both. A model that knows only of its tools calls them for ever.
             turns = with_note_to_user(turns, _answer_guide(options.structured_outputs))
         template = self._template(with_tools=bool(options.tools))
@@ -210,7 +218,9 @@ class ChatEncoder:
             escaped_setting = setting._replace(
                 tools=escaper.value(setting.tools, escapes),
                 documents=escaper.value(setting.documents, escapes),
-                variables={name: escaper.value(v, escapes) for name, v in setting.variables.items()},
+                variables={
+                    name: escaper.value(v, escapes) for name, v in setting.variables.items()
+                },
             )
             if not escapes.are_used:
                 return text, None

@@ -67,7 +67,9 @@ class Escaper:
         """Escapes every string that a JSON value holds."""
         if isinstance(value, Mapping):
             items = value.items()
-            return {self._name(key, escapes): self._field(key, item, escapes) for key, item in items}
+            return {
+                self._name(key, escapes): self._field(key, item, escapes) for key, item in items
+            }
         if isinstance(value, list | tuple):
             return [self.value(item, escapes) for item in value]
         if isinstance(value, str) and value not in _KEYWORDS:

@@ -8,7 +8,7 @@ from llguidance import LLMatcher
 from ..errors import InvalidInputError, one_line
 from ..sampling.schemas import Json, closed, enforceable
 from .argument_grammar import ANY_TEXT, Rules, arguments_rule, literal
-from .forms import NAME, CallForm, JsonObject, Keywords, Tags
+from .forms import NAME, CallForm, JsonObject, Keywords, Tags, Thought
 from .parser import Expectation
 from .tools import Tool, ToolChoice
 
@@ -25,32 +25,63 @@ def reply_grammar(
     answer: Json | None,
     *,
     may_think: bool,
+    skips_thought: bool = False,
+    forbids_calls: bool = False,
 ) -> str:
-    """Returns llguidance's list of grammars. `answer` is an entry of one, or None for any text."""
+    """Returns llguidance's list of grammars. `answer` is an entry of one, or None for any text.
+
+    With `skips_thought`, a thought that has been opened must be closed at once.
+    """
     rules = Rules()
     thought = expected.thought
     calls = _Calls(rules, expected.form, tools, choice.parallel) if tools else None
+    text = _free_text(rules, expected, skips_thought, forbids_calls)
+    # Where each message has a header, only the answer's header rules out a thought or a call.
+    needs_header = thought and thought.answer and (skips_thought or forbids_calls)
 
-    if answer is None and calls and choice.mode == "auto":
-        start = calls.among_text()
+    def rest_of(thought: Thought) -> str:
+        if skips_thought:
+            return f"{_GAP} {literal(thought.closing)}"
+        return rules.text_through(thought.closing)
+
+    if answer is None and choice.mode != "required" and not needs_header:
+        if thought and skips_thought and not expected.is_thinking:
+            # A model that was refused its marker would write something like it.
+            empty_thought = f"{_GAP} {literal(thought.opening)} {rest_of(thought)}"
+            text = rules.add_terminal(f"({empty_thought})? {text}")
+        start = calls.among_text(text) if calls else text
         if thought and expected.is_thinking:
-            start = f"{rules.text_through(thought.closing)} ({start})"
+            start = f"{rest_of(thought)} ({start})"
     else:
         bodies = [calls.run()] if calls else []
-        if answer is not None and choice.mode != "required":
-            bodies.append(f"{literal(thought.answer if thought else '')} @answer")
+        if choice.mode != "required":
+            header = literal(thought.answer if thought else "")
+            bodies.append(f"{header} {text if answer is None else '@answer'}")
         start = f"({' | '.join(bodies)})"
         if thought:
-            rest = f"{rules.text_through(thought.closing)} {literal(thought.next_message) or _GAP}"
+            rest = f"{rest_of(thought)} {literal(thought.next_message) or _GAP}"
             if expected.is_thinking:
                 start = f"{rest} {start}"
-            elif may_think:
+            elif may_think and not skips_thought:
                 start = f"({_GAP} {literal(thought.opening)} {rest})? {start}"
 
     grammars = [{"lark_grammar": _lark(start, rules)}]
     if answer is not None:
         grammars.append(answer | {"name": "answer"})
     return json.dumps({"grammars": grammars})
+
+
+def _free_text(rules: Rules, expected: Expectation, no_thought: bool, no_calls: bool) -> str:
+    """Returns a terminal for any text that does not start what is ruled out."""
+    starts = []
+    if no_thought and expected.thought:
+        starts.append(f"{ANY_TEXT} {literal(expected.thought.opening)}")
+    if no_calls:
+        before = _GAP if expected.form.stands_alone else ANY_TEXT
+        starts += [f"{before} {literal(trigger)}" for trigger in expected.form.triggers]
+    if not starts:
+        return ANY_TEXT
+    return rules.add_terminal(f"{ANY_TEXT} & ~(({' | '.join(starts)}) {ANY_TEXT})")
 
 
 def _lark(start: str, rules: Rules) -> str:
@@ -70,17 +101,17 @@ class _Calls:
 
     def run(self) -> str:
         """Returns a rule for one or more calls."""
-        return self._run([self._form.opening + head for head in self._heads])
+        return self._run([start + head for start in self._form.openings for head in self._heads])
 
-    def among_text(self) -> str:
-        """Returns a rule for any text, in which whatever starts a call must go on as one."""
+    def among_text(self, text: str) -> str:
+        """Returns a rule for `text`, in which whatever starts a call must go on as one."""
         form = self._form
         starts = [(form.opening + head).partition(form.trigger) for head in self._heads]
         run = self._run([after for _, trigger, after in starts if trigger])
-        lead = self._rules.text_through(form.trigger)
+        lead = self._rules.text_through(*form.triggers, text=text)
         if self._several:
-            return f"({lead} {run})* {ANY_TEXT}"
-        return f"{ANY_TEXT} | {lead} {run}"
+            return f"({lead} {run})* {text}"
+        return f"{text} | {lead} {run}"
 
     def _run(self, first_heads: list[str]) -> str:
         form = self._form

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from ..outputs import ToolCall, join_calls
 from ..sampling.params import SamplingParams
-from ..text.detokenizer import Detokenizer
+from ..sampling.schemas import Json
+from ..text.detokenizer import Detokenizer, without
 from ..text.tokenizer import Tokenizer
 from .encoder import ChatOptions, RenderedChat
 from .forms import THOUGHTS
+from .grammar import reply_grammar
 from .parser import Expectation, Piece, Reasoning, ReplyParser
 from .tools import Tool, ToolChoice
 
@@ -34,6 +36,15 @@ class ReplyPlan:
         if not self.starts_text and not self._is_thinking:
             self._thought = None
         self.may_think = self._thought is not None and not ending.endswith(self._thought.closing)
+        self.skips_thought = self.may_think and prompt.thinking_is_off
+        self.forbids_calls = bool(options.tools) and not self.tools
+
+        # A template's own switch is enough for a reply of any text.
+        is_told = prompt.has_thinking_switch and not self._is_thinking
+        self._limits_text = self.forbids_calls or (self.skips_thought and not is_told)
+        choice = self.choice
+        is_limited = choice.mode == "required" or not choice.parallel or choice.names is not None
+        self.enforces_calls = any(is_limited or tool.strict for tool in self.tools)
 
     def expectation(self, params: SamplingParams) -> Expectation:
         return Expectation(
@@ -49,8 +60,18 @@ class ReplyPlan:
         """Returns whether a grammar must hold the whole reply, and not only an answer."""
         if params.structured_outputs is not None:
             return bool(self.tools or self.may_think)
-        is_limited = self.choice.mode == "required" or not self.choice.parallel
-        return any(is_limited or tool.strict for tool in self.tools)
+        return self.enforces_calls or self._limits_text
+
+    def grammar(self, params: SamplingParams, answer: Json | None) -> str:
+        return reply_grammar(
+            self.expectation(params),
+            self.tools,
+            self.choice,
+            answer,
+            may_think=self.may_think,
+            skips_thought=self.skips_thought,
+            forbids_calls=self.forbids_calls,
+        )
 
 
 class Parts(NamedTuple):
@@ -76,6 +97,7 @@ class ReplyReader:
         self._marker_ids = frozenset() if self._is_plain else plan.marker_ids
         self._has_set_form = params.structured_outputs is not None
         self._unwanted: set[str] = set()  # special tokens that the parser has had to see
+        self._in_stops: set[str] = set()  # those that the search for stop strings must see
 
     @property
     def ends_in_calls(self) -> bool:
@@ -86,11 +108,15 @@ class ReplyReader:
         self, token: int, data: bytes, stops: Detokenizer, *, last: bool, may_stop: bool
     ) -> Parts:
         """Takes a token and its bytes. `stops` is given the text."""
-        if token in self._special_tokens:
-            if token not in self._marker_ids:
-                data = b""
-            elif not self._has_set_form:  # a grammar has counted it as text
+        is_marker = token in self._marker_ids
+        # A grammar has counted a marker as text.
+        if token in self._special_tokens and not (is_marker and self._has_set_form):
+            if stops.skip(data):
+                self._in_stops.add(data.decode())
+            elif is_marker:
                 self._unwanted.add(data.decode())
+            else:
+                data = b""
         text = self._decoder.decode(data, last)
         if self._may_drop_space and text:
             self._may_drop_space = False
@@ -108,19 +134,14 @@ class ReplyReader:
         calls = []
         for piece in pieces:
             if isinstance(piece, Reasoning):
-                reasoning += self._wanted(piece.text)
+                reasoning += without(piece.text, self._unwanted | self._in_stops)
             elif isinstance(piece, ToolCall):
                 text += stops.push_text("", last=True, may_stop=False)
                 calls.append(piece)
             else:
-                text += stops.push_text(self._wanted(piece), may_stop=may_stop)
+                text += stops.push_text(without(piece, self._unwanted), may_stop=may_stop)
                 if stops.matched_stop:
                     break
         if last and not stops.matched_stop:
             text += stops.push_text("", last=True, may_stop=False)
         return Parts(reasoning, text, join_calls(calls))
-
-    def _wanted(self, text: str) -> str:
-        for token in self._unwanted:
-            text = text.replace(token, "")
-        return text

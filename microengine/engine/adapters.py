@@ -11,7 +11,10 @@ from collections.abc import Iterable, Sequence
 
 from ..errors import InvalidInputError
 from ..lora.peft import read_lora
+from ..text.tokenizer import Tokenizer
 from ..updates.orders import AddLora, RemoveLora
+from ..weights.peft_files import find_adapter
+from .adapter_chat import AdapterChat, read_adapter_chat
 from .control import Control
 from .request import Request
 
@@ -45,6 +48,7 @@ class Adapter:
 
     slot: int
     digest: bytes
+    chat: AdapterChat
 
     def apply_to(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -56,8 +60,11 @@ class Adapter:
 class Adapters:
     """Any thread may use it, but for that of the steps."""
 
-    def __init__(self, control: Control) -> None:
+    def __init__(self, control: Control, tokenizer: Tokenizer, takes_templates: bool) -> None:
+        """With `takes_templates`, an adapter's own chat template serves its chats."""
         self._control = control
+        self._tokenizer = tokenizer
+        self._takes_templates = takes_templates
         self._default: Adapter | None = None  # of a PEFT folder that was given as the model
         self._named: dict[str, Adapter] = {}
         self._unnamed: OrderedDict[LoRARequest, Adapter] = OrderedDict()  # the latest comes last
@@ -69,7 +76,7 @@ class Adapters:
         return list(self._named)
 
     def load_default(self, path: str | os.PathLike[str]) -> None:
-        self._default = self._load(path)
+        self._default = self._load(path, is_the_model=True)
 
     def load(self, name: str, path: str | os.PathLike[str]) -> None:
         """Requests that began with an earlier adapter of this name end with it."""
@@ -114,16 +121,20 @@ class Adapters:
                 self._unnamed.popitem(last=False)
             return self._unnamed[request]
 
-    def _load(self, path: str | os.PathLike[str]) -> Adapter:
+    def _load(self, path: str | os.PathLike[str], *, is_the_model: bool = False) -> Adapter:
         lora = read_lora(os.fspath(path), self._control.model)
         content = lora.to_bytes()
+        chat = AdapterChat()
+        if not is_the_model:  # whose files the engine has read already
+            folder = find_adapter(os.fspath(path))
+            chat = read_adapter_chat(folder, self._tokenizer, with_template=self._takes_templates)
 
         def add() -> Adapter:
             self._control.require_awake()
             slot = next(slot for slot in itertools.count(1) if slot not in self._used_slots)
             self._control.carry_out(AddLora(slot, content))
             self._used_slots.add(slot)
-            adapter = Adapter(slot, lora.digest)
+            adapter = Adapter(slot, lora.digest, chat)
             weakref.finalize(adapter, _free, weakref.ref(self), slot).atexit = False
             return adapter
 

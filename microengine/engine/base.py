@@ -10,17 +10,17 @@ from ..config import DEFAULT_MODEL, EngineConfig, checked
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, EngineStats, RequestOutput, join_deltas
 from ..sampling.params import SamplingParams
-from .adapters import Adapters, LoraChoice, LoraChoices
+from .adapters import Adapter, Adapters, LoraChoice, LoraChoices
 from .control import Control
 from .core import EngineCore
-from .inputs import Conversation, EncodedPrompt, Prompt
-from .recipe import Recipe
+from .inputs import Conversation, EncodedPrompt, Prompt, Recipes, options_for
 from .request import Request
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Tools = Sequence[Mapping[str, Any]] | None
 GivenChoice = str | Mapping[str, Any]
 Variables = Mapping[str, Any] | None
+Settings = tuple[SamplingParams | None, Adapter | None]  # of one prompt
 
 
 def chat_options(tools: Tools, tool_choice: GivenChoice, variables: Variables) -> ChatOptions:
@@ -62,7 +62,9 @@ class BaseEngine:
         self.config = EngineConfig(**options)
         self._core = EngineCore(self.config)
         self._control = Control(self._core)
-        self._adapters = Adapters(self._control)
+        self._adapters = Adapters(
+            self._control, self._core.inputs.tokenizer, not self.config.chat_template
+        )
         try:
             self._load_adapters()
         except BaseException:
@@ -97,7 +99,8 @@ class BaseEngine:
     def _prompt_jobs(
         self, prompts: Prompt | Sequence[Prompt], params: Params, lora: LoraChoices
     ) -> list[Job]:
-        return self._jobs(self._core.inputs.encode_all(prompts), params, lora)
+        encoded = self._core.inputs.encode_all(prompts)
+        return self._jobs(encoded, self._for_each_prompt(len(encoded), params, lora))
 
     def _chat_jobs(
         self,
@@ -109,42 +112,42 @@ class BaseEngine:
         conversations: Sequence[Any] = messages
         if not _is_list_of(messages, list, tuple):
             conversations = [messages]
-        encode = self._core.inputs.encode_chat
-        return self._jobs(
-            [EncodedPrompt(None, encode(each, options)) for each in conversations], params, lora
-        )
+        settings = self._for_each_prompt(len(conversations), params, lora)
+        prompts = []
+        for conversation, (own, adapter) in zip(conversations, settings, strict=True):
+            ids = self._core.inputs.encode_chat(conversation, options_for(options, own, adapter))
+            prompts.append(EncodedPrompt(None, ids))
+        return self._jobs(prompts, settings)
 
-    def _jobs(self, prompts: Sequence[EncodedPrompt], params: Any, lora: LoraChoices) -> list[Job]:
+    def _for_each_prompt(self, count: int, params: Any, lora: LoraChoices) -> list[Settings]:
         if not isinstance(params, list | tuple):
-            params = [params] * len(prompts)
-        if len(params) != len(prompts):
-            message = f"params has {len(params)} entries for {len(prompts)} prompts"
+            params = [params] * count
+        if len(params) != count:
+            message = f"params has {len(params)} entries for {count} prompts"
             raise InvalidInputError(message, "params")
-        adapters = self._adapters.find_each(lora, len(prompts))
-        recipes: dict[int, Recipe] = {}
-        jobs = []
-        for prompt, own, adapter in zip(prompts, params, adapters, strict=True):
-            requests = self._core.inputs.requests(prompt.token_ids, own, recipes=recipes)
-            if adapter:
-                adapter.apply_to(requests)
-            jobs.append(Job(prompt, requests))
-        return jobs
+        return list(zip(params, self._adapters.find_each(lora, count), strict=True))
+
+    def _jobs(self, prompts: Sequence[EncodedPrompt], settings: Sequence[Settings]) -> list[Job]:
+        inputs = self._core.inputs
+        recipes: Recipes = {}
+        return [
+            Job(prompt, inputs.requests(prompt.token_ids, own, recipes=recipes, adapter=adapter))
+            for prompt, (own, adapter) in zip(prompts, settings, strict=True)
+        ]
 
     def _stream_requests(
         self, prompt: Any, params: SamplingParams | None, options: ChatOptions, lora: LoraChoice
     ) -> list[Request]:
         inputs = self._core.inputs
+        adapter = self._adapters.find(lora)
         if _is_list_of(prompt, Mapping):
-            token_ids = inputs.encode_chat(prompt, options)
+            token_ids = inputs.encode_chat(prompt, options_for(options, params, adapter))
         elif options.tools or options.variables or options.tool_choice.mode == "required":
             message = "tools and chat_template_kwargs go with messages, and not with a plain prompt"
             raise InvalidInputError(message, "prompt")
         else:
             token_ids = inputs.encode(prompt)
-        requests = inputs.requests(token_ids, params)
-        if adapter := self._adapters.find(lora):
-            adapter.apply_to(requests)
-        return requests
+        return inputs.requests(token_ids, params, adapter=adapter)
 
 
 def _as_text(value: object) -> object:

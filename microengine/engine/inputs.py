@@ -2,13 +2,12 @@
 
 import reprlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..chat.encoder import ChatOptions, RenderedChat
 from ..chat.messages import Medium, Message
 from ..chat.reply import ReplyPlan, ReplyReader
-from ..errors import ContextLengthError, InvalidInputError, ModelLoadError
-from ..models.checkpoint import Checkpoint
+from ..errors import ContextLengthError, InvalidInputError
 from ..sampling.grammar import GrammarCompiler
 from ..sampling.params import SamplingParams
 from ..sampling.token_ids import as_list, check_ids, token_ids
@@ -18,8 +17,12 @@ from .abandonment import stop_if_abandoned
 from .recipe import Recipe
 from .request import Request
 
+if TYPE_CHECKING:
+    from .adapters import Adapter
+
 Prompt = str | Sequence[int]
 Conversation = Sequence[Message]
+Recipes = dict[tuple[int, frozenset[int]], Recipe]  # by the identity of the params, and the EOS ids
 
 
 class EncodedPrompt(NamedTuple):
@@ -42,6 +45,13 @@ class _ChatIds(list[int]):
         self.plan = plan
 
 
+def options_for(options: ChatOptions, params: object, adapter: "Adapter | None") -> ChatOptions:
+    """Adds what a request's parameters and adapter mean for its prompt."""
+    own_encoder = adapter.chat.encoder if adapter else None
+    form = params.structured_outputs if isinstance(params, SamplingParams) else None
+    return options._replace(structured_outputs=form, encoder=options.encoder or own_encoder)
+
+
 class Inputs:
     """Tokenises prompts and conversations for one engine. Any thread may use it."""
 
@@ -52,14 +62,15 @@ class Inputs:
         self.media = started.media
         self.vocab_size = checkpoint.vocab_size
         self.max_model_len = started.limits.max_model_len
-        self.default_params = _default_params(checkpoint)
+        self.default_params = checkpoint.generation.default_params
 
         self._pool_tokens = started.limits.num_kv_blocks * block_size
-        num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
+        self._num_drawable = min(self.tokenizer.num_tokens, self.vocab_size)
         self._eos_token_ids = checkpoint.generation.eos_token_ids
         if self.tokenizer.eos_token_id is not None:
             self._eos_token_ids |= {self.tokenizer.eos_token_id}
-        self._grammars = GrammarCompiler(self.tokenizer, num_drawable, self._eos_token_ids)
+        self._suppressed = checkpoint.generation.banned
+        self._grammars: dict[frozenset[int], GrammarCompiler] = {}  # by their EOS ids
 
     def close(self) -> None:
         """Frees the media encoders' weights."""
@@ -99,13 +110,18 @@ class Inputs:
         """
         return self.with_media(self.tokenize_chat(messages, options))
 
+    def encode_unsplit_chat(self, messages: Conversation, options: ChatOptions) -> list[int]:
+        """Does the same for replies whose reasoning and calls stay in their text."""
+        return self.with_media(self.tokenize_chat(messages, options)._replace(plan=None))
+
     def tokenize_chat(self, messages: Conversation, options: ChatOptions | None) -> TokenizedChat:
         """Does the quick half of `encode_chat`, after which the prompt's length is known."""
         given = options or ChatOptions()
         media: list[Medium] | None = [] if self.media else None
-        rendered = self.chat.render(messages, given, media)
+        encoder = given.encoder or self.chat
+        rendered = encoder.render(messages, given, media)
         stop_if_abandoned()
-        plan = ReplyPlan(rendered, options, self.chat.marker_ids) if options else None
+        plan = ReplyPlan(rendered, options, encoder.marker_ids) if options else None
         ids, inputs = self._tokenize_rendered(rendered, media, given)
         field = "the conversation, with its media," if media else "the conversation"
         return TokenizedChat(self._checked(ids, field, "messages"), inputs, plan)
@@ -120,7 +136,7 @@ class Inputs:
     def chat_ids(self, messages: Conversation, options: ChatOptions) -> list[int]:
         """Returns only the ids of a conversation, which need not fit the context."""
         media: list[Medium] | None = [] if self.media else None
-        rendered = self.chat.render(messages, options, media)
+        rendered = (options.encoder or self.chat).render(messages, options, media)
         ids, _ = self._tokenize_rendered(rendered, media, options)
         return ids
 
@@ -128,8 +144,9 @@ class Inputs:
         self, rendered: RenderedChat, media: list[Medium] | None, options: ChatOptions
     ) -> tuple[list[int], dict[str, Any]]:
         """Returns the ids, and the inputs of the media's encoders."""
+        encoder = options.encoder or self.chat
         if self.media is None or not media:
-            return self.chat.tokenize(rendered, options.add_special_tokens), {}
+            return encoder.tokenize(rendered, options.add_special_tokens), {}
         if options.add_special_tokens:
             raise InvalidInputError("add_special_tokens cannot go with media", "add_special_tokens")
 
@@ -137,7 +154,7 @@ class Inputs:
         inputs = self.media.process(rendered.escaped_text, decoded, stop_if_abandoned)
         ids = inputs["input_ids"][0].tolist()
         if rendered.escapes:  # the processor's tokenizer does not know them
-            ids = self.chat.tokenize(rendered._replace(escaped_text=self.tokenizer.decode(ids)))
+            ids = encoder.tokenize(rendered._replace(escaped_text=self.tokenizer.decode(ids)))
         return ids, inputs
 
     def requests(
@@ -145,7 +162,8 @@ class Inputs:
         prompt_token_ids: list[int],
         params: SamplingParams | None,
         param: str = "prompt",
-        recipes: dict[int, Recipe] | None = None,
+        recipes: Recipes | None = None,
+        adapter: "Adapter | None" = None,
     ) -> list[Request]:
         """Returns a request for each of the `n` choices, in order.
 
@@ -167,12 +185,17 @@ class Inputs:
             plan = prompt_token_ids.plan
         if recipes is None or (plan and plan.needs_grammar(params)):  # that follows its prompt
             recipes = {}
-        if id(params) not in recipes:
+        eos_token_ids = self._eos_token_ids.union(adapter.chat.eos_token_ids if adapter else ())
+        key = (id(params), eos_token_ids)
+        if key not in recipes:
             check_ids(params, self.vocab_size)
-            recipes[id(params)] = Recipe(
-                params, plan, self.tokenizer, self._grammars, self._eos_token_ids
+            grammars = self._grammars.setdefault(
+                eos_token_ids, GrammarCompiler(self.tokenizer, self._num_drawable, eos_token_ids)
             )
-        recipe = recipes[id(params)]
+            recipes[key] = Recipe(
+                params, plan, self.tokenizer, grammars, eos_token_ids, self._suppressed
+            )
+        recipe = recipes[key]
 
         requests = []
         for sampling in recipe.states(prompt_token_ids):
@@ -184,6 +207,8 @@ class Inputs:
                     sampling, self.max_model_len, self.tokenizer, recipe.stop_ids, media, reader
                 )
             )
+        if adapter:
+            adapter.apply_to(requests)
         return requests
 
     def _checked(self, ids: Sequence[Any], field: str, param: str) -> list[int]:
@@ -202,14 +227,6 @@ class Inputs:
         if self.max_model_len == self._pool_tokens:
             message += ", which is all that the KV pool holds"
         raise ContextLengthError(message, param)
-
-
-def _default_params(checkpoint: Checkpoint) -> SamplingParams:
-    try:
-        return SamplingParams(**checkpoint.generation.sampling_defaults)
-    except InvalidInputError as error:
-        path = checkpoint.files.generation_path
-        raise ModelLoadError(f"{path}: {error}", "model") from error
 
 
 def _is_list_of_prompts(value: object) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from ..chat.encoder import ChatEncoder, ChatOptions, read_template
+from ..chat.encoder import ChatEncoder, read_template
 from ..chat.messages import Medium
 from ..config import EngineConfig, checked, reject_unknown
 from ..errors import InvalidInputError
@@ -24,7 +24,7 @@ from ..worker.devices import resolve_device
 from .adapters import LoraChoice, LoraChoices
 from .base import Params, Tools, Variables, chat_options
 from .engine import Engine
-from .inputs import Conversation, EncodedPrompt, Prompt, TokenizedChat
+from .inputs import Conversation, EncodedPrompt, Prompt, TokenizedChat, options_for
 
 AnyPrompt = Prompt | Mapping[str, Any]
 
@@ -181,17 +181,20 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
         )
-        encode = self._encode_chat
         if chat_template is not None:
             template = read_template(checked("chat_template", chat_template, str))
-            encode = ChatEncoder(self._inputs.tokenizer, template).encode
+            options = options._replace(encoder=ChatEncoder(self._inputs.tokenizer, template))
 
         conversations: Sequence[Any] = messages
         if not _holds_conversations(messages):
             conversations = [messages]
         encoded = []
-        for conversation in conversations:
-            ids = encode(conversation, options)
+        choices = _for_each("lora_request", lora_request, conversations)
+        adapters = self.engine._adapters.find_each(choices, len(conversations))
+        for conversation, adapter in zip(conversations, adapters, strict=True):
+            ids = self._inputs.encode_unsplit_chat(
+                conversation, options_for(options, None, adapter)
+            )
             encoded.append(EncodedPrompt(self._inputs.tokenizer.decode(ids), ids))
         return self._run(encoded, sampling_params, use_tqdm, lora_request, priority=None)
 
@@ -262,10 +265,6 @@ class LLM:
         ids = self._inputs.encode(processed["input_ids"][0], field)
         return self._inputs.with_media(TokenizedChat(ids, processed, plan=None))
 
-    def _encode_chat(self, messages: Conversation, options: ChatOptions) -> list[int]:
-        chat = self._inputs.tokenize_chat(messages, options)
-        return self._inputs.with_media(chat._replace(plan=None))  # a plan would split the reply
-
     def _run(
         self,
         prompts: list[EncodedPrompt],
@@ -278,7 +277,8 @@ class LLM:
         adapters = _for_each("lora_request", lora_request, prompts)
         priorities = _for_each("priority", priority, prompts)
         params = list(map(self._settled, _for_each("sampling_params", given, prompts), priorities))
-        results = self.engine._run(self.engine._jobs(prompts, params, adapters), progress)
+        settings = self.engine._for_each_prompt(len(prompts), params, adapters)
+        results = self.engine._run(self.engine._jobs(prompts, settings), progress)
         return list(map(self._output, results, adapters))
 
     def _settled(self, params: object, priority: int | None) -> SamplingParams:
@@ -388,7 +388,7 @@ def _holds_conversations(value: object) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(each, list | tuple) for each in value)
 
 
-def _for_each(name: str, value: Any, prompts: Sequence[EncodedPrompt]) -> Sequence[Any]:
+def _for_each(name: str, value: Any, prompts: Sequence[object]) -> Sequence[Any]:
     """Takes one value for all the prompts, or a list with one for each."""
     if not isinstance(value, list | tuple):
         return [value] * len(prompts)

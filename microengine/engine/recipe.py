@@ -3,11 +3,10 @@
 import json
 from collections.abc import Collection
 
-from ..chat.grammar import reply_grammar
 from ..chat.reply import ReplyPlan
 from ..errors import InvalidInputError
 from ..sampling.grammar import GrammarCompiler, grammar_of
-from ..sampling.masks import Masks
+from ..sampling.masks import BannedTokens, Masks
 from ..sampling.matching import Compiled, Grammar
 from ..sampling.params import SamplingParams
 from ..sampling.penalties import PenaltyEntries
@@ -25,6 +24,7 @@ class Recipe:
         tokenizer: Tokenizer,
         grammars: GrammarCompiler,
         eos_token_ids: Collection[int],
+        suppressed: BannedTokens,
     ) -> None:
         """Refuses parameters that allow no first token. `plan` is that of a chat's replies."""
         self.params = params
@@ -34,9 +34,14 @@ class Recipe:
         self._biases = PenaltyEntries.of(params)
         self._grammar = _compile(params, plan, grammars)
 
-        banned = _bad_words(params, tokenizer) + [[token] for token in tokenizer.missing_ids]
         has_grammar = self._grammar is not None
-        self._masks = Masks.of(params, grammars.size, self.stop_ids, banned, has_grammar)
+        banned = [*_bad_words(params, tokenizer), *suppressed.runs]
+        banned += [[token] for token in tokenizer.missing_ids]
+        if has_grammar and params.ignore_eos:  # a grammar cannot go on after one
+            banned += [[token] for token in eos_token_ids]
+        self._masks = Masks.of(
+            params, grammars.size, self.stop_ids, banned, has_grammar, suppressed.at_start
+        )
         masks = self._own_masks()
         if masks and (fault := masks.fault([])):
             param = "structured_outputs" if has_grammar else "allowed_token_ids"
@@ -61,14 +66,11 @@ def _compile(
 ) -> Compiled | None:
     answer = grammar_of(params.structured_outputs) if params.structured_outputs else None
     if plan and plan.needs_grammar(params):
-        if params.ignore_eos:
+        if params.ignore_eos and plan.enforces_calls:
             message = "ignore_eos cannot go with an enforced call, which ends on EOS"
             raise InvalidInputError(message, "ignore_eos")
-        source = reply_grammar(
-            plan.expectation(params), plan.tools, plan.choice, answer, may_think=plan.may_think
-        )
         param = "structured_outputs" if answer else "tools"
-        return grammars.compile(source, plan.marker_ids, param)
+        return grammars.compile(plan.grammar(params, answer), plan.marker_ids, param)
     return grammars.compile(json.dumps({"grammars": [answer]})) if answer else None
 
 

@@ -90,7 +90,8 @@ class Request(SampledSequence):
                 token, data, self._detokenizer, last=last, may_stop=may_stop
             )
         else:
-            if params.skip_special_tokens and token in self._tokenizer.special_tokens:
+            is_skipped = params.skip_special_tokens and token in self._tokenizer.special_tokens
+            if is_skipped and not self._detokenizer.skip(data):
                 data = b""
             text = self._detokenizer.push(data, last=last, may_stop=may_stop)
 

@@ -131,10 +131,11 @@ class _Generate:
         if "prompt" in row:
             token_ids = inputs.encode(row["prompt"])
         else:
-            token_ids = inputs.encode_chat(row["messages"])
-        (request,) = inputs.requests(token_ids, params)
-        if adapter:
-            adapter.apply_to([request])
+            from ..chat.encoder import ChatOptions  # which imports transformers
+
+            options = ChatOptions(encoder=adapter.chat.encoder if adapter else None)
+            token_ids = inputs.encode_unsplit_chat(row["messages"], options)
+        (request,) = inputs.requests(token_ids, params, adapter=adapter)
         return request
 
     async def _run(self, requests: "list[Request]") -> list[CompletionOutput]:

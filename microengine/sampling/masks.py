@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 
@@ -11,6 +11,11 @@ from .params import SamplingParams
 
 if TYPE_CHECKING:
     from .matching import Grammar
+
+
+class BannedTokens(NamedTuple):
+    runs: Collection[Sequence[int]] = ()  # of ids, which may not be completed
+    at_start: Collection[int] = ()  # which may not be a reply's first
 
 
 class Masks:
@@ -27,13 +32,15 @@ class Masks:
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]] = (),
         has_grammar: bool = False,
+        never_first: Collection[int] = (),
     ) -> "Masks | None":
         """Returns None when all `size` tokens are always allowed.
 
         Each of `bad_words` is a run of ids that may not be completed.
         """
-        if params.allowed_token_ids or (params.min_tokens and stop_ids) or bad_words or has_grammar:
-            return cls(params, size, stop_ids, bad_words)
+        has_bans = bad_words or never_first or (params.min_tokens and stop_ids)
+        if params.allowed_token_ids or has_bans or has_grammar:
+            return cls(params, size, stop_ids, bad_words, never_first)
         return None
 
     def __init__(
@@ -42,7 +49,9 @@ class Masks:
         size: int,
         stop_ids: frozenset[int],
         bad_words: Collection[Sequence[int]],
+        never_first: Collection[int] = (),
     ) -> None:
+        self._never_first = list(never_first)
         self.grammar: Grammar | None = None
         self._size = size
         self._min_tokens = params.min_tokens
@@ -75,6 +84,8 @@ class Masks:
         """Returns the mask for the token after `output` and `recent`, or None for no limit."""
         is_early = len(output) + len(recent) < self._min_tokens
         completions = self._completions(output, recent) if self._longer_words else []
+        if not (output or recent):
+            completions += self._never_first
         if not (self.grammar or self._has_usual_limit or is_early or completions):
             return None
 

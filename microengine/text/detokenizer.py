@@ -1,7 +1,7 @@
 """Turns a reply's bytes into text as they arrive, and finds stop strings in it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 class Detokenizer:
@@ -16,6 +16,18 @@ class Detokenizer:
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
+        self._skipped: set[str] = set()
+
+    def skip(self, token: bytes) -> bool:
+        """Returns whether a stop string holds a special token that the text must leave out.
+
+        If so, push the token all the same. It is searched, and is not given out.
+        """
+        text = token.decode(errors="replace")
+        is_sought = bool(text) and any(text in stop for stop in self._stops)
+        if is_sought:
+            self._skipped.add(text)
+        return is_sought
 
     def push(self, data: bytes, *, last: bool = False, may_stop: bool = True) -> str:
         """Takes a token's bytes, and returns the text that is now certain."""
@@ -33,14 +45,23 @@ class Detokenizer:
             # The one that completes first wins, and of those the longest.
             stop = min(found, key=lambda stop: (text.index(stop) + len(stop), -len(stop)))
             self.matched_stop = stop
-            before = text[: text.index(stop)]
+            before = without(text[: text.index(stop)], self._skipped)
             return before + stop if self._keep_stop else before
 
         certain = len(text)
         if not last:
             certain = min(undecided_from(text, stop) for stop in self._stops)
+        for token in self._skipped:  # half of one could not be taken out
+            start = text.find(token, max(0, certain - len(token) + 1))
+            certain = start if 0 <= start < certain else certain
         self._held = text[certain:]
-        return text[:certain]
+        return without(text[:certain], self._skipped)
+
+
+def without(text: str, tokens: Iterable[str]) -> str:
+    for token in tokens:
+        text = text.replace(token, "")
+    return text
 
 
 def undecided_from(text: str, stop: str) -> int:

@@ -111,7 +111,10 @@ class FolderFiles(ModelFiles):
 
 def fetch_small_files(repository: Repository) -> Path:
     """Returns a hub model's folder. One that is whole in the cache needs no network call."""
-    return _whole_in_cache(repository) or repository.download_top_level(SMALL_FILE_PATTERNS)
+    if folder := _whole_in_cache(repository):
+        return folder
+    repository.pin(CONFIG_FILE)
+    return repository.download_top_level(SMALL_FILE_PATTERNS)
 
 
 def _whole_in_cache(repository: Repository) -> Path | None:

@@ -64,6 +64,19 @@ class Repository:
                 _log.warning("%s has no %s, and the hub may have one: %s", cache, file, reason)
                 return
 
+    def pin(self, file: str) -> None:
+        """Settles on the commit that serves a file, if there is such a file.
+
+        transformers does so too, and a mirror may list another commit than the one it serves.
+        """
+        try:
+            path = huggingface_hub.hf_hub_download(self.name, file, revision=self.revision)
+        except hub_errors.RemoteEntryNotFoundError:
+            return
+        except Exception as error:  # as above
+            raise self._error(error) from error
+        self.revision = Path(path).parent.name
+
     def file_names(self) -> list[str]:
         try:
             return huggingface_hub.HfApi().list_repo_files(self.name, revision=self.revision)

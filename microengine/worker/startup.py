@@ -139,7 +139,8 @@ class _Startup:
             exact=exact,
         )
         cache_bytes = pools.bytes_of(sizes)
-        _log.info("%s", summary(self.config, self.checkpoint, limits, worker, cache_bytes))
+        lines = summary(self.config, self.checkpoint, limits, worker, cache_bytes)
+        _log.info("%s\nchat: %s", lines, chat.describe())
         return Started(
             ranks=self.ranks,
             limits=limits,

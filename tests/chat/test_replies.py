@@ -6,7 +6,8 @@ import json
 import pytest
 
 from chatting import CITY, TIME, WEATHER, say, saying, tool, with_tokens
-from microengine import AsyncEngine, Engine, InvalidInputError, ToolCall
+from helpers import reply
+from microengine import AsyncEngine, Engine, InvalidInputError, SamplingParams, ToolCall
 from microengine.outputs import join_deltas
 
 HI = [say("user", "Hi")]
@@ -18,6 +19,9 @@ DEEPSEEK = [
     for name in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
 ]
 GEMMA = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+IGNORES_THE_SWITCH = (
+    "{% for m in messages %}<|im_start|>{{ m.content.split('</think>')[-1] }}<|im_end|>{% endfor %}"
+)
 OSLO = (ToolCall(index=0, name="weather", arguments='{"city": "Oslo"}'),)
 
 
@@ -177,3 +181,53 @@ def test_bad_keywords(engine, keys, param):
 def test_tools_are_refused_with_a_plain_prompt(engine):
     with pytest.raises(InvalidInputError, match="go with messages"):
         engine.stream("Hi", tools=TOOLS)
+
+
+def test_a_model_thinks_only_if_its_template_says_so(engine_for):
+    engine = engine_for("smollm2", ordinary=TAGS)
+    params = {"structured_outputs": {"choice": ["positive", "negative"]}}
+    output = chat(engine, "<think>Hm.</think>", params)
+    assert output.reasoning == "" and output.text in ("positive", "negative")
+    assert parts(chat(engine, "<think>Hm.</think>Yes.")) == ("", "<think>Hm.</think>Yes.", ())
+
+
+@pytest.mark.parametrize("params", [{}, {"structured_outputs": {"json": CITY}}])
+@pytest.mark.parametrize(
+    ("template", "wanted"),
+    [
+        ("olmo3_think", "Hm.</think>"),  # which opens a thought whatever it is told
+        ("deepseek_r1_distill", "Hm.</think>"),
+        (IGNORES_THE_SWITCH, "<think>Hm.</think>"),
+        ("gptoss", "<|channel|>analysis<|message|>Hm.<|end|>"),
+    ],
+)
+def test_with_thinking_off_no_thought_comes_first(engine_for, template, wanted, params):
+    engine = engine_for(template)
+    params = params | {"max_tokens": 80}
+    assert chat(engine, wanted, params).reasoning == "Hm."
+    off = chat(engine, wanted, params, chat_template_kwargs={"enable_thinking": False})
+    assert off.reasoning == ""
+
+
+@pytest.mark.parametrize("kind", ["ordinary", "special"])
+def test_tool_choice_none_gives_prose(engine_for, kind):
+    engine = engine_for("qwen3", **{kind: TAGS})
+    (result,) = engine.chat(HI, SamplingParams(max_tokens=1), tools=TOOLS, tool_choice="none")
+    assert "weather" not in engine._core.inputs.tokenizer.decode(result.prompt_token_ids)
+    output = chat(engine, f"Well: {WEATHER}", tools=TOOLS, tool_choice="none")
+    assert output.text.startswith("Well:") and "<tool_call>" not in output.text
+    assert output.tool_calls == ()
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen3"])
+@pytest.mark.parametrize(
+    ("stop", "text"),
+    [("<|im_start|>", "ab"), ("b<|im_start|>c", "a"), ("<|im_start|>x", "abcd")],
+)
+def test_a_stop_string_may_hold_a_special_token(engine_for, template, stop, text):
+    engine = engine_for(template)
+    said = "ab<|im_start|>cd"
+    output = chat(engine, said, {"stop": stop})
+    assert (output.text, output.stop_reason) == (text, stop if stop in said else None)
+    params = saying(engine._core.inputs.tokenizer, said, stop=stop)
+    assert reply(engine, "Hi", params).text == text

@@ -2,16 +2,19 @@
 
 import functools
 import json
+import re
 
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from chatting import TEMPLATES, call, say, tool
-from microengine import SamplingParams, ToolCall
+from chatting import REAL_TEMPLATES, TEMPLATES, call, say, tokenizer_of, tool
+from helpers import GRANITE_3, GRANITE_4, SMOLLM3
+from microengine import SamplingParams, StructuredOutputsParams, ToolCall
 from microengine.chat.encoder import ChatEncoder, ChatOptions
 from microengine.chat.grammar import reply_grammar
 from microengine.chat.parser import Reasoning, ReplyParser
+from microengine.chat.repairs import as_parts
 from microengine.chat.reply import ReplyPlan
 from microengine.chat.tools import ToolChoice, read_tools
 from microengine.outputs import join_calls
@@ -63,6 +66,7 @@ CONVERSATIONS = {
     ],
 }
 
+NEEDS_PARTS = {"idefics2", "idefics3", "llava_next", "smolvlm"}
 every_template = pytest.mark.parametrize("name", TEMPLATES)
 
 
@@ -115,23 +119,99 @@ def test_every_text_is_kept(name):
             assert [each for each in wanted if each not in text] == []
 
 
-@every_template
-def test_the_prompt_is_transformers_wherever_that_keeps_everything(name):
-    plain = [say("system", "Be brief."), ASK, say("assistant", "Soon."), say("user", "When?")]
+def whole_conversations():
+    """Yields messages and tools. The brackets are ordinary text, though markers have them too."""
+    code = say("user", "When? Is a[0] < b || <b>c</b> > [d]?")
+    plain = [say("system", "Be brief."), ASK, say("assistant", "Soon."), code]
     looped = [
         ASK,
         say("assistant", "", tool_calls=PAIR[:1]),
         say("tool", "Noon.", tool_call_id="a"),
     ]
-    for messages, tools in [(plain, None), (plain[1:], None), (plain, TOOLS), (looped, TOOLS)]:
+    for messages in (plain, plain[1:], [ASK]):
+        yield messages, None
+        yield messages, TOOLS
+    yield looped, TOOLS
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, *REAL_TEMPLATES])
+def test_the_ids_are_transformers_wherever_that_keeps_everything(name):
+    own = tokenizer_of(name)
+    chat = ChatEncoder(own)
+    num_compared = 0
+    for messages, tools in whole_conversations():
+        if name in NEEDS_PARTS:
+            messages = [each | {"content": as_parts(each["content"])} for each in messages]
         try:
-            expected = theirs(name, messages, tools=tools)
+            expected = own.pretrained.apply_chat_template(
+                messages, tools=tools, add_generation_prompt=True
+            )["input_ids"]
         except Exception:
             continue
         wanted = [*texts_of(messages), *(["Finds the tide."] if tools else [])]
-        can_call = not tools or encoder(name)._templates["default"].form
-        if can_call and all(each in expected for each in wanted):
-            assert prompt(name, messages, ChatOptions(tools=read_tools(tools))) == expected
+        has_python_arguments = "{'pier': 'east'}" in own.decode(expected)  # it wants a string
+        if all(each in own.decode(expected) for each in wanted) and not has_python_arguments:
+            assert chat.encode(messages, ChatOptions(tools=read_tools(tools))) == expected
+            num_compared += 1
+    assert num_compared
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, *REAL_TEMPLATES])
+def test_a_repaired_conversation_keeps_the_templates_own_listing_of_tools(name):
+    own = tokenizer_of(name)
+    chat = ChatEncoder(own)
+    ask = say("user", as_parts(ASK["content"])) if name in NEEDS_PARTS else ASK
+    listed = own.pretrained.apply_chat_template([ask], tools=TOOLS, tokenize=False)
+    listing = re.search(r".{,9}Finds the tide\..{,9}", listed)
+    for messages in CONVERSATIONS.values():
+        text = chat.render(messages, WITH_TOOLS).text
+        assert ("You can call these functions" in text) == (listing is None)
+        assert listing is None or listing[0] in text
+
+
+UNKNOWN_FORM = (
+    "{% if tools %}Tools: {{ tools | tojson }}{% endif %}"
+    "{% set last = namespace(user=0) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.user = loop.index %}{% endif %}"
+    "{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }}:"
+    "{% if m.reasoning_content and loop.index > last.user %}"
+    "<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content or '' }}"
+    "{% for c in m.tool_calls or [] %}RUN {{ c.function.name }}"
+    "{% for key, value in c.function.arguments.items() %} --{{ key }} {{ value }}{% endfor %}"
+    "{% endfor %}<|im_end|>{% endfor %}"
+)
+
+
+def test_a_form_that_we_do_not_know_keeps_the_last_calls_reasoning():
+    text = prompt(UNKNOWN_FORM, [ASK, CALL | {"reasoning_content": "I should look."}, RESULT])
+    assert "<think>I should look.</think>RUN get_tide --count 3" in text
+    assert "<|im_start|>tool:At noon." in text
+
+
+def test_granite_3_has_its_own_tools_turn_and_form():
+    rendered = ChatEncoder(tokenizer_of(GRANITE_3)).render([ASK, CALL, RESULT], WITH_TOOLS)
+    assert "<|start_of_role|>tools<|end_of_role|>" in rendered.text
+    assert '<|tool_call|>[{"name": "get_tide", "arguments": {"count": 3' in rendered.text
+    assert rendered.form.name == "Granite 3"
+
+
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        (GRANITE_4, "form of Hermes; no reasoning markers; conversations need no repairs"),
+        (GRANITE_3, "form of Granite 3; no reasoning markers; conversations are repaired if"),
+        (SMOLLM3, "form of Hermes; reasoning from <think> to </think>; conversations are repaired"),
+        ("gemma", "(the template shows no form that can be read)"),
+    ],
+)
+def test_the_summary_says_what_was_found(name, found):
+    assert found in ChatEncoder(tokenizer_of(name)).describe()
+
+
+def test_the_schema_is_shown_where_there_are_tools_too():
+    answer = StructuredOutputsParams(json={"title": "Tide table"})
+    assert "Tide table" in prompt("qwen3", [ASK], WITH_TOOLS._replace(structured_outputs=answer))
+    assert "Tide table" not in prompt("qwen3", [ASK], ChatOptions(structured_outputs=answer))
 
 
 def teaches_a_form(name):

@@ -269,6 +269,12 @@ def test_what_claude_code_sends(server, script, prompts):
     assert prompts[-1].endswith("I count:")
 
 
+def test_only_the_billing_line_of_a_system_text_is_dropped(server, script, prompts):
+    script("Yes.")
+    message(server, system="x-anthropic-billing-header: cc_version=2; cch=7;\nBe brief.")
+    assert prompts[0].startswith("<|im_start|>system\nBe brief.<|im_end|>")
+
+
 def test_the_agents_sdk_completes_a_tool_loop(server, script, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", str(server.client.base_url))
     monkeypatch.setenv("OPENAI_API_KEY", "none")

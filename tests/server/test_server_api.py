@@ -213,7 +213,8 @@ def test_calls_that_the_model_chooses(request, script, which):
     assert result == ("", "Let me look.", [weather, ("time", {})], "tool_calls")
     result = both_ways(server, tools=TOOLS, parallel_tool_calls=False)
     assert result == ("", "Let me look.", [weather], "tool_calls")
-    assert both_ways(server, tools=TOOLS, tool_choice="none")[1:] == (said, [], "stop")
+    _, text, calls, _ = both_ways(server, tools=TOOLS, tool_choice="none")
+    assert text.startswith("Let me look.") and "<tool_call>" not in text and calls == []
 
     _, cut, calls, reason = both_ways(server, tools=TOOLS, max_tokens=40)
     assert f"Let me look.\n{WEATHER}".startswith(cut) and "name" in cut

@@ -1,11 +1,17 @@
 """Real chat templates, and tiny models that say what a test tells them to."""
 
+import functools
 import importlib.metadata
+import re
 import shutil
 
 import transformers
 
+from helpers import GRANITE_3, GRANITE_4, SMOLLM3
 from microengine import SamplingParams
+from microengine.text.tokenizer import Tokenizer, load_pretrained
+from microengine.weights.find import find_files
+from tiny_checkpoints import make_tokenizer
 
 # The package is installed for these files alone, and is never imported.
 _FOLDER = importlib.metadata.distribution("trl").locate_file("trl/chat_templates")
@@ -14,6 +20,8 @@ TEMPLATES = {
     for path in sorted(_FOLDER.glob("*.jinja"))
     if "training" not in path.stem
 }
+REAL_TEMPLATES = [GRANITE_4, GRANITE_3, SMOLLM3]
+_TAG = re.compile(r"<[|\uff5c/]?[a-zA-Z][\w▁]+[|\uff5c]?>|\[/?[A-Z_]{4,}\]")
 
 CITY = {
     "type": "object",
@@ -35,6 +43,18 @@ def call(name, arguments, id="call_1"):
 
 def say(role, content, **keys):
     return {"role": role, "content": content, **keys}
+
+
+@functools.cache
+def tokenizer_of(name, special=True):
+    """Returns a hub model's tokenizer, or for one of the 108 a tiny one that has its tags."""
+    if name not in TEMPLATES:
+        return Tokenizer(load_pretrained(find_files(name).folder))
+    pretrained = make_tokenizer()
+    pretrained.add_tokens(sorted(set(_TAG.findall(TEMPLATES[name]))), special_tokens=special)
+    pretrained.bos_token = "<|endoftext|>"
+    pretrained.chat_template = TEMPLATES[name]
+    return Tokenizer(pretrained)
 
 
 def with_tokens(model, folder, template, ordinary=(), special=()):

@@ -8,6 +8,9 @@ from microengine import SamplingParams
 from microengine_kernels import available_instruction_sets
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE_4 = "ibm-granite/granite-4.0-350m"
+GRANITE_3 = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 INSTRUCTION_SETS = available_instruction_sets()
 ALL_KERNELS = [*INSTRUCTION_SETS, "reference"]
 PLAIN = {

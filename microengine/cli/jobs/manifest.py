@@ -13,7 +13,7 @@ from ...errors import InvalidInputError
 from ..flags import flag_of
 from .forms import TABLE_FORMS
 from .output import Output
-from .settings import Model
+from .settings import CHAT_FILES, Model
 from .source import Contents
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,8 @@ class Manifest(_Versioned, frozen=True):
 
     def check_model(self, model: Model) -> None:
         before = self.model.digests
-        names = sorted({*before, *model.digests})
+        # A manifest may have no digest of an adapter's chat files, and is then taken on trust.
+        names = sorted({*before, *(n for n in model.digests if not n.startswith(CHAT_FILES))})
         different = [name for name in names if before.get(name) != model.digests.get(name)]
         if different:
             raise InvalidInputError(

@@ -11,10 +11,11 @@ import msgspec
 from ...chat.encoder import read_template
 from ...config import EngineConfig, Options, fields
 from ...errors import ModelLoadError
+from ...models.generation import read_generation_config
 from ...sampling.params import SamplingParams
 from ...weights import peft_files
 from ...weights.find import find_files
-from ...weights.folder import FolderFiles
+from ...weights.folder import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, FolderFiles
 from ...worker.devices import resolve_device
 
 # These change how fast a job runs, and not its results. A new option counts until it is listed.
@@ -51,6 +52,7 @@ _MODEL_FILE_PATTERNS = (
     "vocab.json",
 )
 _SHORT_DIGEST_CHARS = 16
+CHAT_FILES = "chat template and stop tokens"
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -75,6 +77,8 @@ def describe_model(config: EngineConfig) -> Model:
         folder = peft_files.find_adapter(place)
         patterns = (peft_files.CONFIG_FILE, peft_files.WEIGHT_FILE)
         digests |= _digests_in(folder, patterns, owner=f" of the adapter {lora_name!r}")
+        of_chats = _digests_in(folder, (TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, GENERATION_FILE))
+        digests[f"{CHAT_FILES} of the adapter {lora_name!r}"] = _text_digest(str(of_chats))
 
     name = config.model
     if config.revision:
@@ -90,7 +94,9 @@ def describe_options(config: EngineConfig, sampling: dict[str, Any], chat: bool)
     params = SamplingParams(**sampling)
     options = _changed(config)
     options |= _changed(params)
-    options |= {name: getattr(params, name) for name in _NO_FIXED_DEFAULT if name in sampling}
+    generation = read_generation_config(config.model, find_files(config.model, config.revision))
+    no_fixed_default = _NO_FIXED_DEFAULT.union(_changed(generation.default_params))
+    options |= {name: getattr(params, name) for name in no_fixed_default if name in sampling}
     if chat:
         options["chat"] = True
 

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...engine.courier import Observer
-from ...engine.inputs import EncodedPrompt
-from ...engine.recipe import Recipe
+from ...engine.inputs import EncodedPrompt, Recipes, options_for
 from ...engine.serving import ServingEngine
 from ...engine.turnstile import mark_as_one_call
 from ...errors import ContextLengthError, InvalidInputError
@@ -75,10 +74,18 @@ class Service:
         with _naming(spec.field_names):
             check_limits({"tools": [tool.declaration for tool in spec.options.tools]})
             params = self._params(spec.sampling, spec.default_max_tokens)
-            chat = self.inputs.tokenize_chat(spec.messages, spec.options)
+            options = options_for(spec.options, params, model.adapter)
+            chat = self.inputs.tokenize_chat(spec.messages, options)
             cost = self._admit([len(chat.token_ids)], params, spec)
             prompts = [EncodedPrompt(text=None, token_ids=self.inputs.with_media(chat))]
             return self._generation(model, prompts, params, cost, spec)
+
+    def chat_ids(self, spec: ChatSpec) -> list[int]:
+        """Returns the prompt that `chat` would run."""
+        adapter = self.models.choose(spec.model).adapter
+        with _naming(spec.field_names):
+            params = SamplingParams(structured_outputs=spec.sampling.get("structured_outputs"))
+            return self.inputs.chat_ids(spec.messages, options_for(spec.options, params, adapter))
 
     def _ready_model(self, name: str | None) -> ChosenModel:
         model = self.models.choose(name)
@@ -89,7 +96,12 @@ class Service:
     def _params(self, sampling: Sampling, default_max_tokens: int | None) -> SamplingParams:
         check_limits(sampling)
         options = {"max_tokens": default_max_tokens, **self._sampling_defaults, **sampling}
-        return self.inputs.default_params.replace(**options)
+        defaults = self.inputs.default_params
+        if isinstance(options["max_tokens"], int):  # the model's least length gives way
+            options.setdefault(
+                "min_tokens", max(0, min(defaults.min_tokens, options["max_tokens"]))
+            )
+        return defaults.replace(**options)
 
     def _admit(
         self, prompt_lengths: list[int], params: SamplingParams, spec: ChatSpec | CompletionSpec
@@ -124,12 +136,12 @@ class Service:
     ) -> Generation:
         """Makes a request for each choice of each prompt."""
         param = "messages" if isinstance(spec, ChatSpec) else "prompt"
-        recipes: dict[int, Recipe] = {}
+        recipes: Recipes = {}
         requests = []
         for prompt in prompts:
-            requests += self.inputs.requests(prompt.token_ids, params, param, recipes)
-        if model.adapter:
-            model.adapter.apply_to(requests)
+            requests += self.inputs.requests(
+                prompt.token_ids, params, param, recipes, model.adapter
+            )
         mark_as_one_call(requests)
         return Generation(
             self._engine,

@@ -9,6 +9,7 @@ from ...chat.tools import read_tools
 from ...errors import InvalidInputError
 from ...sampling.token_ids import token_ids
 from ..core.service import Service
+from ..core.specs import ChatSpec
 from ..limits import MAX_DETOKENIZED
 from ..wire import Json
 from .body import Body, parse_body
@@ -55,7 +56,8 @@ def tokenize(service: Service, raw: object) -> Json:
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
         )
-        tokens = inputs.chat_ids(body.messages, options)
+        spec = ChatSpec(model=body.model, messages=body.messages, options=options, sampling={})
+        tokens = service.chat_ids(spec)
     else:
         raise InvalidInputError("give either prompt or messages", "prompt")
     return {"count": len(tokens), "max_model_len": inputs.max_model_len, "tokens": tokens}

@@ -21,6 +21,4 @@ def handle(service: Service, raw: object) -> Reply:
 
 def count_tokens(service: Service, raw: object) -> Json:
     body = parse_body(raw, MessagesBody)
-    spec = read_request(body)
-    service.check_model(body.model)
-    return {"input_tokens": len(service.inputs.chat_ids(spec.messages, spec.options))}
+    return {"input_tokens": len(service.chat_ids(read_request(body)))}

@@ -1,5 +1,6 @@
 """Translates a body of the Messages API into a spec."""
 
+import re
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -27,8 +28,8 @@ _KINDS_OF_ROLE = {
     "user": (*_PLAIN_KINDS, "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
-# Claude Code starts with such a block. It differs in every request, and would defeat the cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
+# Claude Code starts with such a line. It differs in every request, and would defeat the cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
 
 
 class _Message(msgspec.Struct):
@@ -158,7 +159,7 @@ def _as_blocks(content: str | list[Json]) -> list[Json]:
 
 def _system_text(content: str | list[Json], field: str) -> str | list[Json]:
     parts = _parts(_as_blocks(content), field, _KINDS_OF_ROLE["system"])
-    return joined([[part for part in parts if not part["text"].startswith(_BILLING_HEADER)]])
+    return joined(_BILLING_LINE.sub("", part["text"]) for part in parts)
 
 
 def _turns(message: _Message, field: str, *, is_first: bool) -> list[Json]:
