@@ -7,7 +7,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 CPP := $(wildcard kernels/csrc/* bench/*.cpp tests/kernels/neon/*.cpp)
 
-.PHONY: run test lint install compare
+.PHONY: run test test-models lint install compare
 
 run: $(INSTALLED)
 	$(BIN)/microengine serve $(MODEL) $(ARGS)
@@ -15,6 +15,10 @@ run: $(INSTALLED)
 # Two processes share the cores, so torch's idle threads must not spin.
 test: $(INSTALLED)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# One process, since SmolLM3 in float32 takes 12 GB.
+test-models: $(INSTALLED)
+	$(BIN)/pytest -q tests/real --large-models $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

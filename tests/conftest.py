@@ -84,6 +84,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the tests that need a CUDA card, and only those"
     )
+    parser.addoption(
+        "--large-models", action="store_true", help="also run the tests on models of gigabytes"
+    )
 
 
 def pytest_configure(config):
@@ -94,6 +97,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--large-models"):
+        items[:] = [item for item in items if not item.get_closest_marker("large_model")]
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if config.getoption("--gpu"):
         items[:] = on_gpu
