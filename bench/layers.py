@@ -23,6 +23,21 @@ def start(shape: Shape) -> Engine:
         return Engine(folder, device="cpu", speculation="off", max_num_seqs=32)
 
 
+def compare(engines: dict[str, Engine], workload: str, repeats: int) -> None:
+    """Has the engines take turns, and prints each one's speed against the first's."""
+    speeds: dict[str, list[float]] = {name: [] for name in engines}
+    for repeat in range(1 + repeats):
+        for name, engine in engines.items():
+            speeds[name].append(tokens_per_second(engine, WORKLOADS[workload], repeat))
+    first = next(iter(engines))
+    for name, (_, *own) in speeds.items():  # the first run only warms up
+        ratios = [ours / theirs for ours, theirs in zip(own, speeds[first][1:], strict=True)]
+        print(
+            f"{workload}, {name}: {statistics.median(own):.1f} tokens/s, "
+            f"{statistics.median(ratios):.2f} of {first} ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=5)
@@ -36,16 +51,7 @@ def main() -> None:
         print(f"{name}: a token reads {2 * (weights.in_layers + weights.output) / 1e6:.0f} MB")
 
     for workload in arguments.workloads:
-        speeds: dict[str, list[float]] = {name: [] for name in engines}
-        for repeat in range(1 + arguments.repeats):
-            for name, engine in engines.items():
-                speeds[name].append(tokens_per_second(engine, WORKLOADS[workload], repeat))
-        for name, (_, *own) in speeds.items():  # the first run only warms up
-            ratios = [ours / dense for ours, dense in zip(own, speeds["dense"][1:], strict=True)]
-            print(
-                f"{workload}, {name}: {statistics.median(own):.1f} tokens/s, "
-                f"{statistics.median(ratios):.2f} of dense ({min(ratios):.2f} to {max(ratios):.2f})"
-            )
+        compare(engines, workload, arguments.repeats)
 
 
 if __name__ == "__main__":
