@@ -13,8 +13,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from microengine import Engine, SamplingParams
+from microengine.models.find import find_files
 from microengine.text.tokenizer import Tokenizer
-from microengine.weights.gguf.files import GgufFiles
 from prose import PROSE
 
 MOST_GAP = 0.05
@@ -54,7 +54,7 @@ def mean_gap(one: list[float], other: list[float]) -> float:
 
 def check(path: Path, peers: Path, num_tokens: int) -> bool:
     """Prints a row of the table, and returns whether the file passes."""
-    tokenizer = Tokenizer(GgufFiles(path).load_tokenizer(None))
+    tokenizer = Tokenizer(find_files(str(path)).load_tokenizer(None))
     texts = varied_texts(tokenizer)
     prompt = tokenizer.encode(PROSE[:PROSE_CHARACTERS])[:num_tokens]
 

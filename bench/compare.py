@@ -22,8 +22,8 @@ from microengine import Engine
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import GREEDY, WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
-from microengine.weights.find import find_files
-from microengine.worker.host import usable_cores
+from microengine.models.find import find_files
+from microengine.startup.host import usable_cores
 
 
 class PeerSetting(NamedTuple):
@@ -196,7 +196,7 @@ def markdown_table(races: dict[str, Race]) -> str:
 
 
 def save_chart(races: dict[str, Race], path: Path) -> None:
-    """Draws a bar chart for each race, with the machine's limit as a dotted line."""
+    """Samples a bar chart for each race, with the machine's limit as a dotted line."""
     rows = math.ceil(len(races) / CHART_COLUMNS)
     figure = Figure(figsize=(10, 2.2 * rows), layout="constrained")
     for index, (name, race) in enumerate(races.items(), start=1):

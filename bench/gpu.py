@@ -1,4 +1,4 @@
-"""Measures the engine on a card, with random weights of Qwen3-0.6B's and Qwen3-8B's shapes.
+"""Measures the engine on a GPU, with random weights of Qwen3-0.6B's and Qwen3-8B's shapes.
 
 It needs no network, and prints a Markdown table. It stops within eight minutes, a baseline
 included. Tuning, the tests, each further column and the mixtures' shapes add their own time.
@@ -47,7 +47,7 @@ class Model(NamedTuple):
     name: str
     shape: Shape
     shows_overheads: bool  # whether the server and the sampler are measured with it
-    fits_a_disk: bool = True  # or else its weights are drawn in the card's memory, in extra time
+    fits_a_disk: bool = True  # or else its weights are sampled in the GPU's memory, in extra time
 
 
 class Column(NamedTuple):

@@ -69,7 +69,7 @@ class Job(msgspec.Struct, frozen=True):
     """All that one process measures, on one model. Each key is the name of a figure."""
 
     folder: str
-    has_weights: bool  # or else they are drawn in the device's memory
+    has_weights: bool  # or else they are sampled in the device's memory
     vocab_size: int
     device: str
     engine_options: dict[str, Any]

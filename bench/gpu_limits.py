@@ -1,4 +1,4 @@
-"""A card's measured limits, and the least work that a workload asks of it."""
+"""A GPU's measured limits, and the least work that a workload asks of it."""
 
 import time
 from collections.abc import Callable

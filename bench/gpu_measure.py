@@ -112,7 +112,7 @@ def call_seconds(calls: list[Callable[[], object]]) -> list[float]:
 
 
 def call_with_head_start(calls: list[Callable[[], object]]) -> None:
-    """Stalls the card before each call, so that its kernels queue up as they do behind a model."""
+    """Stalls the GPU before each call, so that its kernels queue up as they do behind a model."""
     for call in calls:
         torch.cuda._sleep(HEAD_START_CYCLES)
         call()
@@ -120,7 +120,7 @@ def call_with_head_start(calls: list[Callable[[], object]]) -> None:
 
 
 def sampler_seconds(case: SamplerCase, vocab_size: int, device: torch.device) -> float:
-    """Returns the time of the sampler's kernels on a card, or of the whole call elsewhere."""
+    """Returns the time of the sampler's kernels on a GPU, or of the whole call elsewhere."""
     torch.manual_seed(0)
     logits = (torch.randn(case.num_rows, vocab_size, device=device) * LOGIT_SPREAD).bfloat16()
     histories = None

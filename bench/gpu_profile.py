@@ -1,4 +1,4 @@
-"""Shows how long a card idles while it decodes, and what it costs to offload the sampler.
+"""Shows how long a GPU idles while it decodes, and what it costs to offload the sampler.
 
 It uses random weights of Qwen3-0.6B's shape.
 """
@@ -16,10 +16,10 @@ import gpu_workloads as workloads
 from gpu_job import Requests
 from gpu_measure import HISTORY_TOKENS, LOGIT_SPREAD, DeviceEvent, call_seconds, device_events
 from microengine import Engine, EngineConfig, SamplingParams
-from microengine.engine.core import EngineCore
-from microengine.sampling.sampler import Sampler
-from microengine.sampling.state import SamplingState
-from microengine.worker.devices import place
+from microengine.core.engine import EngineCore
+from microengine.core.sampling.sampler import Sampler
+from microengine.core.sampling.state import SamplingState
+from microengine.startup.devices import place
 from microengine_kernels.transfer import upload
 from random_model import QWEN3_06B, TOY, save_model
 
@@ -31,7 +31,7 @@ SamplerDevice = Literal["model", "cpu"]
 
 
 class SamplerStep:
-    """A batch of random logits that the sampler can draw from again and again."""
+    """A batch of random logits that the sampler can sample from again and again."""
 
     def __init__(self, logits: torch.Tensor, sampler_device: SamplerDevice) -> None:
         rows, vocab_size = logits.shape

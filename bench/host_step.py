@@ -1,7 +1,7 @@
 """Times the host's share of a decode step of 256 sampled sequences, with a model that does nothing.
 
 A step is timed from planning to the last token's text. What a GPU would compute is left out: the
-forward pass does nothing, and the sampling kernel returns tokens that were drawn beforehand.
+forward pass does nothing, and the sampling kernel returns tokens that were sampled beforehand.
 With `--baseline`, another checkout runs this same script in turn with this one.
 """
 

@@ -10,7 +10,7 @@ from microengine import Engine
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import WORKLOADS
 from microengine.config import DEFAULT_MODEL
-from microengine.weights.find import find_files
+from microengine.models.find import find_files
 from random_model import TOY, save_without_weights, weights_in_memory
 
 RESIDENT_PEAK = "VmHWM"

@@ -3,8 +3,8 @@
 import json
 import time
 
-from microengine.chat.forms import FORMS, NAME, CallForm, JsonObject, Keywords
-from microengine.chat.parser import Expectation, ReplyParser
+from microengine.chat.forms import NAME, TOOL_CALL_FORMATS, JsonObject, Keywords, ToolCallFormat
+from microengine.chat.parser import ParserConfig, ReplyParser
 
 LENGTHS = (10_000, 100_000)
 TOKEN_CHARACTERS = 4
@@ -13,7 +13,7 @@ LINE = 'if a < b: print("}")\n'
 SCHEMAS = {"write": {"properties": {"code": {"type": "string"}}}}
 
 
-def call_text(form: CallForm, code: str) -> str:
+def call_text(form: ToolCallFormat, code: str) -> str:
     style = form.arguments
     if isinstance(style, JsonObject):
         arguments = json.dumps({"code": code})
@@ -26,9 +26,9 @@ def call_text(form: CallForm, code: str) -> str:
     return f"{form.opening}{head}{arguments}{form.closing}{form.ending}"
 
 
-def seconds(form: CallForm, length: int) -> float:
+def seconds(form: ToolCallFormat, length: int) -> float:
     text = call_text(form, LINE * (length // len(LINE)))
-    parser = ReplyParser(Expectation(None, form, SCHEMAS))
+    parser = ReplyParser(ParserConfig(None, form, SCHEMAS))
     started = time.perf_counter()
     for start in range(0, len(text), TOKEN_CHARACTERS):
         parser.push(text[start : start + TOKEN_CHARACTERS])
@@ -38,7 +38,7 @@ def seconds(form: CallForm, length: int) -> float:
 
 
 def main() -> None:
-    for form in FORMS:
+    for form in TOOL_CALL_FORMATS:
         short, long = (min(seconds(form, length) for _ in range(REPEATS)) for length in LENGTHS)
         print(f"{form.name:14} {short * 1e3:5.1f} ms {long * 1e3:6.1f} ms {long / short:5.1f}x")
 

@@ -100,7 +100,7 @@ def config_of(shape: Shape) -> Any:
 
 
 def save_model(folder: str, shape: Shape, device: torch.device | str = "cpu") -> None:
-    """Saves a model of this shape in bfloat16. Its weights are drawn on `device`."""
+    """Saves a model of this shape in bfloat16. Its weights are sampled on `device`."""
     config = config_of(shape)
     _save_config_and_tokenizer(folder, config)
     _save_weights(Path(folder), config, device)
@@ -114,7 +114,7 @@ def save_without_weights(folder: str, shape: Shape) -> None:
 
 @contextlib.contextmanager
 def weights_in_memory(device: torch.device | str) -> Iterator[None]:
-    """Makes each engine that starts meanwhile draw its matrices on `device`, and read no file."""
+    """Makes each engine that starts meanwhile sample its matrices on `device`, and read no file."""
     with mock.patch.object(FolderFiles, "open_weights", lambda _: _Drawn(device)):
         yield
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from microengine.bench.workloads import Workload
 from microengine.models.checkpoint import open_checkpoint
-from microengine.worker.host import usable_cores
+from microengine.startup.host import usable_cores
 
 KV_BYTES_PER_CHANNEL = 4  # a 16-bit key and a 16-bit value
 

@@ -10,8 +10,8 @@ from microengine import Engine
 from microengine.bench.sampler_case import SamplerCase, seconds_per_call
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import WORKLOADS
-from microengine.sampling.sampler import PendingSamples, Sampler
-from microengine.sampling.state import SamplingState
+from microengine.core.sampling.sampler import PendingSamples, Sampler
+from microengine.core.sampling.state import SamplingState
 from prose import PROSE
 
 # Together these are all the sampling that a step does.

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from microengine import CompletionOutput, Engine, EngineStats, SamplingParams
 from microengine.config import DEFAULT_MODEL
-from microengine.engine.request import Request
-from microengine.sampling.sampler import Sample
-from microengine.scheduler.blocks import BlockPool
-from microengine.scheduler.cost import CostModel, Shape
-from microengine.scheduler.scheduler import Scheduler
+from microengine.core.request import Request
+from microengine.core.sampling.sampler import Sample
+from microengine.core.scheduler.blocks import BlockPool
+from microengine.core.scheduler.cost import CostModel, Shape
+from microengine.core.scheduler.scheduler import Scheduler
 from prose import PROSE
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

@@ -74,7 +74,7 @@ class PacedSampler:
 def serve_idle_model(step_ms: float) -> None:
     """Runs `microengine serve` on a free port, with steps that overlap as they do on a GPU."""
     try:
-        core_class = pkgutil.resolve_name("microengine.engine.core:EngineCore")
+        core_class = pkgutil.resolve_name("microengine.core.engine:EngineCore")
     except ImportError:
         core_class = pkgutil.resolve_name("microengine.core:EngineCore")  # as in commit 365acae
     start_core = core_class.__init__

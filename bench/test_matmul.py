@@ -5,10 +5,10 @@ import functools
 import pytest
 import torch
 
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
-from microengine.worker.batch_builder import build_batch
-from microengine.worker.host import usable_cores
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
+from microengine.diagnostics.self_check import build_batch
+from microengine.startup.host import usable_cores
 from microengine_kernels import CpuKernels, available_instruction_sets, select_backend
 
 # These make 128 MiB, so that the weights come from memory as a model's do.

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from microengine import Engine, SamplingParams
 from microengine.config import DEFAULT_MODEL
+from microengine.control.given import NewWeights, files_at
 from microengine.models.checkpoint import open_checkpoint
-from microengine.updates.given import NewWeights, files_at
 
 PROMPT = "Hello"
 NEW_PROCESS = f"""

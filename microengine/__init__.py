@@ -7,16 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .config import EngineConfig
+from .core.sampling.params import SamplingParams, StructuredOutputsParams
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob, ToolCall
-from .sampling.params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from .engine.adapters import LoRARequest
-    from .engine.async_engine import AsyncEngine
-    from .engine.engine import Engine
-    from .engine.llm import LLM
-    from .sampling.standalone import apply_penalties, sample
+    from .api.async_engine import AsyncEngine
+    from .api.engine import Engine
+    from .api.llm import LLM
+    from .api.standalone import apply_penalties, sample
+    from .lora.registry import LoRARequest
 
 __all__ = [
     "LLM",
@@ -40,12 +40,12 @@ __all__ = [
 
 # These import torch, which takes seconds that `--help` should not wait for.
 _DEFERRED = {
-    "AsyncEngine": ".engine.async_engine",
-    "Engine": ".engine.engine",
-    "LLM": ".engine.llm",
-    "LoRARequest": ".engine.adapters",
-    "apply_penalties": ".sampling.standalone",
-    "sample": ".sampling.standalone",
+    "AsyncEngine": ".api.async_engine",
+    "Engine": ".api.engine",
+    "LLM": ".api.llm",
+    "LoRARequest": ".lora.registry",
+    "apply_penalties": ".api.standalone",
+    "sample": ".api.standalone",
 }
 
 if not TYPE_CHECKING:

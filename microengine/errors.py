@@ -1,4 +1,4 @@
-"""What the engine raises for bad input."""
+"""What the engine raises. The kind of an error, and never its text, says how to handle it."""
 
 
 class InvalidInputError(ValueError):
@@ -15,6 +15,18 @@ class ContextLengthError(InvalidInputError):
 
 class ModelLoadError(InvalidInputError):
     """A model that is missing, gated, damaged or not supported."""
+
+
+class RequestFailedError(RuntimeError):
+    """A request that was valid could not be finished."""
+
+
+class EngineStoppedError(RequestFailedError):
+    """The engine has stopped, so the client should try another."""
+
+
+class EngineUnavailableError(RequestFailedError):
+    """The engine is asleep, or was paused, so the client should try again later."""
 
 
 def one_line(error: BaseException) -> str:

@@ -13,7 +13,7 @@ import tiny_families
 from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
-from microengine.worker import exactness
+from microengine.diagnostics import exactness
 from microengine_kernels import cuda
 from ordered_dot import use_ordered_dot
 

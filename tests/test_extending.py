@@ -13,12 +13,14 @@ import transformers
 import tiny_checkpoints
 from family_cases import assert_is_greedy
 from helpers import greedy, reply
-from microengine import Engine, batch
+from microengine import Engine
+from microengine.core import batch
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
+from microengine.core.worker import batch_builder
+from microengine.diagnostics import self_check
 from microengine.models import registry
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
 from microengine.server import protocols
-from microengine.worker import batch_builder
 from serving import GREEDY, HI, serving
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
@@ -46,7 +48,7 @@ def test_a_family_is_one_file_and_one_row(module, monkeypatch, tmp_path):
     monkeypatch.setitem(tiny_checkpoints.FAMILIES, "seed_oss", config)
     folder = tiny_checkpoints.save(tmp_path, "seed_oss")
     with Engine(folder, dtype="float32") as engine:
-        assert engine._core.worker.model.path == "native"
+        assert engine.internals.core.runner.model.path == "native"
         output = reply(engine, [1, 2, 3], greedy(20, logprobs=0))
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert_is_greedy(oracle, output, input_ids=torch.tensor([[1, 2, 3]]))
@@ -56,8 +58,9 @@ def test_a_field_is_a_change_to_one_file(module, monkeypatch):
     source = Path(batch.__file__).read_text()
     source = source.replace("    slot_mapping: Array", f"    {DECLARATION}    slot_mapping: Array")
     source = source.replace("        seq_lens=ends,\n", f"        seq_lens=ends,\n        {VALUE}")
-    module("microengine.batch", source)
-    builder = module("microengine.worker.builder", Path(batch_builder.__file__).read_text())
+    module("microengine.core.batch", source)
+    module("microengine.core.worker.batch_builder", Path(batch_builder.__file__).read_text())
+    builder = module("microengine.diagnostics.self_check", Path(self_check.__file__).read_text())
 
     sequence = Sequence([1, 2, 3], 9)
     sequence.blocks = [0]

@@ -2,9 +2,14 @@
 
 import ast
 import importlib.util
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
+
+from microengine import Engine, SamplingParams
 
 ROOT = Path(__file__).parents[1]
 
@@ -14,21 +19,26 @@ ORDER = [
     "errors",
     "outputs",
     "config",
-    "scheduler",
-    "batch",
+    "threads",
+    "core.scheduler",
+    "core.batch",
+    "core.sampling",
     "text",
-    "sampling",
     "chat",
     "weights",
     "models",
-    "lora",
-    "media",
-    "worker",
+    "core",
+    "hybrid_cache",
+    "structured_output",
     "speculation",
-    "updates",
+    "media",
+    "diagnostics",
+    "startup",
+    "control",
+    "lora",
     "distributed",
-    "engine",
-    "transfer",
+    "api",
+    "kv_transfer",
     "server",
     "bench",
     "ray",
@@ -36,14 +46,17 @@ ORDER = [
     "__init__",
     "__main__",
 ]
+OPTIONAL = {"structured_output", "hybrid_cache", "speculation", "control", "kv_transfer", "lora"}
+OPTIONAL |= {"media", "distributed", "diagnostics", "server", "ray", "cli", "bench"}
 
 
 def part_of(module):
-    package, _, rest = module.partition(".")
-    if package == "microengine":
-        part = rest.partition(".")[0]
-        return part if part in ORDER or (ROOT / package / part).exists() else "__init__"
-    return package
+    package, *rest = module.split(".")
+    if package != "microengine":
+        return package
+    if ".".join(rest[:2]) in ORDER:
+        return ".".join(rest[:2])
+    return rest[0] if rest[0] in ORDER or (ROOT / package / rest[0]).exists() else "__init__"
 
 
 def imported_modules(module, source):
@@ -78,9 +91,9 @@ def test_every_import_points_down():
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("microengine.models.decoder", "from ..worker.kv_cache import KVCache"),
-        ("microengine.scheduler.plan", "from .. import batch"),
-        ("microengine.worker.worker", "def late():\n    import microengine.engine.core"),
+        ("microengine.models.decoder", "from ..core.worker.kv_cache import KVCache"),
+        ("microengine.core.scheduler.plan", "from .. import batch"),
+        ("microengine.core.worker.runner", "def late():\n    import microengine.api.engine"),
         ("microengine.chat.encoder", "from microengine import Engine"),
         ("microengine_kernels.rows", "from microengine.errors import one_line"),
     ],
@@ -91,13 +104,32 @@ def test_an_import_that_points_up_is_caught(module, source):
 
 def test_only_a_few_modules_stand_at_the_root():
     names = {path.stem for path in (ROOT / "microengine").glob("*.py")}
-    assert names == {"__init__", "__main__", "batch", "config", "errors", "outputs"}
+    assert names == {"__init__", "__main__", "config", "errors", "outputs", "threads"}
 
 
-@pytest.mark.parametrize("part", ["server", "ray", "cli"])
-def test_those_above_the_engine_use_none_of_its_private_members(part):
-    for path in (ROOT / "microengine" / part).rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-        names |= {node.name for node in nodes if isinstance(node, ast.alias)}
-        assert not names & {"_core", "_thread", "EngineCore", "EngineThread"}, path
+def test_importing_the_core_imports_no_optional_folder():
+    code = "import sys, microengine.core.engine; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {part_of(name) for name in loaded if name.startswith("microengine.")} & OPTIONAL
+
+
+def test_a_plain_call_enters_few_files_and_no_optional_folder(tiny):
+    engine = Engine(tiny(), speculation="off")
+    entered = set()
+    sys.setprofile(lambda frame, *_: entered.add(frame.f_code.co_filename))
+    try:
+        engine.generate("abc", SamplingParams(max_tokens=20))
+    finally:
+        sys.setprofile(None)
+    package = ROOT / "microengine"
+    ours = [Path(name) for name in entered if Path(name).is_relative_to(package)]
+    assert not {path.relative_to(package).parts[0] for path in ours} & OPTIONAL
+    assert 20 < len(ours) <= 32
+    assert sum(len(path.read_text().splitlines()) for path in ours) <= 4000
+
+
+def test_the_docs_quote_the_step_loop_whole():
+    source = (ROOT / "microengine/core/engine.py").read_text()
+    loop = source[source.index("    def _step(") : source.index("\n    def step(")]
+    assert textwrap.dedent(loop) in (ROOT / "docs/architecture.md").read_text()
+    assert "sleep(" not in source

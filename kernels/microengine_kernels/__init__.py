@@ -25,7 +25,7 @@ def select_backend(
 ) -> Backend:
     """Returns the fastest backend for weights on `device`.
 
-    On a CUDA card, `exact=False` takes the vendor's matmul in place of ours.
+    On a CUDA GPU, `exact=False` takes the vendor's matmul in place of ours.
     """
     if cuda.runs_triton(device):
         from .cuda.backend import TritonBackend

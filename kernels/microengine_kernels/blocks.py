@@ -83,7 +83,7 @@ class BlockWeight:
     codes: Tensor  # uint8 [outputs, inputs]
     format: BlockFormat
     scales: BlockScales
-    dtype: torch.dtype = torch.float32  # of the inputs that a card multiplies it by
+    dtype: torch.dtype = torch.float32  # of the inputs that a GPU multiplies it by
 
     @property
     def shape(self) -> torch.Size:

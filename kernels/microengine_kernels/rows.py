@@ -21,7 +21,7 @@ ROW_SETTINGS = numpy.dtype(
         ("top_k", numpy.int32),  # 0 means off
         ("key_low", numpy.int32),  # the two halves of the noise key
         ("key_high", numpy.int32),
-        ("position", numpy.int32),  # of the token to draw, in the output
+        ("position", numpy.int32),  # of the token to sample, in the output
         ("entries_start", numpy.int32),  # the row's run of `SamplingRows.entries`
         ("num_entries", numpy.int32),
         ("recent_start", numpy.int32),  # the row's run of `SamplingRows.recent`

@@ -16,7 +16,7 @@ def has_kernel(device: torch.device, kernels: CpuKernels | None) -> bool:
 
 
 def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Tensor:
-    """Draws an int32 token for each row of `logits`, which it does not change.
+    """Samples an int32 token for each row of `logits`, which it does not change.
 
     A row that holds NaN or +inf, or that allows no token, gets NO_TOKEN. Negative ids among a
     row's recent tokens are ignored.
@@ -34,9 +34,9 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Te
 def sample_and_process(
     logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None
 ) -> tuple[Tensor, Tensor]:
-    """Returns the tokens of `sample`, and float32 logits whose softmax they were drawn from.
+    """Returns the tokens of `sample`, and float32 logits whose softmax they were sampled from.
 
-    These processed logits are -inf for a token that could not be drawn. A greedy row gets its
+    These processed logits are -inf for a token that could not be sampled. A greedy row gets its
     masks, biases and penalties, but no temperature or filter. A row with no token is undefined.
     """
     _check_rows(logits, rows.settings.numel() // NUM_SETTINGS)

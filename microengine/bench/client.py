@@ -1,11 +1,9 @@
 """A small OpenAI client that times each chunk of a streamed reply."""
 
-import http.client
 import time
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
+import httpx2
 import msgspec
 
 from ..errors import one_line
@@ -29,58 +27,45 @@ class Timing(NamedTuple):
 
 
 class Client:
-    """Calls one endpoint. Each request has its own connection, so threads may share a client."""
+    """Calls one endpoint. Each request has its own connection, and threads may share a client."""
 
     def __init__(self, base_url: str, api_key: str | None = None) -> None:
-        self._url = urlsplit(base_url)
-        self._headers = {"Content-Type": "application/json", "Connection": "close"}
-        if api_key:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._http = httpx2.Client(
+            base_url=base_url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=_TIMEOUT_SECONDS,
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,
+        )
 
-    def open(self, route: str, body: Json | None = None) -> http.client.HTTPResponse:
-        """POSTs the body, or GETs if there is none. A status other than 200 raises."""
-        connection = self._connect()
-        path = self._url.path.rstrip("/") + route
-        if body:
-            connection.request("POST", path, msgspec.json.encode(body), self._headers)
-        else:
-            connection.request("GET", path, headers=self._headers)
-
-        response = connection.getresponse()
-        if response.status != http.HTTPStatus.OK:
-            with response:
-                detail = response.read(_QUOTED_ERROR_BYTES).decode(errors="replace")
-            raise http.client.HTTPException(f"HTTP {response.status}: {detail}")
-        return response
+    def get(self, route: str) -> Any:
+        return _checked(self._http.get(route)).json()
 
     def stream(self, route: str, body: Json, due: float) -> Timing:
         """Streams one reply and times it from `due`, a reading of `time.perf_counter`."""
         try:
-            with self.open(route, body | _STREAM_FIELDS) as response:
-                return _time_events(_events(response), due)
+            with self._http.stream("POST", route, json=body | _STREAM_FIELDS) as response:
+                return _time_events(httpx2.EventSource(_checked(response)), due)
         # The last two come from a reply that is not JSON, or is not shaped like OpenAI's.
-        except (OSError, http.client.HTTPException, ValueError, AttributeError) as error:
+        except (httpx2.HTTPError, ValueError, AttributeError) as error:
             return Timing(chunk_times=[], tokens=0, error=one_line(error))
 
-    def _connect(self) -> http.client.HTTPConnection:
-        if self._url.scheme == "https":
-            return http.client.HTTPSConnection(self._url.netloc, timeout=_TIMEOUT_SECONDS)
-        return http.client.HTTPConnection(self._url.netloc, timeout=_TIMEOUT_SECONDS)
+
+def _checked(response: httpx2.Response) -> httpx2.Response:
+    if response.status_code != httpx2.codes.OK:
+        detail = response.read()[:_QUOTED_ERROR_BYTES].decode(errors="replace")
+        raise ValueError(f"HTTP {response.status_code}: {detail}")
+    return response
 
 
-def _events(lines: Iterable[bytes]) -> Iterator[Json]:
-    """Yields the JSON of each server-sent event."""
-    for line in lines:
-        field, _, data = line.partition(b":")
-        if field == b"data" and not data.lstrip().startswith(b"[DONE]"):
-            yield msgspec.json.decode(data)
-
-
-def _time_events(events: Iterable[Json], due: float) -> Timing:
+def _time_events(messages: httpx2.EventSource, due: float) -> Timing:
     chunk_times: list[float] = []
     tokens = None
     finished = False
-    for event in events:
+    for message in messages:
+        if message.data.startswith("[DONE]"):
+            break
+        event = msgspec.json.decode(message.data)
         if event.get("error"):
             return Timing(chunk_times, tokens=0, error=str(event["error"]))
         usage = event.get("usage") or {}

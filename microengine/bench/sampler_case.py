@@ -14,10 +14,10 @@ from transformers import (
 
 from microengine_kernels.transfer import HOST, upload
 
-from ..sampling.params import SamplingParams
-from ..sampling.sampler import Sampler
-from ..sampling.state import SamplingState
-from ..worker.devices import load_cpu_kernels
+from ..core.sampling.params import SamplingParams
+from ..core.sampling.sampler import Sampler
+from ..core.sampling.state import SamplingState
+from ..startup.devices import load_cpu_kernels
 
 LOGIT_SHAPES = ("peaked", "flat")
 

@@ -2,7 +2,7 @@
 
 import time
 
-from ..engine.engine import Engine
+from ..api.engine import Engine
 from ..errors import InvalidInputError
 from .workloads import Workload
 

@@ -1,8 +1,6 @@
 """A load generator for any OpenAI endpoint."""
 
-import http.client
 import itertools
-import json
 import math
 import os
 import random
@@ -11,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Literal, NamedTuple
 
+import httpx2
 from msgspec import Meta
 
 from ..config import Options
@@ -122,9 +121,8 @@ def send_load(options: LoadOptions) -> LoadReport:
 
 def _first_model(client: Client, base_url: str) -> str:
     try:
-        with client.open("/models") as response:
-            name: str = json.load(response)["data"][0]["id"]
-    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as error:
+        name: str = client.get("/models")["data"][0]["id"]
+    except (httpx2.HTTPError, ValueError, LookupError, TypeError) as error:
         message = f"cannot list the models at {base_url}: {one_line(error)}"
         raise InvalidInputError(message) from None
     return name

@@ -3,7 +3,7 @@
 import random
 from typing import Any, NamedTuple
 
-from ..sampling.params import SamplingParams
+from ..core.sampling.params import SamplingParams
 
 GREEDY = {"temperature": 0.0}
 
@@ -44,7 +44,7 @@ class Workload(NamedTuple):
 
 
 def random_lengths(requests: int, shortest: int, longest: int) -> list[tuple[int, int]]:
-    """Draws a prompt length and an output length for each request, the same ones every time."""
+    """Chooses a prompt length and an output length for each request, the same ones every time."""
     rng = random.Random(0)
     return [
         (rng.randint(shortest, longest), rng.randint(shortest, longest)) for _ in range(requests)

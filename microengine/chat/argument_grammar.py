@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llguidance import regex_to_lark
 
-from ..sampling.schemas import ANNOTATIONS, JSON_LAYOUT, UUID, Json, resolved
+from ..structured_output.schemas import ANNOTATIONS, JSON_LAYOUT, UUID, Json, resolved
 from .forms import JsonObject, Keywords, Tags
 
 ANY_TEXT = "/(?s:.)*/"

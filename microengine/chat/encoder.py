@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 import jinja2
 
 from ..config import checked
+from ..core.sampling.params import StructuredOutputsParams
 from ..errors import InvalidInputError, one_line
-from ..sampling.params import StructuredOutputsParams
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 from ..text.encoding import decode_text
 from ..text.tokenizer import Tokenizer, require_unicode
 from .detection import THINKING_SWITCHES
 from .escapes import Escaper, Escapes
-from .forms import HERMES, THOUGHTS, CallForm, Thought
+from .forms import HERMES, REASONING_FORMATS, ReasoningFormat, ToolCallFormat
 from .markers import Markers
 from .messages import Medium, Message, template_turns
-from .parser import Expectation, ReplyParser
+from .parser import ParserConfig, ReplyParser
 from .renderer import Setting
 from .repairs import RESULT_TAGS, Turns, with_note_to_user
 from .template import Fit, Template, refusal
@@ -53,8 +53,8 @@ class RenderedChat(NamedTuple):
 
     escaped_text: str
     escapes: Escapes | None  # None unless the caller's text would spell a marker
-    form: CallForm
-    thought: Thought | None
+    form: ToolCallFormat
+    thought: ReasoningFormat | None
     thinking_is_off: bool = False  # by the caller's wish
     has_thinking_switch: bool = False  # whether the template tells the model of that wish
 
@@ -124,7 +124,7 @@ class ChatEncoder:
         special = tokenizer.special_tokens
         self.marker_ids = frozenset(id for id in special if special[id].content in of_replies)
 
-        structure = [of_replies, *RESULT_TAGS, *THOUGHTS[0].phrases()]
+        structure = [of_replies, *RESULT_TAGS, *REASONING_FORMATS[0].phrases()]
         structure += [each.structure() for each in self._templates.values()]
         self._markers = Markers(tokenizer, "\0".join(structure))
         self._escaper = Escaper(self._markers.texts)
@@ -251,7 +251,7 @@ class ChatEncoder:
         form = template.reply_form
         if form.trigger in text:
             schemas: Json = {tool["function"]["name"]: {} for tool in setting.tools}
-            parser = ReplyParser(Expectation(None, form, schemas))
+            parser = ReplyParser(ParserConfig(None, form, schemas))
             parser.push(text, last=True)
             if parser.num_whole_calls:
                 phrases += form.phrases()
@@ -260,7 +260,7 @@ class ChatEncoder:
     def _reply_phrases(self) -> list[str]:
         phrases = HERMES.phrases()
         for template in self._templates.values():
-            phrases += (template.thought or THOUGHTS[0]).phrases()
+            phrases += (template.thought or REASONING_FORMATS[0]).phrases()
             phrases += template.reply_form.phrases()
         return phrases
 

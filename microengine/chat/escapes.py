@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 
 _NEVER = "(?!)"
 _PREFIXES = re.compile(r"\^([0-9]+)\.")

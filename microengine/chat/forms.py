@@ -9,7 +9,7 @@ from typing import NamedTuple
 NAME = "{name}"  # stands for a tool's name in a phrase
 
 
-class Thought(NamedTuple):
+class ReasoningFormat(NamedTuple):
     """How reasoning is set apart."""
 
     opening: str
@@ -30,11 +30,11 @@ class Thought(NamedTuple):
         return [self.opening, self.closing, *self.framing]
 
 
-THOUGHTS = (
-    Thought("<think>", "</think>"),
-    Thought("[THINK]", "[/THINK]"),  # Mistral
-    Thought("<|channel>thought", "<channel|>"),  # Gemma 4
-    Thought(  # gpt-oss
+REASONING_FORMATS = (
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
+    ReasoningFormat("<|channel>thought", "<channel|>"),  # Gemma 4
+    ReasoningFormat(  # gpt-oss
         "<|channel|>analysis<|message|>",
         "<|end|>",
         next_message="<|start|>assistant",
@@ -44,14 +44,14 @@ THOUGHTS = (
             "<|channel|>final <|constrain|>json<|message|>",
         ),
     ),
-    Thought(  # Muse
+    ReasoningFormat(  # Muse
         " to=self<|message|>",
         "<|eom|>",
         next_message="<|start|>assistant",
         answer=" to=user<|message|>",
         other_framing=(" to=commentary<|message|>",),
     ),
-    Thought(  # Inkling
+    ReasoningFormat(  # Inkling
         "<|content_thinking|>",
         "<|end_message|>",
         next_message="<|message_model|>",
@@ -86,7 +86,7 @@ class Tags(NamedTuple):
     before_json: str | None = None  # replaces `before_value` for a value that is no string
 
 
-class CallForm(NamedTuple):
+class ToolCallFormat(NamedTuple):
     """A run of calls is `opening`, calls with `separator` between them, and `ending`.
 
     A call is one of `heads`, its arguments, and `closing`.
@@ -124,7 +124,7 @@ def _json_heads(before: str, *keys: str) -> tuple[str, ...]:
     return (*(f'{named}, "{key}": ' for key in keys), named)
 
 
-HERMES = CallForm(
+HERMES = ToolCallFormat(
     name="Hermes",
     heads=_json_heads("<tool_call>\n", "arguments", "parameters"),
     arguments=JsonObject(),
@@ -134,7 +134,7 @@ HERMES = CallForm(
     late_name=('<tool_call>{"arguments":', f', "name": "{NAME}"'),
 )
 
-_GLM = CallForm(
+_GLM = ToolCallFormat(
     name="GLM 4.7",
     heads=(f"<tool_call>{NAME}",),
     arguments=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
@@ -142,7 +142,7 @@ _GLM = CallForm(
     trigger="<tool_call>",
 )
 
-_DEEPSEEK = CallForm(
+_DEEPSEEK = ToolCallFormat(
     name="DeepSeek V3.1",
     heads=(f"<｜tool▁call▁begin｜>{NAME}<｜tool▁sep｜>",),
     arguments=JsonObject(),
@@ -155,9 +155,9 @@ _DEEPSEEK = CallForm(
 _MUSE_HEAD = f'<atem:function_calls>\n<atem:invoke name="{NAME}">\n'
 _INKLING_HEAD = f'<|content_invoke_tool_json|>{{"name":"{NAME}","args":'
 
-FORMS = (
+TOOL_CALL_FORMATS = (
     HERMES,
-    CallForm(
+    ToolCallFormat(
         name="Qwen3.5",
         heads=(f"<tool_call>\n<function={NAME}>\n",),
         arguments=Tags("<parameter=", ">", "</parameter>", separator="\n", padding="\n"),
@@ -172,7 +172,7 @@ FORMS = (
         arguments=Tags("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>", separator="\n"),
         separator="\n",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Llama 3",
         heads=(
             f'{{"name": "{NAME}", "parameters": ',
@@ -187,14 +187,14 @@ FORMS = (
         separator=None,
         stands_alone=True,
     ),
-    CallForm(
+    ToolCallFormat(
         name="Mistral",
         heads=(f"[TOOL_CALLS]{NAME}[ARGS]",),
         arguments=JsonObject(),
         closing="",
         trigger="[TOOL_CALLS]",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Mistral 7B",
         heads=_json_heads("", "arguments"),
         arguments=JsonObject(),
@@ -204,7 +204,7 @@ FORMS = (
         separator=", ",
         ending="]",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Granite 3",
         heads=_json_heads("", "arguments"),
         arguments=JsonObject(),
@@ -223,7 +223,7 @@ FORMS = (
         closing="\n```<｜tool▁call▁end｜>",
         separator="\n",
     ),
-    CallForm(
+    ToolCallFormat(
         name="DeepSeek V4",
         heads=(f'<｜DSML｜ invoke name="{NAME}">\n',),
         arguments=Tags(
@@ -239,14 +239,14 @@ FORMS = (
         separator="\n",
         ending="\n</｜DSML｜ calls>",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Gemma 4",
         heads=(f"<|tool_call>call:{NAME}{{",),
         arguments=Keywords(equals=":", comma=",", end="}", quote='<|"|>'),
         closing="<tool_call|>",
         trigger="<|tool_call>",
     ),
-    CallForm(
+    ToolCallFormat(
         name="harmony",
         heads=tuple(
             f"{header}{kind}<|message|>"
@@ -259,7 +259,7 @@ FORMS = (
         trigger="to=functions.",
         separator=None,
     ),
-    CallForm(
+    ToolCallFormat(
         name="LFM2",
         heads=(f"{NAME}(",),
         arguments=Keywords(equals="=", comma=", ", end=")"),
@@ -269,7 +269,7 @@ FORMS = (
         separator=", ",
         ending="]<|tool_call_end|>",
     ),
-    CallForm(
+    ToolCallFormat(
         name="OLMo 3",
         heads=(f"{NAME}(",),
         arguments=Keywords(equals="=", comma=", ", end=")"),
@@ -279,7 +279,7 @@ FORMS = (
         separator="\n",
         ending="</function_calls>",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Muse",
         heads=(f" to={NAME}<|message|>{_MUSE_HEAD}", _MUSE_HEAD),
         arguments=Tags('<atem:parameter name="', '">', "</atem:parameter>", separator="\n"),
@@ -287,7 +287,7 @@ FORMS = (
         trigger="<atem:function_calls>",
         separator="<|eom|><|start|>assistant",
     ),
-    CallForm(
+    ToolCallFormat(
         name="Inkling",
         heads=(f"{NAME}{_INKLING_HEAD}", _INKLING_HEAD),
         arguments=JsonObject(has_spaces=False),

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from llguidance import LLMatcher
 
 from ..errors import InvalidInputError, one_line
-from ..sampling.schemas import Json, closed, enforceable
+from ..structured_output.schemas import Json, closed, enforceable
 from .argument_grammar import ANY_TEXT, Rules, arguments_rule, literal
-from .forms import NAME, CallForm, JsonObject, Keywords, Tags, Thought
-from .parser import Expectation
+from .forms import NAME, JsonObject, Keywords, ReasoningFormat, Tags, ToolCallFormat
+from .parser import ParserConfig
 from .tools import Tool, ToolChoice
 
 # Forcing would make the model spell out a marker, for which it has a token.
@@ -19,7 +19,7 @@ _ANY_ARGUMENTS: Json = {"type": "object"}
 
 
 def reply_grammar(
-    expected: Expectation,
+    expected: ParserConfig,
     tools: Sequence[Tool],
     choice: ToolChoice,
     answer: Json | None,
@@ -39,7 +39,7 @@ def reply_grammar(
     # Where each message has a header, only the answer's header rules out a thought or a call.
     needs_header = thought and thought.answer and (skips_thought or forbids_calls)
 
-    def rest_of(thought: Thought) -> str:
+    def rest_of(thought: ReasoningFormat) -> str:
         if skips_thought:
             return f"{_GAP} {literal(thought.closing)}"
         return rules.text_through(thought.closing)
@@ -71,7 +71,7 @@ def reply_grammar(
     return json.dumps({"grammars": grammars})
 
 
-def _free_text(rules: Rules, expected: Expectation, no_thought: bool, no_calls: bool) -> str:
+def _free_text(rules: Rules, expected: ParserConfig, no_thought: bool, no_calls: bool) -> str:
     """Returns a terminal for any text that does not start what is ruled out."""
     starts = []
     if no_thought and expected.thought:
@@ -91,7 +91,9 @@ def _lark(start: str, rules: Rules) -> str:
 class _Calls:
     """Writes the rules for calls to some tools."""
 
-    def __init__(self, rules: Rules, form: CallForm, tools: Sequence[Tool], several: bool) -> None:
+    def __init__(
+        self, rules: Rules, form: ToolCallFormat, tools: Sequence[Tool], several: bool
+    ) -> None:
         self._rules = rules
         self._form = form
         self._several = several and form.separator is not None

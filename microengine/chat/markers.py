@@ -18,7 +18,7 @@ _CONTROL_SHAPE = re.compile("<[|\uff5c].+[|\uff5c]>")
 _PLAIN_TEXT = re.compile(r"\s*[^\W_]+\s*|[\W_]+")
 
 
-class Span(NamedTuple):
+class MarkerSpan(NamedTuple):
     """Where a marker lies in a text, with any whitespace that it strips."""
 
     token_id: int
@@ -49,10 +49,10 @@ class Markers:
             for token_id, token in self._tokens.items()
         }
 
-    def find(self, text: str) -> list[Span]:
+    def find(self, text: str) -> list[MarkerSpan]:
         (found,) = self._finder.encode_batch([text])
         return [
-            Span(self._real_ids[own_id], *offsets)
+            MarkerSpan(self._real_ids[own_id], *offsets)
             for own_id, offsets in zip(found.ids, found.offsets, strict=True)
             if own_id in self._real_ids
         ]

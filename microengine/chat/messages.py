@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InvalidInputError
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 from ..text.tokenizer import require_unicode
 from .literals import as_object
 from .repairs import REASONING_KEYS

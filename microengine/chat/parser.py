@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..outputs import ToolCall
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 from .cursor import Cursor, Emit, Found, Phrases, Reading, any_of
-from .forms import HERMES, NAME, CallForm, JsonObject, Keywords, Thought
+from .forms import HERMES, NAME, JsonObject, Keywords, ReasoningFormat, ToolCallFormat
 from .literals import LiteralReader, MalformedError, as_json
 from .tags import TagReader
 
@@ -29,13 +29,13 @@ class Marker(enum.Enum):
 Meaning = Marker | str  # a string is the name of the tool that is called
 
 
-class Expectation:
+class ParserConfig:
     """What a reply may hold. The replies to one prompt share it."""
 
     def __init__(
         self,
-        thought: Thought | None = None,
-        form: CallForm = HERMES,
+        thought: ReasoningFormat | None = None,
+        form: ToolCallFormat = HERMES,
         schemas: Mapping[str, Json] = {},
         *,
         is_thinking: bool = False,
@@ -101,7 +101,7 @@ Piece = str | Reasoning | ToolCall  # a string is text, and a call holds a part 
 class ReplyParser:
     """Parses one reply. It takes a time that is linear in the reply's length."""
 
-    def __init__(self, expected: Expectation) -> None:
+    def __init__(self, expected: ParserConfig) -> None:
         self.is_thinking = False
         self.num_calls = 0
         self.num_whole_calls = 0

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 from .repairs import Content, Turns
 
 TOOL_NAME = "probe_tool"

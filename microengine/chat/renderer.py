@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
+from ..threads import raise_if_cancelled
 from . import probes, repairs
 from .probes import WORD
 from .repairs import REASONING_KEYS, SHORT_IDS, Repair, Turns
 
+_MANY_TURNS = 256
 _ROLE_PROBES = {"system": "su", "user": "u", "assistant": "uau", "tool": "uct"}
 
 
@@ -22,6 +24,14 @@ class Setting(NamedTuple):
     variables: Mapping[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+
+
+class _CancellableTurn(dict[str, Any]):
+    """Lets a template be stopped. Some look at every turn for each turn, which can take minutes."""
+
+    def __getitem__(self, key: str) -> Any:
+        raise_if_cancelled()
+        return super().__getitem__(key)
 
 
 class _CallStyle(NamedTuple):
@@ -60,9 +70,10 @@ class Renderer:
         self.lists_documents = WORD in self.probe("u", Setting(documents=[{"text": WORD}]))
 
     def render(self, turns: Turns, setting: Setting) -> str:
+        as_turn = _CancellableTurn if len(turns) > _MANY_TURNS else dict
         # This is what `apply_chat_template` calls, after it has dropped every value that is None.
         rendered = render_jinja_template(
-            [[self._shaped(turn) for turn in turns]],
+            [[as_turn(self._shaped(turn)) for turn in turns]],
             tools=list(setting.tools) or None,
             documents=list(setting.documents) or None,
             chat_template=self.source,

@@ -9,8 +9,8 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from ..sampling.schemas import Json
-from .forms import NAME, CallForm, JsonObject, Keywords
+from ..structured_output.schemas import Json
+from .forms import NAME, JsonObject, Keywords, ToolCallFormat
 
 Turns = list[Json]
 Content = str | list[Json]
@@ -57,19 +57,19 @@ def with_note_to_user(turns: Turns, text: str) -> Turns:
     return [*turns[:last], noted, *turns[last + 1 :]]
 
 
-def can_write(form: CallForm) -> bool:
+def can_write(form: ToolCallFormat) -> bool:
     """Returns whether `calls_text` knows a form's arguments."""
     style = form.arguments
     return isinstance(style, JsonObject) or (isinstance(style, Keywords) and not style.quote)
 
 
-def calls_text(form: CallForm, calls: Iterable[tuple[str, str]]) -> str:
+def calls_text(form: ToolCallFormat, calls: Iterable[tuple[str, str]]) -> str:
     """Writes a run of calls, given the name of each and the text of its arguments."""
     texts = [form.heads[0].replace(NAME, name) + text + form.closing for name, text in calls]
     return form.opening + (form.separator or "\n").join(texts) + form.ending
 
 
-def tool_guide(form: CallForm, tools: Sequence[Json]) -> str:
+def tool_guide(form: ToolCallFormat, tools: Sequence[Json]) -> str:
     """Tells a model which tools it has, and how to call one in a form whose arguments are JSON."""
     lines = [
         "You can call these functions:",
@@ -84,7 +84,7 @@ def documents_text(documents: Sequence[Json]) -> str:
     return "\n".join(["Documents:", *map(_as_json, documents)])
 
 
-def calls_as_text(turns: Turns, form: CallForm) -> Turns:
+def calls_as_text(turns: Turns, form: ToolCallFormat) -> Turns:
     """Makes calls a part of the assistant's text."""
 
     def change(turn: Json) -> Json:
@@ -96,7 +96,7 @@ def calls_as_text(turns: Turns, form: CallForm) -> Turns:
     return [change(turn) if "tool_calls" in turn else turn for turn in turns]
 
 
-def _arguments_text(form: CallForm, arguments: Json) -> str:
+def _arguments_text(form: ToolCallFormat, arguments: Json) -> str:
     style = form.arguments
     if not isinstance(style, Keywords):
         return _as_json(arguments)

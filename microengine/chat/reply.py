@@ -1,17 +1,16 @@
 """What a chat prompt expects of its replies, and the reading of one of them token by token."""
 
-import codecs
 from typing import NamedTuple
 
+from ..core.sampling.params import SamplingParams
 from ..outputs import ToolCall, join_calls
-from ..sampling.params import SamplingParams
-from ..sampling.schemas import Json
-from ..text.detokenizer import Detokenizer, without
+from ..structured_output.schemas import Json
+from ..text.stop_strings import StopStrings, without
 from ..text.tokenizer import Tokenizer
 from .encoder import ChatOptions, RenderedChat
-from .forms import THOUGHTS
+from .forms import REASONING_FORMATS
 from .grammar import reply_grammar
-from .parser import Expectation, Piece, Reasoning, ReplyParser
+from .parser import ParserConfig, Piece, Reasoning, ReplyParser
 from .tools import Tool, ToolChoice
 
 _PROMPT_ENDING = 256  # characters, which hold a thought's marker and the whitespace after it
@@ -30,7 +29,7 @@ class ReplyPlan:
         self._form = prompt.form
 
         ending = prompt.text[-_PROMPT_ENDING:].rstrip()
-        opened = next((each for each in THOUGHTS if ending.endswith(each.opening)), None)
+        opened = next((each for each in REASONING_FORMATS if ending.endswith(each.opening)), None)
         self._is_thinking = opened is not None and options.add_generation_prompt
         self._thought = opened if self._is_thinking else prompt.thought
         if not self.starts_text and not self._is_thinking:
@@ -46,8 +45,8 @@ class ReplyPlan:
         is_limited = choice.mode == "required" or not choice.parallel or choice.names is not None
         self.enforces_calls = any(is_limited or tool.strict for tool in self.tools)
 
-    def expectation(self, params: SamplingParams) -> Expectation:
-        return Expectation(
+    def parser_config(self, params: SamplingParams) -> ParserConfig:
+        return ParserConfig(
             self._thought,
             self._form,
             {tool.name: tool.parameters for tool in self.tools},
@@ -64,7 +63,7 @@ class ReplyPlan:
 
     def grammar(self, params: SamplingParams, answer: Json | None) -> str:
         return reply_grammar(
-            self.expectation(params),
+            self.parser_config(params),
             self.tools,
             self.choice,
             answer,
@@ -85,50 +84,48 @@ class Parts(NamedTuple):
 class ReplyReader:
     """Splits one reply into its parts. Only the text is searched for stop strings."""
 
-    def __init__(
-        self, plan: ReplyPlan, expected: Expectation, tokenizer: Tokenizer, params: SamplingParams
-    ) -> None:
-        self.num_reasoning_tokens = 0
-        self._parser = ReplyParser(expected)
-        self._is_plain = expected.thought is None and not expected.schemas
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    def __init__(self, plan: ReplyPlan, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        config = plan.parser_config(params)
+        self._parser = ReplyParser(config)
+        self._is_plain = config.thought is None and not config.schemas
         self._may_drop_space = plan.starts_text and tokenizer.drops_leading_space
-        self._special_tokens = tokenizer.special_tokens if params.skip_special_tokens else {}
         self._marker_ids = frozenset() if self._is_plain else plan.marker_ids
-        self._has_set_form = params.structured_outputs is not None
+        self._has_grammar = params.structured_outputs is not None
         self._unwanted: set[str] = set()  # special tokens that the parser has had to see
         self._in_stops: set[str] = set()  # those that the search for stop strings must see
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._parser.is_thinking
 
     @property
     def ends_in_calls(self) -> bool:
         """Whether the reply has calls, and none of them broke off."""
         return 0 < self._parser.num_calls == self._parser.num_whole_calls
 
-    def push(
-        self, token: int, data: bytes, stops: Detokenizer, *, last: bool, may_stop: bool
-    ) -> Parts:
-        """Takes a token and its bytes. `stops` is given the text."""
+    def skip(self, token: int, data: bytes, stops: StopStrings) -> bool:
+        """Takes a special token that the text leaves out. Returns whether to push it anyway."""
         is_marker = token in self._marker_ids
-        # A grammar has counted a marker as text.
-        if token in self._special_tokens and not (is_marker and self._has_set_form):
-            if stops.skip(data):
-                self._in_stops.add(data.decode())
-            elif is_marker:
-                self._unwanted.add(data.decode())
-            else:
-                data = b""
-        text = self._decoder.decode(data, last)
+        if is_marker and self._has_grammar:  # which has counted it as text
+            return True
+        if stops.skip(data):
+            self._in_stops.add(data.decode())
+            return True
+        if is_marker:
+            self._unwanted.add(data.decode())
+        return is_marker
+
+    def push(self, text: str, stops: StopStrings, last: bool, may_stop: bool) -> Parts:
+        """Takes a token's text. `stops` is given what is neither reasoning nor a call."""
         if self._may_drop_space and text:
             self._may_drop_space = False
             text = text.removeprefix(" ")
         if self._is_plain:
-            return Parts("", stops.push_text(text, last=last, may_stop=may_stop), ())
+            return Parts("", stops.push(text, last=last, may_stop=may_stop), ())
 
-        pieces = self._parser.push(text, last=last)
-        self.num_reasoning_tokens += self._parser.is_thinking
-        return self._parts(pieces, stops, last, may_stop)
+        return self._parts(self._parser.push(text, last=last), stops, last, may_stop)
 
-    def _parts(self, pieces: list[Piece], stops: Detokenizer, last: bool, may_stop: bool) -> Parts:
+    def _parts(self, pieces: list[Piece], stops: StopStrings, last: bool, may_stop: bool) -> Parts:
         reasoning = ""
         text = ""
         calls = []
@@ -136,12 +133,12 @@ class ReplyReader:
             if isinstance(piece, Reasoning):
                 reasoning += without(piece.text, self._unwanted | self._in_stops)
             elif isinstance(piece, ToolCall):
-                text += stops.push_text("", last=True, may_stop=False)
+                text += stops.push("", last=True, may_stop=False)
                 calls.append(piece)
             else:
-                text += stops.push_text(without(piece, self._unwanted), may_stop=may_stop)
+                text += stops.push(without(piece, self._unwanted), may_stop=may_stop)
                 if stops.matched_stop:
                     break
         if last and not stops.matched_stop:
-            text += stops.push_text("", last=True, may_stop=False)
+            text += stops.push("", last=True, may_stop=False)
         return Parts(reasoning, text, join_calls(calls))

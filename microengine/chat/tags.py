@@ -3,7 +3,7 @@
 import json
 import re
 
-from ..sampling.schemas import Json, property_types, type_of
+from ..structured_output.schemas import Json, property_types, type_of
 from .cursor import Cursor, Emit, Reading, any_of
 from .forms import Tags
 from .literals import MalformedError, as_json, escaped

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import InvalidInputError, one_line
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 from . import detection, probes, repairs
-from .forms import HERMES, CallForm
+from .forms import HERMES, ToolCallFormat
 from .renderer import Renderer, Setting
 from .repairs import REPAIRS, Repair, Turns
 
@@ -78,7 +78,7 @@ class Template:
             return self._render(turns, setting, fit)
         return self._render_with("\n\n".join(instructions), turns, setting, fit)
 
-    def form_under(self, fit: Fit) -> CallForm:
+    def form_under(self, fit: Fit) -> ToolCallFormat:
         """Returns the form of the calls that a prompt asks for."""
         if fit.has_our_guide or (fit.calls_as_text and not repairs.can_write(self.reply_form)):
             return HERMES

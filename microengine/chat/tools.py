@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from ..config import checked
 from ..errors import InvalidInputError
-from ..sampling.schemas import Json
+from ..structured_output.schemas import Json
 
 
 class _Function(msgspec.Struct):

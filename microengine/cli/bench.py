@@ -50,8 +50,8 @@ class SamplerBenchOptions(Options, frozen=True, kw_only=True):
 
 def bench_throughput(values: dict[str, Any]) -> int:
     """Measure tokens/s on the standard workloads."""
+    from ..api.engine import Engine
     from ..bench.throughput import repeated_speeds
-    from ..engine.engine import Engine
 
     options = ThroughputOptions(**pick(values, ThroughputOptions))
     names = list(WORKLOADS) if options.workload == "all" else [options.workload]

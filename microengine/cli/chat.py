@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from msgspec import Meta
 
 from ..config import EngineConfig, Options, pick
+from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
-from ..sampling.params import SamplingParams
 from .console import escape_unprintable, print_delta, print_error
 
 if TYPE_CHECKING:
-    from ..engine.engine import Engine
+    from ..api.engine import Engine
 
 _OPTIONS_IT_CANNOT_SHOW = ("logprobs", "n", "prompt_logprobs")
 
@@ -78,7 +78,7 @@ def chat(values: dict[str, Any]) -> int:
             raise InvalidInputError(f"chat cannot show {name}: use generate", name)
     escape_unprintable()
 
-    from ..engine.engine import Engine
+    from ..api.engine import Engine
 
     with Engine(**pick(values, EngineConfig)) as engine:
         params = engine.default_params.replace(**sampling)

@@ -10,7 +10,7 @@ from ..config import CpuKernelsOption, DeviceOption, EngineConfig, Options, Samp
 from ..errors import describe
 
 if TYPE_CHECKING:
-    from ..worker.devices import Placement
+    from ..core.worker.runner import Placement
 
 _PACKAGES = ("microengine", "torch", "transformers", "triton")
 
@@ -28,7 +28,7 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
 
 def doctor(values: dict[str, Any]) -> int:
     """Show what was found and chosen, and check that the kernels are right and exact."""
-    from ..worker.devices import place
+    from ..startup.devices import place
 
     options = DoctorOptions(**values)
     _print_installation()
@@ -63,7 +63,7 @@ def _print_installation() -> None:
 def _print_device(placement: "Placement") -> None:
     from microengine_kernels import cuda
 
-    from ..worker.memory import format_bytes, free_bytes
+    from ..startup.memory import format_bytes, free_bytes
 
     device = placement.device
     name = str(device)
@@ -94,7 +94,7 @@ def _check_ops(placement: "Placement", dtype: str) -> bool:
     """Prints how far each op is from its reference, and returns whether all are near enough."""
     import torch
 
-    from ..worker.doctor import CHECKS
+    from ..diagnostics.doctor import CHECKS
 
     healthy = True
     for check in CHECKS:

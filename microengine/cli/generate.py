@@ -9,9 +9,9 @@ import msgspec
 from msgspec import Meta
 
 from ..config import EngineConfig, Options, pick
+from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput
-from ..sampling.params import SamplingParams
 from ..text.encoding import decode_text
 from .console import escape_unprintable, print_delta, print_error
 from .jobs.output import open_output
@@ -70,7 +70,7 @@ def _answer_prompt(options: GenerateOptions, values: dict[str, Any]) -> int:
     prompt = [{"role": "user", "content": text}] if options.chat else text
     escape_unprintable()
 
-    from ..engine.engine import Engine
+    from ..api.engine import Engine
 
     with Engine(**pick(values, EngineConfig)) as engine:
         params = engine.default_params.replace(**pick(values, SamplingParams))

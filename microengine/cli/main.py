@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 from ..bench.traffic import LoadOptions
 from ..config import EngineConfig, Options, pick, reject_unknown
+from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
-from ..sampling.params import SamplingParams
 from ..server.options import ServeOptions
 from .bench import (
     SamplerBenchOptions,
@@ -151,6 +151,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _run(argv)
     except InvalidInputError as error:
         print_error(error)
+        return _EXIT_BAD_INPUT
+    except MemoryError:
+        print_error(InvalidInputError("there is not enough memory for this model and input"))
         return _EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return _EXIT_INTERRUPTED

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..config import EngineConfig, pick
 from ..errors import InvalidInputError, one_line
+from ..server.heap import limit_arenas
 from ..server.options import (
     ServeOptions,
     check_adapter_names,
@@ -17,7 +18,6 @@ from ..server.options import (
     find_control_folder,
     serving_defaults,
 )
-from ..server.sweeper import limit_arenas
 
 _log = logging.getLogger(__name__)
 
@@ -38,13 +38,13 @@ def serve(values: dict[str, Any]) -> int:
     limit_arenas()
 
     # The socket comes first, so that a busy port does not wait for the model.
-    with _listen(options) as listener:
-        _check_control(listener, options)
+    with listen(options) as listener:
+        check_control(listener, options)
         _run_server(listener, config, options)
     return 0
 
 
-def _listen(options: ServeOptions) -> socket.socket:
+def listen(options: ServeOptions) -> socket.socket:
     family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
     address = (options.host, options.port)
     try:
@@ -64,7 +64,7 @@ def _is_open_to_others(listener: socket.socket, options: ServeOptions) -> bool:
     return options.api_key is None and not ipaddress.ip_address(address).is_loopback
 
 
-def _check_control(listener: socket.socket, options: ServeOptions) -> None:
+def check_control(listener: socket.socket, options: ServeOptions) -> None:
     if options.control_folder is None:
         return
     find_control_folder(options.control_folder)
@@ -75,7 +75,7 @@ def _check_control(listener: socket.socket, options: ServeOptions) -> None:
 
 def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOptions) -> None:
     # These take seconds to import, which `--help` should not wait for.
-    from ..engine.serving import ServingEngine
+    from ..api.serving import ServingEngine
     from ..server.app import create_app
     from ..server.running import Server
 

@@ -1,4 +1,4 @@
-"""`microengine tune`: finds the matmul's fastest tiles for one model on this card."""
+"""`microengine tune`: finds the matmul's fastest tiles for one model on this GPU."""
 
 import contextlib
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from microengine_kernels import Backend
     from microengine_kernels.cuda.tuner import Tuning
 
-    from ..worker.startup import Started
+    from ..startup.load import LoadedModel
 
 _MICROSECONDS = 1e6  # in a second
 
@@ -26,7 +26,7 @@ class TuneOptions(Options, frozen=True, kw_only=True):
 
 
 def tune(values: dict[str, Any]) -> int:
-    """Time the matmul's tiles on this card, and keep the fastest that give the same bits."""
+    """Time the matmul's tiles on this GPU, and keep the fastest that give the same bits."""
     options = TuneOptions(**pick(values, TuneOptions))
     config = EngineConfig(**pick(values, EngineConfig))
     _require_card(config)
@@ -41,7 +41,7 @@ def tune(values: dict[str, Any]) -> int:
 def _require_card(config: EngineConfig) -> None:
     from microengine_kernels import cuda
 
-    from ..worker.devices import resolve_device
+    from ..startup.devices import resolve_device
 
     device = resolve_device(config.device)
     if not cuda.runs_triton(device):
@@ -51,22 +51,22 @@ def _require_card(config: EngineConfig) -> None:
         raise InvalidInputError(message, "device")
 
 
-def _start(config: EngineConfig) -> "Started":
+def _start(config: EngineConfig) -> "LoadedModel":
     """Starts the model as an engine would, so that its matrices have the same shapes."""
+    from ..core.worker.ranks import Ranks
     from ..distributed.launch import start_ranks
-    from ..worker.ranks import Ranks
-    from ..worker.startup import start
+    from ..startup.load import start
 
     if config.tensor_parallel_size == 1:
         return start(config, Ranks())
     return start_ranks(config)
 
 
-def _tunable_backends(started: "Started") -> list["Backend"]:
+def _tunable_backends(started: "LoadedModel") -> list["Backend"]:
     """Returns the backends of the model and of any draft model, where they use our matmul."""
     from microengine_kernels.cuda.tuner import tunable_shapes
 
-    workers = filter(None, [started.worker, started.draft_worker])
+    workers = filter(None, [started.runner, started.draft_runner])
     backends = dict.fromkeys(worker.model.backend for worker in workers)
     tunable = list(filter(tunable_shapes, backends))
     if not tunable:

@@ -32,7 +32,7 @@ class Member(NamedTuple):
 
 
 class Group(Collectives):
-    """Connects this rank to the others: with gloo on the host, and with NCCL on cards."""
+    """Connects this rank to the others: with gloo on the host, and with NCCL on GPUs."""
 
     def __init__(self, member: Member, device: torch.device, exact: bool) -> None:
         # A library's all-reduce orders a sum by its place in the batch, so scheduling would show.
@@ -81,7 +81,7 @@ class Group(Collectives):
         return bytes(content)
 
     def abort(self) -> None:
-        """Frees this rank from any collective on its card. NCCL would wait for a dead rank."""
+        """Frees this rank from any collective on its GPU. NCCL would wait for a dead rank."""
         nccl = self._backends.get("cuda")
         if nccl is not None:
             nccl.abort()

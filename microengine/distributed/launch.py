@@ -13,9 +13,9 @@ from microengine_kernels import cuda
 from ..config import EngineConfig
 from ..errors import InvalidInputError, ModelLoadError
 from ..models.checkpoint import open_checkpoint
-from ..worker.devices import resolve_device
-from ..worker.host import usable_cores
-from ..worker.startup import Started, start
+from ..startup.devices import resolve_device
+from ..startup.host import usable_cores
+from ..startup.load import LoadedModel, start
 from .group import LOOPBACK, TIMEOUT, Group, Member, distributed
 from .processes import Assignment, RankProcesses
 from .roles import Leader, follow
@@ -24,7 +24,7 @@ from .sizes import check_divides
 _POLL_SECONDS = 0.02
 
 
-def start_ranks(config: EngineConfig) -> Started:
+def start_ranks(config: EngineConfig) -> LoadedModel:
     """Starts every rank, and returns the first. Under torchrun, the others never return."""
     follow_under_torchrun(config)
     _check(config)
@@ -91,7 +91,7 @@ def _check(config: EngineConfig) -> None:
 
 
 def _for_rank(config: EngineConfig, member: Member) -> EngineConfig:
-    """Gives a rank its own card, or its share of the cores."""
+    """Gives a rank its own GPU, or its share of the cores."""
     device = resolve_device(config.device)
     return config.replace(
         device="cpu" if device.type == "cpu" else f"cuda:{device.index + member.local_rank}",

@@ -3,7 +3,7 @@
 import msgspec
 import numpy
 
-from ..batch import FIELDS, AttentionState, Batch, HostBatch, StateCopies
+from ..core.batch import FIELDS, AttentionState, Batch, HostBatch, StateCopies
 
 
 class _Array(msgspec.Struct, array_like=True):
@@ -15,7 +15,7 @@ class _Array(msgspec.Struct, array_like=True):
 class StepMessage(msgspec.Struct, tag=True, array_like=True):
     """A `HostBatch`, and which worker is to run it."""
 
-    worker_index: int
+    runner_index: int
     state: AttentionState
     num_outputs: int
     state_copies: StateCopies
@@ -23,13 +23,13 @@ class StepMessage(msgspec.Struct, tag=True, array_like=True):
     from_device: tuple[str, ...]  # the fields that only the first rank's device knows, which follow
 
     @classmethod
-    def of(cls, worker_index: int, batch: Batch) -> "StepMessage":
+    def of(cls, runner_index: int, batch: Batch) -> "StepMessage":
         arrays = [
             _Array(array.dtype.char, array.shape, bytearray(array))
             for array in batch.host.arrays().values()
         ]
         return cls(
-            worker_index=worker_index,
+            runner_index=runner_index,
             state=batch.host.state,
             num_outputs=batch.host.num_outputs,
             state_copies=batch.host.state_copies,

@@ -12,13 +12,15 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ..batch import Batch, upload_batch
 from ..config import EngineConfig
+from ..control import commands
+from ..control.worker import Worker
+from ..core.batch import Batch, upload_batch
+from ..core.worker.ranks import Ranks
 from ..errors import describe
-from ..updates.orders import Order
-from ..updates.upkeep import Upkeep
-from ..worker.ranks import Ranks
-from ..worker.startup import start
+from ..kv_transfer import copier
+from ..lora import forward
+from ..startup.load import start
 from .group import Group
 from .messages import StepMessage
 from .processes import RankProcesses
@@ -26,8 +28,19 @@ from .processes import RankProcesses
 _DISMISSAL = b""  # the message that ends the other ranks
 _SECONDS_FOR_A_REASON = 2
 
+_Command = (
+    commands.Rewrite
+    | commands.Sleep
+    | commands.Wake
+    | forward.AddLora
+    | forward.RemoveLora
+    | copier.HashWeights
+    | copier.ReadBlocks
+    | copier.WriteBlocks
+)
 
-class _Member(Ranks):
+
+class _Rank(Ranks):
     """One of several ranks. Any but the first has no one to tell of its steps."""
 
     def __init__(self, group: Group) -> None:
@@ -39,7 +52,7 @@ class _Member(Ranks):
         return tensor
 
 
-class Leader(_Member):
+class Leader(_Rank):
     """The first rank."""
 
     def __init__(self, group: Group, processes: RankProcesses | None) -> None:
@@ -58,13 +71,13 @@ class Leader(_Member):
             return self._processes.failure
         return self._failure
 
-    def announce(self, worker_index: int, batch: Batch) -> None:
-        message = StepMessage.of(worker_index, batch)
+    def announce(self, runner_index: int, batch: Batch) -> None:
+        message = StepMessage.of(runner_index, batch)
         self._group.broadcast_bytes(msgspec.msgpack.encode(message))
         _broadcast_fields(self._group, batch, message.from_device)
 
-    def tell(self, order: bytes) -> None:
-        self._group.broadcast_bytes(order)
+    def broadcast(self, command: bytes) -> None:
+        self._group.broadcast_bytes(command)
 
     def step_failed(self, error: BaseException) -> str:
         """Ends the ranks, since they may have stopped at different collectives."""
@@ -100,16 +113,14 @@ def follow(config: EngineConfig, group: Group) -> None:
     """Loads this rank's shard, and runs the first rank's steps until it is dismissed."""
     logging.getLogger("microengine").setLevel(logging.ERROR)  # the first rank says the same
     with contextlib.closing(group):
-        started = start(config, _Member(group))
-        workers = list(filter(None, [started.worker, started.draft_worker]))
-        upkeep = Upkeep(started)
-        decoder = msgspec.msgpack.Decoder(StepMessage | Order)
+        worker = Worker(start(config, _Rank(group)))
+        decoder = msgspec.msgpack.Decoder(StepMessage | _Command)
         for content in iter(group.broadcast_bytes, _DISMISSAL):
             message = decoder.decode(content)
             if not isinstance(message, StepMessage):
-                upkeep.follow(message)
+                message.apply(worker, {})
                 continue
-            worker = workers[message.worker_index]
-            batch = upload_batch(message.host_batch(), worker.placement.device)
+            runner = worker.runners[message.runner_index]
+            batch = upload_batch(message.host_batch(), runner.placement.device)
             _broadcast_fields(group, batch, message.from_device)
-            worker.forward(batch)
+            runner.forward(batch)

@@ -9,7 +9,7 @@ from ..models.checkpoint import Checkpoint
 def check_divides(checkpoint: Checkpoint, size: int) -> None:
     """Refuses a model that cannot be split over `size` ranks."""
     if checkpoint.spec is None:
-        reason = f"tensor_parallel_size needs the native decoder, and {checkpoint.why_adapter}"
+        reason = f"tensor_parallel_size needs the native decoder, and {checkpoint.why_not_native}"
     elif checkpoint.spec.why_unsplit:
         reason = (
             f"tensor_parallel_size gives each rank some heads, and {checkpoint.spec.why_unsplit}"

@@ -11,6 +11,9 @@ from torch import Tensor
 from microengine_kernels.loras import LoraChange, LoraTerm
 
 from ..models.decoder import Decoder
+from ..models.weight_map import TABLES, Destination, WeightMap
+
+LinearWeights = dict[str, list[Destination]]
 
 
 class Update(NamedTuple):
@@ -56,14 +59,28 @@ class Lora:
         the ranks just as its products do.
         """
         changes: dict[int, LoraChange] = {}  # by the id of the matrix
+        weights = linear_weights(model)
         for name, update in self.updates.items():
-            for place in model.linear_weights[name]:
+            for destination in weights[name]:
                 term = LoraTerm(
-                    first_channel=place.first_channel,
-                    down=update.down[:, place.cut.columns],
-                    up=update.up[place.cut.rows],
+                    first_channel=destination.first_channel,
+                    down=update.down[:, destination.part.columns],
+                    up=update.up[destination.part.rows],
                     scale=update.scale,
                 )
-                change = changes.setdefault(id(place.matrix), LoraChange(place.matrix, terms=[]))
-                change.terms.append(term)
+                matrix = destination.target.packed
+                changes.setdefault(id(matrix), LoraChange(matrix, terms=[])).terms.append(term)
         return list(changes.values())
+
+
+def linear_weights(model: Decoder) -> LinearWeights:
+    """Returns where each weight that `Ops.linear` multiplies by went. LoRA can change those."""
+    assert model.inventory
+    answers = model.inventory.answers
+    destinations = WeightMap([model], lambda name: answers.get(name, False)).destinations
+    embedding, _ = TABLES
+    return {
+        name: places
+        for name, places in destinations.items()
+        if name != embedding and places[0].target.place_in_stack is None
+    }

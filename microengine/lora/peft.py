@@ -14,7 +14,7 @@ from ..models.model import Model
 from ..weights.files import read_json
 from ..weights.peft_files import CONFIG_FILE, WEIGHT_FILE, find_adapter
 from ..weights.safetensors import FLOAT_TYPES, plain_name
-from .lora import Lora, Update
+from .lora import LinearWeights, Lora, Update, linear_weights
 from .settings import Settings, UnusableAdapterError
 
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])\.weight")
@@ -63,6 +63,7 @@ def _updates(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> 
         else:
             raise UnusableAdapterError(f"has the tensor {name}, which is no part of plain LoRA")
 
+    weights = linear_weights(model)
     updates = {}
     modules = []
     for module, factors in by_module.items():
@@ -72,11 +73,13 @@ def _updates(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> 
             continue
         if _weight_name(module) in updates:
             raise UnusableAdapterError(f"changes {module} twice, under two names")
-        updates[_weight_name(module)] = _update(module, factors["A"], factors["B"], settings, model)
+        updates[_weight_name(module)] = _update(
+            module, factors, settings, weights, model.precision.dtype
+        )
         modules.append(module)
     if not updates:
         raise UnusableAdapterError("changes no layer of the decoder")
-    _check_none_is_missing(modules, settings, model)
+    _check_none_is_missing(modules, settings, weights)
     return updates
 
 
@@ -91,17 +94,22 @@ def _is_untrained_encoder(module: str, up: Tensor) -> bool:
     return bool(is_encoder) and not up.any()
 
 
-def _update(module: str, down: Tensor, up: Tensor, settings: Settings, model: Decoder) -> Update:
-    places = model.linear_weights.get(_weight_name(module))
+def _update(
+    module: str,
+    factors: dict[str, Tensor],
+    settings: Settings,
+    weights: LinearWeights,
+    dtype: torch.dtype,
+) -> Update:
+    places = weights.get(_weight_name(module))
     if not places:
         raise UnusableAdapterError(f"changes {module}, {_why_unreachable(module)}")
     if not settings.targets(module):
         raise UnusableAdapterError(f"has factors for {module}, which its config does not target")
 
-    outputs, inputs = places[0].cut.shape
+    outputs, inputs = places[0].part.shape
     rank = settings.rank(module)
-    dtype = model.precision.dtype
-    update = Update(down=down.to(dtype), up=up.to(dtype), scale=settings.scale(module))
+    update = Update(factors["A"].to(dtype), factors["B"].to(dtype), settings.scale(module))
     for letter, factor, shape in (
         ("A", update.down, [rank, inputs]),
         ("B", update.up, [outputs, rank]),
@@ -138,7 +146,7 @@ def _check_is_unchanged(module: str, saved: Tensor, model: Decoder) -> None:
         )
 
 
-def _check_none_is_missing(modules: list[str], settings: Settings, model: Decoder) -> None:
+def _check_none_is_missing(modules: list[str], settings: Settings, weights: LinearWeights) -> None:
     """Refuses an adapter whose config targets a layer that it has no factors for."""
     if not settings.lists_targets:
         return
@@ -146,7 +154,7 @@ def _check_none_is_missing(modules: list[str], settings: Settings, model: Decode
     in_layers = [module for module in modules if _weight_name(module).startswith(_LAYERS)]
     prefix = in_layers[0].partition("layers.")[0] if in_layers else "model."
     present = set(map(_weight_name, modules))
-    for name in model.linear_weights:
+    for name in weights:
         module = re.sub(r"^model\.", lambda _: prefix, name.removesuffix(".weight"))
         if name not in present and settings.targets(module):
             raise UnusableAdapterError(f"has no factors for {module}, which its config targets")

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from ..chat.messages import Medium
 from ..config import EngineConfig
+from ..core.scheduler.sequence import Media
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.checkpoint import Checkpoint
 from ..models.hf.pretrained import load_encoders, quietly
-from ..scheduler.sequence import Media
 from . import decode
 from .fetch import Fetcher, from_base64
 from .pieces import TILES_AS_BYTES, FrameByFrame, encode_tiles

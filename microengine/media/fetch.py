@@ -1,14 +1,14 @@
 """Gets a medium's bytes from where a request says, if that is allowed."""
 
 import base64
-import http.client
 import reprlib
 import time
 import urllib.parse
 import urllib.request
 from collections.abc import Collection
 from pathlib import Path
-from typing import IO
+
+import httpx2
 
 from ..errors import InvalidInputError, one_line
 from .stopping import Check, never_stop
@@ -16,6 +16,8 @@ from .stopping import Check, never_stop
 _MIB = 1 << 20
 MAX_BYTES = 64 * _MIB
 _TIMEOUT_SECONDS = 30
+_MOST_REDIRECTS = 10
+_UNCOMPRESSED = {"Accept-Encoding": "identity"}  # so that the limit counts what is decoded
 
 
 def from_base64(text: str, field: str) -> bytes:
@@ -47,7 +49,7 @@ class Fetcher:
             return self._download(url, check)
         except InvalidInputError:
             raise
-        except (OSError, ValueError, http.client.HTTPException) as error:
+        except (OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL) as error:
             message = f"cannot get {field} from {reprlib.repr(url)}: {one_line(error)}"
             raise InvalidInputError(message, field) from None
 
@@ -63,38 +65,39 @@ class Fetcher:
         return content
 
     def _download(self, url: str, check: Check) -> bytes:
-        _check_host(url, self._domains)
-        opener = urllib.request.build_opener(_CheckedRedirects(self._domains))
         deadline = time.monotonic() + _TIMEOUT_SECONDS
+        self._check_host(url)
 
-        content = bytearray()
-        with opener.open(url, timeout=_TIMEOUT_SECONDS) as response:
-            while chunk := response.read1(_MIB):
-                check()
-                content += chunk
-                if time.monotonic() > deadline:
-                    raise ValueError(f"it took more than {_TIMEOUT_SECONDS} seconds")
-                _check_size(len(content))
-        return bytes(content)
+        def check_progress(num_bytes: int) -> None:
+            check()
+            _check_size(num_bytes)
+            if time.monotonic() > deadline:
+                raise ValueError(f"it took more than {_TIMEOUT_SECONDS} seconds")
 
+        # Redirects are followed here, so that each host is checked and no body of theirs is read.
+        with httpx2.Client(timeout=_TIMEOUT_SECONDS, headers=_UNCOMPRESSED) as client:
+            for _ in range(_MOST_REDIRECTS):
+                with client.stream("GET", url) as response:
+                    if response.next_request:
+                        url = str(response.next_request.url)
+                        self._check_host(url)
+                        check_progress(0)
+                        continue
+                    if not response.is_success:
+                        raise ValueError(f"HTTP Error {response.status_code}")
+                    content = bytearray()
+                    for chunk in response.iter_raw():
+                        content += chunk
+                        check_progress(len(content))
+                    return bytes(content)
+        raise ValueError("it redirects too often")
 
-class _CheckedRedirects(urllib.request.HTTPRedirectHandler):
-    """Follows a redirect only to an allowed host."""
-
-    def __init__(self, domains: Collection[str]) -> None:
-        self._domains = domains
-
-    def redirect_request(
-        self,
-        req: urllib.request.Request,
-        fp: IO[bytes],
-        code: int,
-        msg: str,
-        headers: http.client.HTTPMessage,
-        newurl: str,
-    ) -> urllib.request.Request | None:
-        _check_host(newurl, self._domains)
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
+    def _check_host(self, url: str) -> None:
+        parts = httpx2.URL(url)  # as the client will read it
+        is_http = parts.scheme in ("http", "https")
+        if not is_http or parts.userinfo or parts.host not in self._domains:
+            host = parts.host or "it"
+            raise ValueError(f"{host} is not in allowed_media_domains; send a data: URL")
 
 
 def _read_data_url(url: str, field: str) -> bytes:
@@ -102,15 +105,6 @@ def _read_data_url(url: str, field: str) -> bytes:
     if not header.endswith(";base64"):
         raise ValueError("a data: URL must be in base64")
     return from_base64(content, field)
-
-
-def _check_host(url: str, domains: Collection[str]) -> None:
-    parts = urllib.parse.urlsplit(url)
-    is_http = parts.scheme in ("http", "https")
-    has_user = "@" in parts.netloc
-    if not is_http or has_user or parts.hostname not in domains:
-        host = parts.hostname or "it"
-        raise ValueError(f"{host} is not in allowed_media_domains; send a data: URL")
 
 
 def _check_size(num_bytes: int) -> None:

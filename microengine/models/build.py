@@ -1,4 +1,4 @@
-"""Builds a checkpoint's model: on the native decoder if it can, and else on the adapter."""
+"""Builds a checkpoint's model, on the native decoder or else on the transformers backend."""
 
 import functools
 from collections.abc import Callable
@@ -6,9 +6,9 @@ from collections.abc import Callable
 from microengine_kernels import Backend
 
 from ..errors import ModelLoadError
+from ..weights.dry_run import DryRunLoader
 from ..weights.loader import Loader
 from ..weights.precision import Precision
-from ..weights.rehearsal import Rehearsal
 from ..weights.shard import Shard
 from ..weights.source import Source
 from .checkpoint import Checkpoint
@@ -31,17 +31,19 @@ def build_models(
     spec = checkpoint.spec
     mtp = spec.mtp if spec else None
     if with_mtp and (mtp is None or f"{mtp.projection}.weight" not in source):
-        raise ModelLoadError(f"{checkpoint.name} has no MTP head that we can run", "speculation")
+        cause = "" if spec else f", since {checkpoint.why_not_native}"
+        message = f"{checkpoint.name} has no MTP head that we can run{cause}"
+        raise ModelLoadError(message, "speculation")
 
     if spec is None:
-        # transformers' modelling code takes seconds to import, so only the adapter pays for it.
-        from .hf.adapter import Adapter
+        # transformers' modelling code takes seconds to import, so only this backend pays for it.
+        from .hf.model import TransformersModel
 
-        return [Adapter(checkpoint, source, precision, backend)]
+        return [TransformersModel(checkpoint, source, precision, backend)]
 
     source.check_num_layers(BLOCKS, checkpoint.text_config.num_hidden_layers)
-    rehearsal = functools.partial(Rehearsal, source, precision, backend, Shard())
-    _native_models(spec, rehearsal, Collectives(), with_mtp)
+    dry_run = functools.partial(DryRunLoader, source, precision, backend, Shard())
+    _native_models(spec, dry_run, Collectives(), with_mtp)
     source.check_all_are_used()
     loader = functools.partial(Loader, source, precision, backend, collectives.shard)
     return _native_models(spec, loader, collectives, with_mtp)

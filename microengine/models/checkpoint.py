@@ -9,10 +9,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from ..errors import ModelLoadError, one_line
 from ..weights.files import Json, ModelFiles
-from ..weights.find import find_files
 from .decoder import DecoderSpec
 from .families.positions import longrope_context, max_positions, use_long_factors
 from .families.support import UnsupportedConfigError, UnsupportedModelError
+from .find import find_files
 from .generation import GenerationConfig, read_generation_config
 from .registry import FAMILIES, Family, family_of
 
@@ -27,8 +27,8 @@ class Checkpoint:
     files: ModelFiles
     config: PreTrainedConfig
     text_config: Any  # that of its decoder
-    spec: DecoderSpec | None  # None if it needs the adapter
-    why_adapter: str | None  # what the native layers then lack
+    spec: DecoderSpec | None  # None if it needs the transformers backend
+    why_not_native: str | None  # what the native layers then lack
     vocab_size: int
     max_positions: int
     generation: GenerationConfig
@@ -67,7 +67,7 @@ def open_checkpoint(
     A `max_model_len` beyond the original context gives a native model longrope's long factors.
     """
     files = find_files(model, revision)
-    config, spec, why_adapter = _read_config(model, files)
+    config, spec, why_not_native = _read_config(model, files)
     # An Omni model keeps the config of its text model inside that of its "thinker".
     text_config = getattr(config, "thinker_config", config).get_text_config()
     context = spec.max_positions if spec else _max_positions(model, text_config)
@@ -83,13 +83,13 @@ def open_checkpoint(
         config=config,
         text_config=text_config,
         spec=spec,
-        why_adapter=why_adapter,
+        why_not_native=why_not_native,
         vocab_size=text_config.vocab_size,
         max_positions=context,
         generation=read_generation_config(model, files),
     )
-    if checkpoint.lora_folder and why_adapter:
-        raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_adapter}")
+    if checkpoint.lora_folder and why_not_native:
+        raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_not_native}")
     files.fetch_weights()
     return checkpoint
 
@@ -112,7 +112,9 @@ def _read_config(
         return config, _describe(config), None
     except UnsupportedConfigError as error:
         family = family_of(config.model_type)
-        needs_media = family.media_kinds and not family.serves_text_alone  # the adapter takes none
+        needs_media = (
+            family.media_kinds and not family.serves_text_alone
+        )  # the transformers backend takes none
         is_causal_lm = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         if needs_media or not is_causal_lm or isinstance(error, UnsupportedModelError):
             raise ModelLoadError(f"{model} is not supported: {error}", "model") from None
@@ -157,7 +159,7 @@ def _describe(config: PreTrainedConfig) -> DecoderSpec:
 
 
 def _max_positions(model: str, config: Any) -> int:
-    """Returns the context of a model that runs on the adapter."""
+    """Returns the context of a model that runs on the transformers backend."""
     declared = getattr(config, "max_position_embeddings", None)
     if not declared:
         raise ModelLoadError(

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from microengine_kernels.interface import Activation, Loras, Matrix, Ops
 
-from ..batch import Batch, InputFormat
-from ..weights.loader import Destination, Loader, NormStyle
+from ..core.batch import Batch, InputFormat
+from ..weights.loader import Loader, NormStyle
 from .cache import Caches, CacheSpec, PagedRows
 from .collectives import Collectives
 from .layers.deep_stack import DeepStack
@@ -69,7 +69,6 @@ class Decoder(Model):
         self.layers = [make_layer(load) for make_layer in spec.layers]
         self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norms)
         self.weight_bytes = load.num_bytes
-        self.linear_weights = _linear_weights(load)
         self._load = load
 
         media_parts = 1 + sum(isinstance(layer, DeepStack) for layer in self.layers)
@@ -142,19 +141,6 @@ def cache_specs_of(layers: Sequence[Layer], extra: CacheSpec | None) -> list[Cac
 def last_for_all_rows(layers: Sequence[Layer]) -> Layer:
     """Returns the layer after which only the rows that need logits are computed."""
     return [layer for layer in layers if layer.cache_specs or isinstance(layer, DeepStack)][-1]
-
-
-def _linear_weights(load: Loader) -> dict[str, list[Destination]]:
-    """Returns where each weight that `Ops.linear` multiplies by went. LoRA can change those."""
-    weights = {
-        name: places
-        for name, places in load.destinations.items()
-        if places[0].place_in_stack is None
-    }
-    # A tied output layer may have been stored under either name.
-    tables = [place for name in (_EMBEDDING, _HEAD) for place in weights.pop(f"{name}.weight", [])]
-    weights[f"{_HEAD}.weight"] = tables[-1:]
-    return weights
 
 
 def _load_embedding_and_head(spec: DecoderSpec, load: Loader) -> tuple[Matrix, Matrix]:

@@ -1,4 +1,4 @@
-"""What the worker asks of a model, whether it is native or runs on the adapter."""
+"""What the worker asks of a model, whether it is native or runs on the transformers backend."""
 
 import abc
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from microengine_kernels import Backend
 
-from ..batch import Batch, InputFormat
+from ..core.batch import Batch, InputFormat
 from ..weights.loader import Inventory
 from ..weights.precision import Precision
 from .cache import Caches, CacheSpec
@@ -18,7 +18,7 @@ from .collectives import Collectives
 Forward = Callable[[Batch], Tensor]
 
 
-class Expectation(NamedTuple):
+class ReferenceLogits(NamedTuple):
     """A text, and the logits that the model's own plain forward pass gave it."""
 
     token_ids: list[int]
@@ -35,7 +35,7 @@ class Model(abc.ABC):
     weight_bytes: int
     cache_specs: Sequence[CacheSpec]
     input_format: InputFormat
-    expectation: Expectation | None = None  # for an untested family, which must meet it at load
+    expectation: ReferenceLogits | None = None  # for an untested family, which must meet it at load
     inventory: Inventory | None = None  # of a native model's weights
 
     @abc.abstractmethod

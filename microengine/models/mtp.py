@@ -4,8 +4,8 @@ import functools
 
 from microengine_kernels.interface import Activation, Ops
 
-from ..batch import InputFormat
-from ..weights.loader import Cut, Fused, Loader
+from ..core.batch import InputFormat
+from ..weights.loader import Fused, Loader, WeightSlice
 from .cache import Caches
 from .decoder import Decoder, MtpSpec, cache_specs_of, last_for_all_rows
 from .layers.layer import ForwardContext
@@ -32,7 +32,7 @@ class MtpHead(Model):
         width = target.spec.hidden_size
         norms = target.spec.norms
         # The projection takes an embedding and a hidden state side by side.
-        both = Cut(f"{spec.projection}.weight", (width, 2 * width))
+        both = WeightSlice(f"{spec.projection}.weight", (width, 2 * width))
         self.from_embedding = load.matrix(Fused([both._replace(columns=slice(0, width))]))
         self.from_hidden = load.matrix(Fused([both._replace(columns=slice(width, None))]))
         self.embedding_norm = load.norm(spec.embedding_norm, width, norms)

@@ -1,21 +1,20 @@
 """A Ray Data stage that answers a dataset's prompts."""
 
 import asyncio
-import contextlib
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
 from ..config import DEFAULT_MODEL, Count, EngineConfig, checked
+from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
 from ..outputs import CompletionOutput, join_deltas
-from ..sampling.params import SamplingParams
 from ..server.options import check_adapter_names
 from .resources import reserve
 
 if TYPE_CHECKING:
-    from ..engine.request import Request
+    from ..core.request import Request
 
 _INPUT_COLUMNS = ("prompt", "messages", "sampling_params", "model")
 _RESULT_SCHEMA = pyarrow.schema(
@@ -75,11 +74,11 @@ class _Generate:
 
     def __init__(self, config: EngineConfig, params: SamplingParams | None) -> None:
         # These import torch, which only the actors need.
-        from ..engine.serving import ServingEngine
-        from ..server.core.models import Models
+        from ..api.serving import ServingEngine
+        from ..server.service.models import Models
 
         self._engine = ServingEngine(config)
-        self._models = Models(config.model, self._engine.adapters)
+        self._models = Models(config.model, self._engine.internals.adapters)
         self._params = params or self._engine.default_params
 
     def __call__(self, table: pyarrow.Table) -> pyarrow.Table:
@@ -103,7 +102,9 @@ class _Generate:
                 results[index] = _Result(finish_reason="error", error=str(error))
 
         replies = asyncio.run(self._run(list(requests.values())))
-        if self._engine.stopped:  # no fault of these rows, so they must not pass for answered
+        if (
+            self._engine.core.stop_reason
+        ):  # no fault of these rows, so they must not pass for answered
             raise RuntimeError("the engine has stopped")
 
         for index, reply in zip(requests, replies, strict=True):
@@ -116,6 +117,9 @@ class _Generate:
         return [results[index] for index in range(len(rows))]
 
     def _request(self, row: dict[str, Any]) -> "Request":
+        from ..api.inputs import Submission
+        from ..chat.encoder import ChatOptions
+
         if ("prompt" in row) == ("messages" in row):
             raise InvalidInputError("a row needs a prompt or messages, and not both")
 
@@ -124,27 +128,25 @@ class _Generate:
         _require_one_reply(params)
 
         # With no adapters to choose from, the column is the dataset's own business.
-        name = row.get("model") if self._engine.adapters.names else None
+        name = row.get("model") if self._engine.internals.adapters.names else None
         adapter = self._models.choose(checked("model", name, str | None)).adapter
 
-        inputs = self._engine.inputs
+        internals = self._engine.internals
         if "prompt" in row:
-            token_ids = inputs.encode(row["prompt"])
+            prompt = internals.inputs.encode(row["prompt"])
         else:
-            from ..chat.encoder import ChatOptions  # which imports transformers
-
             options = ChatOptions(encoder=adapter.chat.encoder if adapter else None)
-            token_ids = inputs.encode_unsplit_chat(row["messages"], options)
-        (request,) = inputs.requests(token_ids, params, adapter=adapter)
+            prompt = internals.chats.encode(row["messages"], options)._replace(plan=None)
+        (request,) = internals.inputs.requests([Submission(prompt, params, adapter)])
         return request
 
     async def _run(self, requests: "list[Request]") -> list[CompletionOutput]:
-        collected: list[list[CompletionOutput]] = [[] for _ in requests]
-        async with contextlib.aclosing(self._engine.deltas(requests)) as batches:
-            async for batch in batches:
-                for index, delta in batch:
-                    collected[index].append(delta)
-        return [join_deltas(deltas) for deltas in collected]
+        from ..api.base import ParentRequest
+
+        call = ParentRequest([], requests)
+        with self._engine.thread.running(requests, call.receive) as ended:
+            await ended
+        return list(map(join_deltas, call.deltas))
 
 
 def _require_one_reply(params: SamplingParams) -> None:

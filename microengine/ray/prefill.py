@@ -10,9 +10,9 @@ from ray.serve.exceptions import RayServeException
 from starlette.types import Scope
 
 from ..errors import one_line
+from ..kv_transfer.messages import SCOPE_KEY, TransferError, TransferParams
+from ..kv_transfer.peers import Answer
 from ..server.options import ServeOptions
-from ..transfer.messages import SCOPE_KEY, TransferError, TransferParams
-from ..transfer.peers import Answer
 
 _GENERATING_ROUTES = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 

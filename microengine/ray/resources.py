@@ -1,10 +1,10 @@
-"""Works out the cores and cards that one engine asks of Ray."""
+"""Works out the cores and GPUs that one engine asks of Ray."""
 
 from typing import NamedTuple
 
 from ..config import EngineConfig
 from ..errors import InvalidInputError
-from ..worker.host import usable_cores
+from ..startup.host import usable_cores
 
 
 class Reservation(NamedTuple):

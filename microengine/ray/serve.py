@@ -105,7 +105,7 @@ class _Replica:
 
     def __init__(self, config: EngineConfig, options: ServeOptions, prefill: Any) -> None:
         # These import torch, which the front has no use for.
-        from ..engine.serving import ServingEngine
+        from ..api.serving import ServingEngine
         from ..server.app import create_app
         from ..server.kv_transfer import Cluster
 
@@ -116,9 +116,9 @@ class _Replica:
         self._app = create_app(self._engine, config.model, options, cluster)
 
     def check_health(self) -> None:
-        if self._engine.stopped:
+        if self._engine.core.stop_reason:
             raise RuntimeError("the engine has stopped")
-        if self._engine.seconds_in_step() > self._stall_timeout:
+        if self._engine.core.seconds_in_step() > self._stall_timeout:
             raise RuntimeError("the engine's steps have stopped advancing")
 
     async def acknowledge_and_respond(

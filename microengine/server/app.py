@@ -5,7 +5,6 @@ import functools
 from datetime import UTC, datetime
 
 import prometheus_client
-import psutil
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -14,22 +13,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ..engine.serving import ServingEngine
-from ..transfer.messages import SCOPE_KEY
-from ..transfer.roles import Roles
+from ..api.serving import ServingEngine
+from ..kv_transfer.connector import RemoteConnector
+from ..kv_transfer.messages import SCOPE_KEY
+from ..startup.host import total_memory
 from .control.routes import control_routes
-from .core.cost import Cost
-from .core.generation import Generation
-from .core.service import Service
 from .errors import UnknownModelError
-from .intake import MAX_SMALL_BODY_BYTES, Capacity, Intake
-from .kv_transfer import Cluster, TransferMetrics, producer_routes, take_roles
+from .heap import HeapTrimmer
+from .kv_transfer import Cluster, TransferMetrics, connect, producer_routes
 from .metrics import Metrics
 from .middleware import LogRequests, RefuseForeignOrigins, RequireKey
 from .options import ServeOptions, find_control_folder
+from .preprocessing import MAX_SMALL_BODY_BYTES, Capacity, preprocess
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
-from .sweeper import Sweeper
+from .service.cost import Cost
+from .service.generation import Generation
+from .service.service import Service
 from .transport import ReplyResponse, StreamingApp, read_body, while_wanted
 from .wire import Json, json_response
 
@@ -44,8 +44,8 @@ def create_app(
 ) -> Starlette:
     """Builds the application. Clients call the model `model`, unless the options rename it."""
     served_name = options.served_model_name or model
-    roles = take_roles(engine, options, cluster)
-    handlers = _Handlers(engine, served_name, options, roles)
+    connector = connect(engine.internals, options, cluster)
+    handlers = _Handlers(engine, served_name, options, connector)
     routes = [
         Route(path, functools.partial(handlers.post, endpoint), methods=["POST"])
         for path, endpoint in ENDPOINTS.items()
@@ -58,8 +58,8 @@ def create_app(
     ]
     if options.control_folder is not None:
         routes += control_routes(engine, served_name, find_control_folder(options.control_folder))
-    if roles.producer:
-        routes += producer_routes(roles.producer)
+    if connector.producer:
+        routes += producer_routes(connector.producer)
     return StreamingApp(
         routes=routes,
         middleware=_middleware(options),
@@ -99,30 +99,32 @@ class _Handlers:
     """Answers the requests of each route."""
 
     def __init__(
-        self, engine: ServingEngine, model_name: str, options: ServeOptions, roles: Roles
+        self,
+        engine: ServingEngine,
+        model_name: str,
+        options: ServeOptions,
+        connector: RemoteConnector,
     ) -> None:
         self._engine = engine
         self._metrics = Metrics(engine, model_name)
-        self._metrics.registry.register(TransferMetrics(roles, model_name))
-        self._roles = roles
+        self._metrics.registry.register(TransferMetrics(connector, model_name))
         max_request_bytes = options.max_request_bytes or _default_request_bytes()
         self._service = Service(
             engine,
             model_name,
             observer=self._metrics.observe,
             max_request_bytes=max_request_bytes,
-            roles=roles,
+            connector=connector,
         )
         self._options = options
-        self._intake = Intake()
-        self._sweeper = Sweeper()
+        self._trimmer = HeapTrimmer(engine.internals.threads)
         self._requests = Capacity(options.max_queued_requests, "requests")
         self._memory = Capacity(_COSTLY_CALLS * max_request_bytes, "bytes for costly requests")
         self._created = datetime.now(UTC).replace(microsecond=0)
 
     async def health(self, _: Request) -> Response:
         self._require_running()
-        seconds = self._engine.seconds_in_step()
+        seconds = self._engine.core.seconds_in_step()
         if seconds > self._options.stall_timeout:
             raise HTTPException(503, f"the engine has been in one step for {seconds:.0f} seconds")
         return Response()
@@ -154,7 +156,7 @@ class _Handlers:
                 return json_response(answer)
 
             if params := http.scope.get(SCOPE_KEY):
-                answer.generation.leg = self._roles.leg(params, streamed=False)
+                answer.generation.set_transfer(params, streamed=False)
                 if params.do_remote_decode:
                     with self._hold(answer.generation):
                         return json_response(await answer.generation.prefill())
@@ -186,35 +188,37 @@ class _Handlers:
         content = b""
         try:
             content = await read_body(http, self._options.max_body_bytes)
-            handling = self._intake.handle(
-                content, functools.partial(endpoint.handle, self._service)
+            handling = preprocess(
+                self._engine.internals.threads,
+                content,
+                functools.partial(endpoint.handle, self._service),
             )
             return await while_wanted(handling, http, self._require_running)
         finally:
             self._requests.release(1)
             if len(content) > MAX_SMALL_BODY_BYTES:
-                self._sweeper.sweep_soon()
+                self._trimmer.trim_soon()
 
     def _hold(self, generation: Generation) -> contextlib.ExitStack:
         """Counts a call against the server's limits, until the result is closed."""
         cost = generation.cost
         num_bytes = cost.sure_bytes if cost.is_high else 0  # an ordinary call is never refused
         with contextlib.ExitStack() as held:
-            held.callback(self._sweep_after, cost)
+            held.callback(self._trim_after, cost)
             self._requests.take(generation.num_choices)
             held.callback(self._requests.release, generation.num_choices)
             self._memory.take(num_bytes)
             held.callback(self._memory.release, num_bytes)
             return held.pop_all()
 
-    def _sweep_after(self, cost: Cost) -> None:
+    def _trim_after(self, cost: Cost) -> None:
         if cost.is_high or cost.has_grammar:  # what a grammar takes is not known
-            self._sweeper.sweep_soon()
+            self._trimmer.trim_soon()
 
     def _require_running(self) -> None:
-        if self._engine.stopped:
+        if self._engine.core.stop_reason:
             raise HTTPException(503, "the engine has stopped")
 
 
 def _default_request_bytes() -> int:
-    return max(_LEAST_REQUEST_BYTES, psutil.virtual_memory().total // _REQUESTS_IN_MEMORY)
+    return max(_LEAST_REQUEST_BYTES, total_memory() // _REQUESTS_IN_MEMORY)

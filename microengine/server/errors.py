@@ -5,7 +5,13 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from ..errors import ContextLengthError, InvalidInputError
+from ..errors import (
+    ContextLengthError,
+    EngineStoppedError,
+    EngineUnavailableError,
+    InvalidInputError,
+    RequestFailedError,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -16,18 +22,6 @@ _CODE_OF_STATUS = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 class UnknownModelError(InvalidInputError):
     """The body names a model that is not served here."""
-
-
-class RequestFailedError(RuntimeError):
-    """A request that was valid could not be finished."""
-
-
-class EngineStoppedError(RequestFailedError):
-    """The engine has stopped, so the client should try another server."""
-
-
-class EngineUnavailableError(RequestFailedError):
-    """The engine is asleep, or was paused, so the client should try again later."""
 
 
 class Failure(NamedTuple):

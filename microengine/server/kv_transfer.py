@@ -13,14 +13,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ..api.internals import Internals
 from ..config import checked
-from ..engine.serving import ServingEngine
-from ..transfer import messages
-from ..transfer.consumer import Consumer
-from ..transfer.peers import HttpPeers, Peers
-from ..transfer.producer import Producer
-from ..transfer.roles import Roles
-from ..transfer.site import Site
+from ..kv_transfer import messages
+from ..kv_transfer.connector import RemoteConnector
+from ..kv_transfer.consumer import Consumer
+from ..kv_transfer.local_cache import LocalCache
+from ..kv_transfer.peers import HttpPeers, Peers
+from ..kv_transfer.producer import Producer
 from .options import ServeOptions
 from .transport import read_body
 from .wire import decode_body, error_response, json_response
@@ -35,18 +35,23 @@ class Cluster(NamedTuple):
     peers: Peers | None
 
 
-def take_roles(engine: ServingEngine, options: ServeOptions, cluster: Cluster | None) -> Roles:
+def connect(
+    internals: Internals, options: ServeOptions, cluster: Cluster | None
+) -> RemoteConnector:
+    """Gives the engine a connector, if the server has a role."""
     if options.kv_role is None:
-        return Roles()
+        return RemoteConnector()
     engine_id, peers = cluster or Cluster(uuid.uuid4().hex, peers=None)
-    peers = peers or HttpPeers(options.peer_urls, options.api_key, options.kv_timeout)
-    site = Site(engine)
+    peers = peers or HttpPeers(options.peer_urls, options.api_key)
+    cache = LocalCache(internals.control, internals.threads)
     producer = consumer = None
     if options.kv_role != "kv_consumer":
-        producer = Producer(site, engine_id, options.kv_lease_seconds)
+        producer = Producer(cache, engine_id, options.kv_lease_seconds)
     if options.kv_role != "kv_producer":
-        consumer = Consumer(site, peers, options.kv_timeout, room_seconds=options.kv_lease_seconds)
-    return Roles(producer, consumer)
+        consumer = Consumer(cache, peers, options.kv_timeout, room_seconds=options.kv_lease_seconds)
+    connector = RemoteConnector(producer, consumer)
+    internals.core.connect(connector)
+    return connector
 
 
 def producer_routes(producer: Producer) -> list[Route]:
@@ -81,12 +86,12 @@ async def _answer(action: Callable[[object], Awaitable[Response]], http: Request
 
 
 class TransferMetrics(Collector):
-    def __init__(self, roles: Roles, model_name: str) -> None:
-        self._roles = roles
+    def __init__(self, connector: RemoteConnector, model_name: str) -> None:
+        self._connector = connector
         self._model_name = model_name
 
     def collect(self) -> Iterator[Metric]:
-        producer, consumer = self._roles
+        producer, consumer = self._connector
         labels = ["model_name"]
         if producer:
             leases = GaugeMetricFamily("microengine:kv_leases", "Prompts held.", labels=labels)
@@ -95,11 +100,11 @@ class TransferMetrics(Collector):
         if consumer is None:
             return
 
-        tally = consumer.tally
+        stats = consumer.stats
         for name, meaning, value in [
-            ("kv_transfers", "Prompts whose cache was pulled.", tally.num_transfers),
-            ("kv_transfer_seconds", "The time that those took.", tally.seconds),
-            ("kv_transfer_bytes", "Bytes of cache pulled.", tally.num_bytes),
+            ("kv_transfers", "Prompts whose cache was pulled.", stats.num_transfers),
+            ("kv_transfer_seconds", "The time that those took.", stats.seconds),
+            ("kv_transfer_bytes", "Bytes of cache pulled.", stats.num_bytes),
         ]:
             counter = CounterMetricFamily(f"microengine:{name}", meaning, labels=labels)
             counter.add_metric([self._model_name], value)
@@ -111,5 +116,5 @@ class TransferMetrics(Collector):
             labels=[*labels, "reason"],
         )
         for reason in get_args(messages.Reason):
-            fallbacks.add_metric([self._model_name, reason], tally.fallbacks[reason])
+            fallbacks.add_metric([self._model_name, reason], stats.fallbacks[reason])
         yield fallbacks

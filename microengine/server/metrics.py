@@ -11,8 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from ..engine.request import Request
-from ..engine.serving import ServingEngine
+from ..api.serving import ServingEngine
+from ..core.request import Request
 from ..outputs import CompletionOutput
 
 _BUCKET_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 5, 7.5)]
@@ -78,19 +78,20 @@ class Metrics(Collector):
         generated.add_metric([self._model_name], self._generated_tokens, self._created_at)
         yield generated
 
-        occupancy = self._engine.occupancy()
+        scheduler = self._engine.core.scheduler
         stats = self._engine.stats()
 
-        running = occupancy.running
+        running = len(scheduler.running)
+        waiting = len(scheduler.waiting) + len(scheduler.blocked)
         yield self._gauge("num_requests_running", "Requests that hold KV blocks.", running)
-        yield self._gauge("num_requests_waiting", "Requests in the queue.", occupancy.waiting)
+        yield self._gauge("num_requests_waiting", "Requests in the queue.", waiting)
         yield self._gauge(
             "kv_cache_usage_perc",
             "The share of KV blocks that requests hold, from 0 to 1.",
             1 - stats["free_blocks"] / stats["total_blocks"],
         )
 
-        prompted = occupancy.prompt_tokens
+        prompted = scheduler.num_prompt_tokens
         cached = stats["cached_tokens"]
         yield self._count("prompt_tokens", "Prompt tokens of requests that started.", prompted)
         yield self._count("prefix_cache_queries", "Prompt tokens looked up in the cache.", prompted)

@@ -14,8 +14,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .core.events import Usage
 from .protocols import error_response
+from .service.events import Usage
 from .transport import CLIENT_LEFT
 
 _log = logging.getLogger(__name__)

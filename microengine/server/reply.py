@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from .core.generation import Generation
+from .service.generation import Generation
 from .wire import Json
 
 Write = Callable[[bytes], None]  # sends bytes to the client, and never waits

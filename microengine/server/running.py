@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import logging
 import math
 import resource
@@ -13,7 +14,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from ..engine.serving import ServingEngine
+from ..api.serving import ServingEngine
+from ..errors import EngineStoppedError
 from .errors import SHUTTING_DOWN
 from .options import ServeOptions
 
@@ -22,9 +24,7 @@ _log = logging.getLogger(__name__)
 IDLE_SECONDS = 30.0  # for a request's headers to arrive
 CROWDED_SECONDS = 1.0  # the same, when few file descriptors are left
 _CROWDED_SHARE = 0.8  # of the process's file descriptors
-_LAST_WORDS_SECONDS = (
-    5  # for the last step to end and error events to go out, after `shutdown_timeout`
-)
+_LAST_EVENTS_SECONDS = 5  # after `shutdown_timeout`, for a step to end and errors to go out
 _WARNING_SECONDS = 60
 
 
@@ -71,8 +71,13 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own time limit would cancel the streams, and tell their clients nothing."""
         loop = asyncio.get_running_loop()
-        loop.call_later(self._shutdown_timeout, self._engine.stop, SHUTTING_DOWN)
-        loop.call_later(self._shutdown_timeout + _LAST_WORDS_SECONDS, self._drop_connections)
+        stop = functools.partial(self._engine.core.stop, EngineStoppedError(SHUTTING_DOWN))
+        loop.call_later(self._shutdown_timeout, stop)
+        control = self._engine.internals.control
+        control.on_pause = stop  # no one could resume it, so its requests would never end
+        if control.is_paused:
+            stop()
+        loop.call_later(self._shutdown_timeout + _LAST_EVENTS_SECONDS, self._drop_connections)
         await super().shutdown(sockets)
 
     def _close_overdue(self) -> None:

@@ -1,18 +1,31 @@
 """What the speculator asks of a source of drafts, and how a drafter keeps its score."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from ..scheduler.plan import Span
-from ..worker.sequence import SampledSequence
+from ..core.request import Request
+from ..core.scheduler.plan import Span
+from ..core.scheduler.scheduler import Scheduler
+from ..core.worker.runner import ModelRunner
+from ..models.checkpoint import Checkpoint
 
 _PRIOR_TRIALS = 4  # how many trials the prior counts for
+
+
+class DrafterInputs(NamedTuple):
+    """What a drafter may be made from."""
+
+    scheduler: Scheduler[Any, Any]
+    target: ModelRunner
+    runner: ModelRunner | None  # of a draft model or an MTP head
+    checkpoint: Checkpoint  # that `runner` was loaded from
+    clock: Callable[[], float]
 
 
 class Wanted(NamedTuple):
     """A decoding span and the most drafts that it should get. Its sequence has blocks for them."""
 
-    span: Span[SampledSequence]
+    span: Span[Request]
     num_drafts: int
 
 
@@ -21,16 +34,16 @@ class Drafter(Protocol):
 
     sees_past_pending: bool  # whether it can draft before the host has seen the latest tokens
 
-    def chances(self, span: Span[SampledSequence], limit: int) -> Iterable[float]:
-        """Returns, for up to `limit` drafts, the chance that each and those before it stand."""
+    def chances(self, span: Span[Request], limit: int) -> Iterable[float]:
+        """Returns, for up to `limit` drafts, the chance that all up to each are accepted."""
 
-    def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
+    def seconds(self, sequence: Request, depth: int, others: int) -> float:
         """Returns the time to make draft number `depth`, when `others` already draft that far."""
 
     def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
         """Returns the drafts for each span."""
 
-    def release(self, sequence: SampledSequence) -> None:
+    def release(self, sequence: Request) -> None:
         """Forgets a sequence that has ended."""
 
 

@@ -3,16 +3,16 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from ..scheduler.plan import Span
-from ..worker.sequence import SampledSequence
-from .drafter import Acceptance, Wanted
+from ..core.request import Request
+from ..core.scheduler.plan import Span
+from .drafter import Acceptance, DrafterInputs, Wanted
 
 _GRAM_SIZES = (4, 2, 1)
 _LONG_MATCH = 16
 _PRIORS = (0.15, 0.3, 0.5, 0.7, 0.9)  # for matches of 1, 2, 4, 8 and 16 tokens or more
 
 
-class _Matcher:
+class _NgramMatcher:
     """Follows one sequence. It scores its guess at every token, drafted or not, at no cost."""
 
     def __init__(self, tokens: list[int], priors: list[Acceptance]) -> None:
@@ -21,12 +21,9 @@ class _Matcher:
         self.drafts: list[int] = []  # the latest that it gave
         self._records = [Acceptance(prior, memory=24) for prior in priors]
         self._tokens = tokens  # the sequence's own list, which grows
-        self._num_seen = len(tokens) - 1
-        # The position that follows each n-gram's latest occurrence.
-        self._follower: dict[tuple[int, ...], int] = {}
-        for size in _GRAM_SIZES:
-            grams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
-            self._follower.update(zip(grams, range(size, len(tokens)), strict=False))
+        # A character for each token seen. Searching it needs no table, which would take 70 times
+        # the memory for each choice.
+        self._text = "".join(map(chr, tokens[:-1]))
 
     def record_for(self, match_length: int) -> Acceptance:
         return self._records[min(match_length, _LONG_MATCH).bit_length() - 1]
@@ -48,16 +45,16 @@ class _Matcher:
 
     def catch_up(self) -> None:
         """Takes in the tokens that the sequence has gained."""
-        for end in range(self._num_seen + 1, len(self._tokens) + 1):
+        for token in self._tokens[len(self._text) :]:
             if self.length:
-                self._score_guess(self._tokens[end - 1])
+                self._score_guess(token)
+            before = self._text
+            self._text += chr(token)
             for size in _GRAM_SIZES:
-                if size <= end:
-                    gram = tuple(self._tokens[end - size : end])
-                    if size > self.length and gram in self._follower:
-                        self._jump(self._follower[gram], end)
-                    self._follower[gram] = end
-        self._num_seen = len(self._tokens)
+                if self.length < size <= len(self._text):
+                    start = before.rfind(self._text[-size:])
+                    if start >= 0:
+                        self._jump(start + size, len(self._text))
 
     def _score_guess(self, token: int) -> None:
         hit = self._tokens[self.source] == token
@@ -84,14 +81,14 @@ class NgramDrafter:
 
     sees_past_pending = True
 
-    def __init__(self) -> None:
+    def __init__(self, _: DrafterInputs) -> None:
         self._priors = [Acceptance(prior, memory=200) for prior in _PRIORS]
-        self._matchers: dict[SampledSequence, _Matcher] = {}
+        self._matchers: dict[Request, _NgramMatcher] = {}
 
-    def chances(self, span: Span[SampledSequence], limit: int) -> Iterator[float]:
+    def chances(self, span: Span[Request], limit: int) -> Iterator[float]:
         sequence = span.sequence
         if sequence not in self._matchers:
-            self._matchers[sequence] = _Matcher(sequence.token_ids, self._priors)
+            self._matchers[sequence] = _NgramMatcher(sequence.token_ids, self._priors)
         matcher = self._matchers[sequence]
         matcher.catch_up()
         if matcher.length == 0:
@@ -103,7 +100,7 @@ class NgramDrafter:
             if depth >= num_pending:
                 yield chance
 
-    def seconds(self, sequence: SampledSequence, depth: int, others: int) -> float:
+    def seconds(self, sequence: Request, depth: int, others: int) -> float:
         return 0.0
 
     def draft(self, wanted: Sequence[Wanted]) -> list[list[int]]:
@@ -115,5 +112,5 @@ class NgramDrafter:
             drafts.append(matcher.drafts)
         return drafts
 
-    def release(self, sequence: SampledSequence) -> None:
+    def release(self, sequence: Request) -> None:
         self._matchers.pop(sequence, None)

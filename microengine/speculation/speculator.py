@@ -6,16 +6,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..config import EngineConfig
-from ..sampling.lane import PATIENCE_SECONDS
-from ..scheduler.cost import Shape
-from ..scheduler.plan import Plan, Span
-from ..scheduler.scheduler import MAX_EXTRA_ROWS, Scheduler
-from ..worker.sequence import SampledSequence
-from ..worker.startup import Started
-from .draft_model import DraftModel
+from ..core.request import Request
+from ..core.sampling.masks import MASK_TIMEOUT
+from ..core.scheduler.cost import Shape
+from ..core.scheduler.plan import MAX_EXTRA_ROWS, Plan, Span
+from ..core.scheduler.scheduler import Scheduler
 from .drafter import Drafter, Wanted
-from .ngram import NgramDrafter
 
 MAX_DRAFTS = 16
 _LEAST_CHANCE = 0.05
@@ -24,7 +20,7 @@ _REST_STEPS = 8
 _IDLE_SHARE = 0.8  # of the host's idle time, which the search may take
 
 
-class _Offer(NamedTuple):
+class _Candidate(NamedTuple):
     """One draft that the drafter could make."""
 
     chance: float  # that it is accepted
@@ -32,7 +28,7 @@ class _Offer(NamedTuple):
     span_index: int
 
 
-class Speculator:
+class CostSpeculator:
     """Takes the likeliest drafts, as many as raise the expected tokens a second."""
 
     def __init__(
@@ -44,6 +40,7 @@ class Speculator:
     ) -> None:
         """With `fixed_count`, every sequence gets that many drafts whether they pay or not."""
         self.drafter = drafter
+        self.sees_past_pending = drafter.sees_past_pending
         self._scheduler = scheduler
         self._fixed_count = fixed_count
         self._clock = clock
@@ -67,34 +64,37 @@ class Speculator:
         deadline = math.inf
         if self._fixed_count is None:
             deadline = started + _IDLE_SHARE * (idle_seconds + self._search_seconds)
-        offers = self._offers(plan, shape, deadline)
+        candidates = self._candidates(plan, shape, deadline)
         self._search_seconds = self._clock() - started
         spare_tokens = self._scheduler.budget - shape.tokens
         spare_rows = MAX_EXTRA_ROWS - sum(len(span.scored) for span in plan)
-        del offers[min(spare_tokens, spare_rows) :]
-        if offers and self._fixed_count is None:
-            del offers[self._best_number(plan, shape, offers) :]
+        del candidates[min(spare_tokens, spare_rows) :]
+        if candidates and self._fixed_count is None:
+            del candidates[self._best_number(plan, shape, candidates) :]
 
         wanted: dict[int, Wanted] = {}
-        for index, count in Counter(offer.span_index for offer in offers).items():
+        for index, count in Counter(candidate.span_index for candidate in candidates).items():
             count = self._scheduler.reserve_drafts(plan[index], count)
             if count:
                 wanted[index] = Wanted(plan[index], count)
         if wanted:
             self._add_drafts(plan, wanted)
 
+    def release(self, request: Request) -> None:
+        self.drafter.release(request)
+
     def _add_drafts(self, plan: list[Span[Any]], wanted: dict[int, Wanted]) -> None:
         """Adds the drafter's guesses to the plan, unless their masks would make the step wait."""
         all_drafts = self.drafter.draft([*wanted.values()])
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + MASK_TIMEOUT
         for index, drafts in zip(wanted, all_drafts, strict=True):
             if plan[index].sequence.sampling.can_follow(drafts, deadline):
                 plan[index] = self._scheduler.add_drafts(plan[index], drafts)
 
-    def _offers(self, plan: Plan[SampledSequence], shape: Shape, deadline: float) -> list[_Offer]:
+    def _candidates(self, plan: Plan[Request], shape: Shape, deadline: float) -> list[_Candidate]:
         """Returns the drafts that could pay, likeliest first."""
         least_chance = self._least_chance(shape)
-        offers = []
+        candidates = []
         for index, span in enumerate(plan):
             sequence = span.sequence
             if not span.decoding or sequence.sampling.params.logits_processors:
@@ -103,13 +103,13 @@ class Speculator:
             for depth, chance in enumerate(self.drafter.chances(span, limit)):
                 if chance < least_chance:
                     break
-                offers.append(_Offer(chance, depth, index))
+                candidates.append(_Candidate(chance, depth, index))
             if self._clock() > deadline:
-                if not offers and len(plan) > 1:
+                if not candidates and len(plan) > 1:
                     self._steps_to_rest = _REST_STEPS
                 break
         # The sort is stable, so a sequence's drafts stay in order.
-        return sorted(offers, key=lambda offer: -offer.chance)
+        return sorted(candidates, key=lambda candidate: -candidate.chance)
 
     def _least_chance(self, shape: Shape) -> float:
         """Returns the chance below which a draft cannot pay for its row, even if it comes free."""
@@ -121,8 +121,8 @@ class Speculator:
         wider = self._scheduler.cost.seconds(shape.with_drafts(1, pairs=0))
         return max(_LEAST_CHANCE, shape.tokens * (wider / plain - 1))
 
-    def _best_number(self, plan: Plan[SampledSequence], shape: Shape, offers: list[_Offer]) -> int:
-        """Returns how many of the likeliest offers give the most expected tokens a second."""
+    def _best_number(self, plan: Plan[Request], shape: Shape, candidates: list[_Candidate]) -> int:
+        """Returns how many of the likeliest candidates give the most expected tokens a second."""
         cost = self._scheduler.cost
         best_number = 0
         best_rate = _LEAST_GAIN * len(plan) / cost.seconds(shape)
@@ -130,13 +130,13 @@ class Speculator:
         drafting_seconds = 0.0
         pairs = 0
         num_at_depth = [0] * MAX_DRAFTS
-        for number, offer in enumerate(offers, 1):
-            span = plan[offer.span_index]
-            expected_tokens += offer.chance
+        for number, candidate in enumerate(candidates, 1):
+            span = plan[candidate.span_index]
+            expected_tokens += candidate.chance
             pairs += span.length
-            others = num_at_depth[offer.depth]
-            drafting_seconds += self.drafter.seconds(span.sequence, offer.depth, others)
-            num_at_depth[offer.depth] += 1
+            others = num_at_depth[candidate.depth]
+            drafting_seconds += self.drafter.seconds(span.sequence, candidate.depth, others)
+            num_at_depth[candidate.depth] += 1
 
             seconds = drafting_seconds + cost.seconds(shape.with_drafts(number, pairs))
             far_past_the_best = number > best_number + len(plan) + 1
@@ -150,23 +150,3 @@ class Speculator:
         if drafting_seconds and best_number == 0:
             self._steps_to_rest = _REST_STEPS
         return best_number
-
-
-def make_speculator(
-    config: EngineConfig,
-    started: Started,
-    scheduler: Scheduler[Any, Any],
-    clock: Callable[[], float],
-) -> Speculator | None:
-    """Returns the speculator that start-up chose, or None if speculation is off."""
-    drafter: Drafter
-    if started.draft_worker is not None:
-        time_share = started.draft_worker.model.weight_bytes / started.worker.model.weight_bytes
-        drafter = DraftModel(
-            started.draft_worker, started.draft_checkpoint, scheduler, clock, time_share
-        )
-    elif started.limits.speculation == "ngram":
-        drafter = NgramDrafter()
-    else:
-        return None
-    return Speculator(drafter, scheduler, config.num_speculative_tokens, clock)

@@ -1,7 +1,7 @@
 """Turns files into text, in the encodings that people's editors and shells save them in."""
 
-import codecs
 import io
+import json
 import re
 from pathlib import Path
 from typing import NamedTuple, TextIO
@@ -10,8 +10,6 @@ from ..errors import InvalidInputError
 
 END_OF_FILE_MARK = "\x1a"  # Ctrl-Z, with which old Windows tools end a file
 
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UTF32_MARKS = (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)
 _HEAD_BYTES = 1 << 16
 _UNDECODABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -28,7 +26,7 @@ def decode_text(content: bytes, source: str) -> str:
 
     Every line ending becomes a newline. `source` names the file in an error.
     """
-    encoding = "utf-16" if content.startswith(_UTF16_MARKS) else "utf-8-sig"
+    encoding = json.detect_encoding(content)
     try:
         return io.StringIO(content.decode(encoding), newline=None).read()
     except UnicodeDecodeError as error:
@@ -45,8 +43,8 @@ def open_text(path: Path) -> TextFile:
     file = io.BufferedReader(io.FileIO(path), _HEAD_BYTES)
     head = file.peek(_HEAD_BYTES)
 
-    encoding = _encoding_of(head)
-    errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+    encoding = json.detect_encoding(head)
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
     stream = io.TextIOWrapper(file, encoding, errors)
     return TextFile(stream, head.decode(encoding, "ignore"))
 
@@ -59,17 +57,3 @@ def is_undecodable(text: str) -> bool:
 def strip_marks(line: str) -> str:
     """Removes the marks of a file's beginning and end, which joined files keep on inner lines."""
     return line.lstrip("\ufeff").rstrip(END_OF_FILE_MARK)
-
-
-def _encoding_of(head: bytes) -> str:
-    if head.startswith(_UTF32_MARKS):  # first, since one of them begins with a UTF-16 mark
-        return "utf-32"
-    if head.startswith(_UTF16_MARKS):
-        return "utf-16"
-    if head.count(0) <= len(head) / 4:
-        return "utf-8-sig"
-
-    # So many zeros mean UTF-16 with no mark, in which most of them are high bytes.
-    if head[1::2].count(0) > head[::2].count(0):
-        return "utf-16-le"
-    return "utf-16-be"

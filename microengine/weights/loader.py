@@ -1,6 +1,5 @@
 """Takes a checkpoint's named matrices, slices them for the rank, and packs them for a backend."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -27,7 +26,7 @@ class NormStyle(NamedTuple):
     offset: float = 0.0  # added to the stored weight; Gemma stores its weights less 1
 
 
-class Cut(NamedTuple):
+class WeightSlice(NamedTuple):
     """A part of one of the checkpoint's tensors, which is an `[outputs, inputs]` matrix."""
 
     name: str
@@ -50,21 +49,12 @@ class Cut(NamedTuple):
 class Fused(NamedTuple):
     """The cuts that make one matrix, and its float32 bias."""
 
-    cuts: Sequence[Cut]
+    cuts: Sequence[WeightSlice]
     bias: Tensor | None = None
 
 
-class Destination(NamedTuple):
-    """Where a part of one of the checkpoint's tensors went."""
-
-    cut: Cut
-    matrix: Matrix | Stack  # the backend's, which may hold it beside others
-    first_channel: int  # its first output channel there
-    place_in_stack: int | None
-
-
 class Inventory(NamedTuple):
-    """What a loader has made, in order. It lets the same weights be rewritten later."""
+    """What a loader has made, in order. `WeightMap` finds from it where each weight went."""
 
     made: list[Matrix | Stack | Tensor]
     answers: dict[str, bool]  # whether the checkpoint had each name that a layer asked about
@@ -80,7 +70,6 @@ class Loader:
         self.precision = precision
         self.backend = backend
         self.shard = shard
-        self.destinations: dict[str, list[Destination]] = defaultdict(list)
         self.num_bytes = 0  # of the matrices so far
         self.inventory = Inventory(made=[], answers={}, constants={})
         self._source = source
@@ -114,7 +103,7 @@ class Loader:
         self, name: str, shape: tuple[int, int], rows: slice | Tensor = _ALL, *, bias: bool = False
     ) -> Fused:
         """Describes some rows of a linear layer, and reads their bias."""
-        cuts = [Cut(f"{name}.weight", shape, rows)]
+        cuts = [WeightSlice(f"{name}.weight", shape, rows)]
         if bias:
             return Fused(cuts, self.floats(f"{name}.bias", shape[0])[rows])
         return Fused(cuts)
@@ -127,7 +116,7 @@ class Loader:
         for channels in outputs:
             own = self.shard.part(channels)
             rows = slice(first_row + own.start, first_row + own.stop)
-            cuts.append(Cut(f"{name}.weight", shape, rows))
+            cuts.append(WeightSlice(f"{name}.weight", shape, rows))
             first_row += channels.total
         return Fused(cuts)
 
@@ -139,19 +128,16 @@ class Loader:
         biases = [part.bias for part in parts if part.bias is not None]
         weights = [self._read(cut, precision or self.precision) for cut in cuts]
         matrix = self.backend.pack(weights, torch.cat(biases) if biases else None, gated=gated)
-        self._record(cuts, [weight.shape[0] for weight in weights], matrix, None)
         self.inventory.made.append(matrix)
         return matrix
 
     def stack(self, matrices: Sequence[Fused], *, gated: bool = False) -> Stack:
         """Loads matrices of one shape, such as a layer's experts, one at a time."""
-        heights: list[int] = []
         kinds = set()
 
         def projections() -> Iterator[Projection]:
             for fused in matrices:
                 weights = [self._read(cut, self.precision) for cut in fused.cuts]
-                heights[:] = [weight.shape[0] for weight in weights]
                 kinds.add(tuple(map(kind_of, weights)))
                 if len(kinds) > 1:
                     message = f"{fused.cuts[0].name} is not in the format of the experts before it"
@@ -159,8 +145,6 @@ class Loader:
                 yield Projection(weights, fused.bias)
 
         stack = self.backend.pack_stack(projections(), gated=gated)
-        for place, fused in enumerate(matrices):
-            self._record(fused.cuts, heights, stack, place)
         self.inventory.made.append(stack)
         return stack
 
@@ -197,18 +181,18 @@ class Loader:
         The ranks' results must be summed, so only the first rank keeps the bias. All read it, so
         that they know the same names when new weights come.
         """
-        cut = Cut(f"{name}.weight", (num_outputs, inputs.total), columns=self.shard.part(inputs))
+        cut = WeightSlice(
+            f"{name}.weight", (num_outputs, inputs.total), columns=self.shard.part(inputs)
+        )
         summand = self.floats(f"{name}.bias", num_outputs) if bias else None
         return self.matrix(Fused([cut], summand if self.shard.rank == 0 else None))
 
     def vocabulary_parallel(self, name: str, vocab_size: int, width: int) -> Matrix:
         """Loads an embedding or output layer. Each rank keeps some of the tokens."""
-        cut = Cut(f"{name}.weight", (vocab_size, width), self.shard.tokens(vocab_size))
-        stored = self._source.read(cut.name, cut.shape)
+        stored = self._source.read(f"{name}.weight", (vocab_size, width))
         weight = self.precision.for_vocabulary().convert(self.shard.vocabulary_rows(stored))
         matrix = self.backend.pack([weight])
         self.num_bytes += weight.nbytes
-        self._record([cut], [weight.shape[0]], matrix, None)
         self.inventory.made.append(matrix)
         return matrix
 
@@ -219,15 +203,7 @@ class Loader:
             return False
         return torch.equal(one.to(self.precision.dtype), other.to(self.precision.dtype))
 
-    def _read(self, cut: Cut, precision: Precision) -> Weight:
+    def _read(self, cut: WeightSlice, precision: Precision) -> Weight:
         weight = precision.convert(cut.of(self._source.read(cut.name, cut.shape)))
         self.num_bytes += weight.nbytes
         return weight
-
-    def _record(
-        self, cuts: Sequence[Cut], heights: list[int], matrix: Matrix, place: int | None
-    ) -> None:
-        first_channel = 0
-        for cut, height in zip(cuts, heights, strict=True):
-            self.destinations[cut.name].append(Destination(cut, matrix, first_channel, place))
-            first_channel += height

@@ -22,7 +22,7 @@ _BYTES_PER_WEIGHT = {"int8": 1.0, "int4": 4.75 / 8}
 class Precision(NamedTuple):
     """The `dtype` and `quantization` options, as they apply to one checkpoint."""
 
-    dtype: torch.dtype  # of dense matrices, and of what a card multiplies quantised ones by
+    dtype: torch.dtype  # of dense matrices, and of what a GPU multiplies quantised ones by
     quantization: Literal["int8", "int4"] | None = None
     float32_cache: bool = False
     as_stored: bool = False  # whether dense matrices keep their own types instead

@@ -5,12 +5,12 @@ import pytest
 
 from chatting import TIME
 from microengine import ToolCall
-from microengine.chat.forms import FORMS, THOUGHTS
+from microengine.chat.forms import REASONING_FORMATS, TOOL_CALL_FORMATS
 from microengine.chat.literals import as_json
-from microengine.chat.parser import Expectation, Reasoning, ReplyParser
+from microengine.chat.parser import ParserConfig, Reasoning, ReplyParser
 from microengine.outputs import join_calls
 
-FORM = {form.name: form for form in FORMS}
+FORM = {form.name: form for form in TOOL_CALL_FORMATS}
 SCHEMAS = {
     "time": {},
     "f": {
@@ -24,11 +24,11 @@ SCHEMAS = {
         "$defs": {"Name": {"enum": ["1", "2"]}},
     },
 }
-HARMONY = THOUGHTS[3]
+HARMONY = REASONING_FORMATS[3]
 
 
-def parse(text, form="Hermes", thought=THOUGHTS[0], cuts=(), **keys):
-    parser = ReplyParser(Expectation(thought, FORM[form], SCHEMAS, **keys))
+def parse(text, form="Hermes", thought=REASONING_FORMATS[0], cuts=(), **keys):
+    parser = ReplyParser(ParserConfig(thought, FORM[form], SCHEMAS, **keys))
     pieces = []
     for start, end in zip([0, *cuts], [*cuts, None], strict=True):
         pieces += parser.push(text[start:end], last=end is None)
@@ -129,7 +129,11 @@ def test_bare_json_is_a_call_only_at_the_start():
 
 def test_reasoning():
     assert parse("Let me add.</think>4", is_thinking=True) == ("Let me add.", "4", [])
-    assert parse("<|channel>thought\nHm.\n<channel|>4", thought=THOUGHTS[2]) == ("Hm.", "4", [])
+    assert parse("<|channel>thought\nHm.\n<channel|>4", thought=REASONING_FORMATS[2]) == (
+        "Hm.",
+        "4",
+        [],
+    )
     messages = (
         "<|channel|>analysis<|message|>Hm.<|end|>"
         "<|start|>assistant<|channel|>commentary<|message|>One moment.<|end|>"
@@ -175,7 +179,7 @@ def test_malformed_replies_cut_at_random_give_the_same_parts_and_lose_no_text(fo
     ]
     num_calls = 0
     for _ in range(400):
-        thought = rng.choice(THOUGHTS)
+        thought = rng.choice(REASONING_FORMATS)
         pieces = rng.choices([*phrases, *starts, *thought.phrases(), *noise], k=rng.randint(0, 12))
         words = [f"Ж{index}Ж" for index in range(rng.randint(0, 3))]
         for word in words:

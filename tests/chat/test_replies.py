@@ -35,7 +35,7 @@ def engine_for(tiny, tmp_path):
 
 def chat(engine, text, params=None, **keys):
     """Returns the whole reply, which must be what the stream adds up to."""
-    params = saying(engine._core.inputs.tokenizer, text, temperature=0, **params or {})
+    params = saying(engine.internals.inputs.tokenizer, text, temperature=0, **params or {})
     (output,) = engine.chat(HI, params, **keys)[0].outputs
     assert join_deltas(list(engine.stream(HI, params, **keys))) == output
     return output
@@ -50,7 +50,7 @@ def parts(output):
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 def test_markers_count_as_tokens_or_spelled_out(engine_for, kind, spelled, tool_choice):
     engine = engine_for("qwen3", **{kind: TAGS})
-    tokenizer = engine._core.inputs.tokenizer
+    tokenizer = engine.internals.inputs.tokenizer
     text = f"<think>\nHm.\n</think>\n\n{WEATHER}\n{TIME}"
     ids = (
         [id for each in text for id in tokenizer.encode(each)]
@@ -108,7 +108,7 @@ def test_a_strict_call_is_enforced_in_the_models_own_form(engine_for, template, 
         allowed = text.replace("Osaka", "Oslo")
         output = chat(engine, allowed, tools=strict, tool_choice=tool_choice)
         assert parts(output) == ("Hm.", "", OSLO)
-        assert output.token_ids[:-1] == engine._core.inputs.tokenizer.encode(allowed)
+        assert output.token_ids[:-1] == engine.internals.inputs.tokenizer.encode(allowed)
         assert chat(engine, text, tools=strict, tool_choice=tool_choice).tool_calls[:1] == OSLO
 
 
@@ -151,7 +151,7 @@ def test_with_tools_and_a_form_the_reply_is_either(engine_for):
 def test_the_async_engine_has_the_same_powers(tiny):
     async def run():
         async with AsyncEngine(tiny()) as engine:
-            params = saying(engine._core.inputs.tokenizer, WEATHER)
+            params = saying(engine.internals.inputs.tokenizer, WEATHER)
             deltas = [delta async for delta in engine.stream(HI, params, tools=TOOLS)]
             return deltas, (await engine.chat(HI, params, tools=TOOLS))[0].outputs[0]
 
@@ -213,7 +213,7 @@ def test_with_thinking_off_no_thought_comes_first(engine_for, template, wanted, 
 def test_tool_choice_none_gives_prose(engine_for, kind):
     engine = engine_for("qwen3", **{kind: TAGS})
     (result,) = engine.chat(HI, SamplingParams(max_tokens=1), tools=TOOLS, tool_choice="none")
-    assert "weather" not in engine._core.inputs.tokenizer.decode(result.prompt_token_ids)
+    assert "weather" not in engine.internals.inputs.tokenizer.decode(result.prompt_token_ids)
     output = chat(engine, f"Well: {WEATHER}", tools=TOOLS, tool_choice="none")
     assert output.text.startswith("Well:") and "<tool_call>" not in output.text
     assert output.tool_calls == ()
@@ -229,5 +229,5 @@ def test_a_stop_string_may_hold_a_special_token(engine_for, template, stop, text
     said = "ab<|im_start|>cd"
     output = chat(engine, said, {"stop": stop})
     assert (output.text, output.stop_reason) == (text, stop if stop in said else None)
-    params = saying(engine._core.inputs.tokenizer, said, stop=stop)
+    params = saying(engine.internals.inputs.tokenizer, said, stop=stop)
     assert reply(engine, "Hi", params).text == text

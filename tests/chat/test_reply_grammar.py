@@ -16,15 +16,15 @@ from llguidance import LLMatcher, LLTokenizer
 
 from chatting import tool
 from microengine import InvalidInputError, ToolCall
-from microengine.chat.forms import FORMS
+from microengine.chat.forms import TOOL_CALL_FORMATS
 from microengine.chat.grammar import reply_grammar
-from microengine.chat.parser import Expectation, ReplyParser
+from microengine.chat.parser import ParserConfig, ReplyParser
 from microengine.chat.tools import ToolChoice, read_tools
 from microengine.outputs import join_calls
 
 BYTES = LLTokenizer("byte")
 REQUIRED = ToolChoice(mode="required", parallel=False)
-every_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+every_form = pytest.mark.parametrize("form", TOOL_CALL_FORMATS, ids=lambda form: form.name)
 
 
 class Side(enum.Enum):
@@ -53,7 +53,7 @@ class Berth(pydantic.BaseModel):
 
 def grammar_for(form, tools, choice=REQUIRED):
     tools = read_tools(tools)
-    expected = Expectation(None, form, {each.name: each.parameters for each in tools})
+    expected = ParserConfig(None, form, {each.name: each.parameters for each in tools})
     return expected, reply_grammar(expected, tools, choice, None, may_think=False)
 
 
@@ -139,7 +139,7 @@ def test_on_auto_any_text_may_come_but_a_call_must_fit(form):
 
 
 def test_as_many_tools_as_a_request_may_have_in_the_form_with_the_most_heads():
-    form = max(FORMS, key=lambda form: len(form.heads))
+    form = max(TOOL_CALL_FORMATS, key=lambda form: len(form.heads))
     _, grammar = grammar_for(form, [tool(f"f{index}") for index in range(512)])
     assert wander(grammar, random.Random(0), ["}"]).endswith("{}")
 
@@ -160,5 +160,5 @@ def test_what_zod_writes():
         },
         "required": ["to", "seen"],
     }
-    for arguments in random_arguments(FORMS[0], schema, 5):
+    for arguments in random_arguments(TOOL_CALL_FORMATS[0], schema, 5):
         jsonschema.validate(arguments, schema)

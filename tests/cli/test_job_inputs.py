@@ -5,7 +5,7 @@ import json
 import pytest
 
 from microengine.cli.jobs.forms import guess_form
-from microengine.cli.jobs.source import Source
+from microengine.cli.jobs.source import InputFile
 from microengine.errors import InvalidInputError
 
 CLEAN = 'id,prompt,label\na,"Hi, é",x\nb,"Say ""no""\nnow",y\n'
@@ -34,7 +34,7 @@ def read(tmp_path):
     def read(text, name="in.csv", encoding="utf-8", form="auto"):
         path = tmp_path / name
         path.write_bytes(text.encode(encoding))
-        source = Source(path, form, guess_form)
+        source = InputFile(path, form, guess_form)
         source.scan()
         return list(source.records(None))
 

@@ -1,4 +1,4 @@
-"""The Triton kernels against their references: in the interpreter, and with `--gpu` on a card."""
+"""The Triton kernels against their references: in the interpreter, and with `--gpu` on a GPU."""
 
 import dataclasses
 import json
@@ -55,7 +55,7 @@ def test_add_norm_and_silu_gate(subject, width, inner, exact):
 
 @pytest.mark.parametrize(("width", "inner"), MLP_SIZES)
 def test_that_tolerance_is_twice_what_torch_needs_in_bfloat16(width, inner):
-    """The interpreter has no bfloat16, so this shows that a right kernel will pass on a card."""
+    """The interpreter has no bfloat16, so this shows that a right kernel will pass on a GPU."""
     expected = two_mlps(REFERENCE, torch.float32, width, inner)
     actual = two_mlps(REFERENCE, torch.bfloat16, width, inner)
     assert_close(actual, expected, torch.bfloat16, MLP_ROUNDINGS / 2)
@@ -115,14 +115,14 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
     request.getfixturevalue("interpreted_engine")
     options = {"dtype": "float32", "max_num_batched_tokens": 8, "num_speculative_tokens": 2}
     with Engine(tiny(family), max_num_seqs=2, **options) as engine:
-        assert engine._core.worker.model.backend.name == "triton"
+        assert engine.internals.core.runner.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]
 
 
 @pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
 def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_memory):
-    """Consumer cards of the sm_80 family have 99 KiB."""
+    """Consumer GPUs of the sm_80 family have 99 KiB."""
     folders = dict.fromkeys(["TRITON_CACHE_DIR", "XDG_CACHE_HOME"], str(tmp_path))
     environment = os.environ | folders | {"TRITON_INTERPRET": "0"}
     script = Path(__file__).parents[1] / "support/triton_compilation.py"

@@ -1,4 +1,4 @@
-"""Triton's attention against its reference and itself: interpreted, or with `--gpu` on a card."""
+"""Triton's attention against its reference and itself: interpreted, or with `--gpu` on a GPU."""
 
 import math
 from types import SimpleNamespace

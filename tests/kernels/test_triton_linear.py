@@ -1,4 +1,4 @@
-"""The exact matmul against its reference: in the interpreter, and with `--gpu` on a card."""
+"""The exact matmul against its reference: in the interpreter, and with `--gpu` on a GPU."""
 
 import pytest
 import torch

@@ -14,7 +14,7 @@ GIVEN = "{% for m in messages %}{{ m.content }}?{% endfor %}"
 
 def prompt(engine, lora):
     (result,) = engine.chat(HI, greedy(1), lora_request=lora)
-    return engine._core.inputs.tokenizer.decode(result.prompt_token_ids)
+    return engine.internals.inputs.tokenizer.decode(result.prompt_token_ids)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def answer(engine, choice):
 def filled_slots(engine):
     gc.collect()
     engine.reset_prefix_cache()  # it is done after the frees that were asked for before it
-    return engine._core.worker._lora_pass._loras.slots
+    return engine.internals.core.runner.passes[-1].loras.slots
 
 
 def test_a_name_a_request_or_a_list(engine, folders, expected):

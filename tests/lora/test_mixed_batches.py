@@ -122,7 +122,7 @@ def test_graphs_with_overlapped_steps(tiny, modules, monkeypatch, limits):
         cuda, "graph_recorder", lambda device: lambda work: lambda: replays.append(work())
     )
     with Engine(tiny(), lora_modules=modules(tiny()), **limits) as engine:
-        engine._core.overlaps = True
+        engine.internals.core.overlaps = True
         assert replies(engine, PROMPTS, PARAMS, CHOICES) == expected
         assert len(replays) == sum(engine.stats()["steps"].values())
 

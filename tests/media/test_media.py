@@ -106,7 +106,7 @@ def test_smolvlm_on_the_native_decoder(tmp_path):
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     question = {"type": "text", "text": "What color is this?"}
     with Engine(folder, dtype="float32", max_num_batched_tokens=25) as engine:
-        assert engine._core.worker.model.path == "native"
+        assert engine.internals.core.runner.model.path == "native"
         for color in ("red", "blue"):
             image = Image.new("RGB", (300, 200), color)
             messages = [{"role": "user", "content": [part("image", image_bytes(image)), question]}]

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from helpers import ALL_KERNELS, REAL_MODEL, greedy, random_prompts, replies
 from microengine import Engine
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
 from tiny_checkpoints import FAMILIES
 
 REAL_TEXT = " ".join(
@@ -136,8 +136,8 @@ def real_text_oracle():
 def test_default_dtype_kl_on_real_text(kernels):
     ids, expected = real_text_oracle()
     with Engine(REAL_MODEL, cpu_kernels=kernels) as engine:
-        runner, sequence = engine._core.worker, Sequence(ids, 2001)
-        assert engine._core.scheduler.pool.reserve(sequence, 2000)
+        runner, sequence = engine.internals.core.runner, Sequence(ids, 2001)
+        assert engine.internals.core.scheduler.pool.reserve(sequence, 2000)
         batch = runner.build_batch([Span(sequence, 0, 2000, 2000)])
         host = dataclasses.replace(batch.host, num_outputs=2000)
         every_row = dataclasses.replace(batch, output_rows=batch.positions, host=host)

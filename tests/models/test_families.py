@@ -39,7 +39,7 @@ def test_with_chunks_preemption_a_warm_cache_and_drafts(family, name, speculatio
 def test_transformers_own_layout_of_the_weights_gives_the_same_bits(family, tmp_path, name):
     """It stacks the experts that most published checkpoints store one by one."""
     engine = Engine(family(name))
-    assert engine._core.worker.model.path == "native"
+    assert engine.internals.core.runner.model.path == "native"
     if name in tiny_families.OMNI:  # transformers would save the thinker alone
         return
     folder = shutil.copytree(family(name), tmp_path / "m")
@@ -82,7 +82,7 @@ def test_the_triton_kernels_give_the_cpus_replies(family, request, name):
     expected = replies(Engine(family(name), **PLAIN, dtype="float32"), [[60, 61] * 5], params)
     request.getfixturevalue("interpreted_engine")
     with Engine(family(name), speculation=speculation, **options) as engine:
-        assert engine._core.worker.model.backend.name == "triton"
+        assert engine.internals.core.runner.model.backend.name == "triton"
         (output,) = replies(engine, [[60, 61] * 5], params)
     assert output.token_ids == expected[0].token_ids
     logprobs = [[entry.logprob for entry in each.logprobs] for each in (output, *expected)]
@@ -142,7 +142,7 @@ def test_mtp_draft_logits_are_transformers(family, name, monkeypatch):
         Engine(family(name), dtype="float32", speculation="mtp", num_speculative_tokens=1),
         [],
     )
-    head = engine._core._speculator.drafter._worker
+    head = engine.internals.core.speculator.drafter.runner
     forward = head.forward
     monkeypatch.setattr(
         head,
@@ -171,7 +171,7 @@ def test_recurrent_state_when_drafts_are_all_right_then_all_wrong_then_some(fami
         Engine(family("qwen3_next"), dtype="float32", num_speculative_tokens=4),
         iter([4, 0, 2, 0, 4, 1] * 9),
     )
-    drafter, tokens = engine._core._speculator.drafter, PROMPTS[0] + expected.token_ids
+    drafter, tokens = engine.internals.core.speculator.drafter, PROMPTS[0] + expected.token_ids
 
     def draft(orders):
         ((span, count),), wrong_from = orders, next(right)

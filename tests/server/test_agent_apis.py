@@ -54,7 +54,7 @@ def server(tiny, tmp_path_factory):
 @pytest.fixture
 def script(server, monkeypatch):
     def script(*texts):
-        inputs = server.core.inputs
+        inputs = server.internals.inputs
         monkeypatch.setattr(inputs, "default_params", saying(inputs.tokenizer, *texts))
 
     return script
@@ -63,13 +63,13 @@ def script(server, monkeypatch):
 @pytest.fixture
 def prompts(server, monkeypatch):
     """The text of each prompt that the server has run."""
-    inputs = server.core.inputs
+    inputs = server.internals.inputs
     make_requests = inputs.requests
     seen = []
 
-    def requests(ids, *arguments):
-        seen.append(inputs.tokenizer.decode(ids))
-        return make_requests(ids, *arguments)
+    def requests(call, *arguments):
+        seen.extend(inputs.tokenizer.decode(each.prompt.token_ids) for each in call)
+        return make_requests(call, *arguments)
 
     monkeypatch.setattr(inputs, "requests", requests)
     return seen
@@ -440,7 +440,7 @@ def test_a_body_with_any_value_replaced_gets_a_200_or_a_400(server, route):
 
 
 def test_a_failure_in_a_stream_reaches_each_client(server, monkeypatch):
-    inputs = server.core.inputs
+    inputs = server.internals.inputs
     failing = inputs.default_params.replace(logits_processors=[lambda output, logits: 1 / 0])
     monkeypatch.setattr(inputs, "default_params", failing)
     *_, last = server.client.responses.create(model="tiny", input="Hi", stream=True)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -11,9 +12,9 @@ import pytest
 import safetensors.torch
 
 import tiny_loras
-from helpers import greedy, is_idle, wait_until
+from helpers import greedy, is_idle, use_clock, wait_until
 from microengine import Engine, InvalidInputError
-from microengine.cli.serve import _check_control
+from microengine.cli.serve import check_control
 from microengine.server.options import ServeOptions
 from serving import HI, serving
 
@@ -112,7 +113,7 @@ def in_first_step(server, pool, **fields):
     """Starts a reply, and holds the engine in its first step. Yields the reply's future."""
     began = threading.Event()
     may_end = threading.Event()
-    launch = server.core.worker.launch
+    launch = server.core.runner.launch
 
     def held_launch(*arguments):
         began.set()
@@ -120,7 +121,7 @@ def in_first_step(server, pool, **fields):
         return launch(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(server.core.worker, "launch", held_launch)
+        patch.setattr(server.core.runner, "launch", held_launch)
         try:
             reply = pool.submit(ask, server, **fields)
             assert began.wait(60)
@@ -131,9 +132,9 @@ def in_first_step(server, pool, **fields):
 
 def queued(server, pool, send, *arguments, **fields):
     """Sends a call while the engine is held, and returns its future once the engine has it."""
-    before = len(server.core._inbox)
+    before = len(server.core.inbox)
     future = pool.submit(send, server, *arguments, **fields)
-    wait_until(lambda: len(server.core._inbox) > before)
+    wait_until(lambda: len(server.core.inbox) > before)
     return future
 
 
@@ -155,8 +156,8 @@ class TestAccess:
         public = SimpleNamespace(getsockname=lambda: ("0.0.0.0", 8000))
         options = ServeOptions(control_folder=str(root))
         with pytest.raises(InvalidInputError, match="set --api-key"):
-            _check_control(public, options)
-        _check_control(public, options.replace(api_key="key"))
+            check_control(public, options)
+        check_control(public, options.replace(api_key="key"))
 
     def test_a_missing_folder_is_refused_before_the_model_loads(self, run, tmp_path):
         flags = ["--port", 0, "--control-folder", tmp_path / "absent"]
@@ -294,20 +295,33 @@ class TestWeights:
         assert reloading.result().json() == {"weights_version": 1}
         assert logprobs(later.result()) == bits["new"]
 
-    def test_a_reload_never_comes_between_the_choices_of_a_call(self, server, bits, root):
-        clock = server.core._clock
+    def test_a_reload_never_comes_between_the_choices_of_a_call(self, root, bits, monkeypatch):
         readings = []
 
         def reload_at_the_second_arrival():
             readings.append(None)
             if len(readings) == 2:
-                tensors = safetensors.torch.load_file(root / "new" / WEIGHTS)
-                server.core.post(lambda: server.control._rewrite(tensors), after_replies=True)
-            return clock()
+                server.internals.control.update_weights(root / "new")
+            return time.perf_counter()
 
-        server.core._clock = reload_at_the_second_arrival
-        choices = ask(server, n=3).json()["choices"]
+        use_clock(monkeypatch, reload_at_the_second_arrival)
+        with serving(root / "old") as server:
+            choices = ask(server, n=3).json()["choices"]
         assert [choice["logprobs"]["token_logprobs"] for choice in choices] == [bits["new"]] * 3
+
+    @pytest.mark.parametrize("last", [(RELOAD, {"weights_path": "old"}), ("/sleep?mode=wait", {})])
+    def test_a_request_between_two_changes_runs_between_them(self, server, pool, bits, last):
+        with in_first_step(server, pool) as slow:
+            queued(server, pool, do, RELOAD, weights_path="new")
+            between = queued(server, pool, ask)
+            later = queued(server, pool, do, last[0], **last[1])
+        later.result()
+        assert (logprobs(slow.result()), logprobs(between.result())) == (bits["old"], bits["new"])
+
+    def test_reloads_that_overlap_get_a_version_each(self, server, pool):
+        with in_first_step(server, pool):
+            reloads = [queued(server, pool, do, RELOAD, weights_path="new") for _ in range(3)]
+        assert [each.result().json()["weights_version"] for each in reloads] == [1, 2, 3]
 
     def test_a_reload_that_fails_changes_nothing(self, server, bits, root):
         tensors = safetensors.torch.load_file(root / "new" / WEIGHTS)
@@ -335,7 +349,7 @@ class TestPause:
     def test_new_calls_wait_and_health_holds(self, server, pool, bits):
         assert do(server, "/pause").json() == {"status": "paused"}
         reply = pool.submit(ask, server)
-        wait_until(lambda: server.core.gate.held)
+        wait_until(lambda: server.core.scheduler.blocked)
         assert server.http.get("/is_paused").json() == {"is_paused": True}
         assert server.http.get("/health").status_code == 200
 
@@ -365,6 +379,21 @@ class TestPause:
             waiting = queued(server, pool, do, path)
         waiting.result()
         assert logprobs(reply.result()) == bits["old"]
+
+    def test_resume_cancels_a_pause_that_is_pending(self, server, pool, bits):
+        with in_first_step(server, pool) as reply:
+            pausing = queued(server, pool, post, "/pause?mode=wait")
+            queued(server, pool, do, "/resume")
+        assert_fails(pausing.result(), 409, "cancelled by /resume")
+        assert logprobs(reply.result()) == logprobs(ask(server)) == bits["old"]
+        assert server.http.get("/is_paused").json() == {"is_paused": False}
+
+    def test_shutdown_does_not_wait_for_a_request_that_a_pause_holds(self, server, pool):
+        do(server, "/pause")
+        reply = pool.submit(ask, server)
+        wait_until(lambda: server.core.scheduler.blocked)
+        server.uvicorn.should_exit = True  # which is all that SIGTERM does
+        assert_fails(reply.result(), 503, "shutting down")
 
     def test_a_reply_that_is_kept_forbids_new_weights(self, server, pool, bits):
         with in_first_step(server, pool) as reply:
@@ -402,6 +431,11 @@ class TestSleep:
         assert_fails(ask(server), 503, "dropped the weights")
         do(server, RELOAD, weights_path="new")
         assert logprobs(ask(server)) == bits["new"]
+
+    def test_level_2_after_level_1_drops_the_weights(self, server):
+        for path in ("/sleep?level=1", "/sleep?level=2", "/wake_up"):
+            do(server, path)
+        assert_fails(ask(server), 503, "dropped the weights")
 
     def test_an_engine_that_has_stopped_says_so(self, server):
         server.core.close()

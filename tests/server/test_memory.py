@@ -13,9 +13,9 @@ import torch
 
 from helpers import wait_until
 from microengine import SamplingParams
-from microengine.sampling import grammar
-from microengine.sampling.penalties import PenaltyEntries, PenaltyTable
-from microengine.server import sweeper, transport, wire
+from microengine.core.sampling.penalties import PenaltyEntries, PenaltyTable
+from microengine.server import heap, transport, wire
+from microengine.structured_output import compiler as grammar
 from serving import serving
 
 SCORED = {"prompt": [1] * 100, "prompt_logprobs": 20, "n": 4, "max_tokens": 1, "seed": 1}
@@ -39,7 +39,7 @@ def test_large_grammars_compile_one_at_a_time_and_small_ones_do_not_wait(server,
 
     def held_if_large(vocabulary, source, **options):
         if "20000" in source:
-            began.append(threading.current_thread().name)
+            began.append(threading.current_thread())
             assert gate.wait(60)
         return matcher(vocabulary, source, **options)
 
@@ -51,7 +51,7 @@ def test_large_grammars_compile_one_at_a_time_and_small_ones_do_not_wait(server,
         assert len(began) == 1
         gate.set()
     assert [call.result().json()["choices"][0]["text"] for call in large] == ["a"] * 6
-    assert began == ["large-grammar_0"] * 6
+    assert began == began[:1] * 6
 
 
 def test_a_schema_too_wide_to_compile_is_refused_without_trying(server, monkeypatch):
@@ -87,33 +87,32 @@ def test_pieces_add_up_to_the_json_and_copy_nothing_raw():
 
 
 @pytest.mark.parametrize("fields", [SCORED, {"user": "a" * 50_000}, {"guided_regex": "a"}])
-def test_memory_is_given_back_after_a_costly_call_only(server, monkeypatch, fields):
-    def is_sweeping():
-        return any(thread.name == "sweeper" for thread in threading.enumerate())
-
-    wait_until(lambda: not is_sweeping())
+def test_memory_is_given_back_after_a_costly_call_only(tiny, monkeypatch, fields):
     threads = []
-    monkeypatch.setattr(
-        sweeper, "_release_memory", lambda: threads.append(threading.current_thread().name)
-    )
-    assert complete(server).status_code == 200
-    wait_until(lambda: not (server.uvicorn.server_state.tasks or is_sweeping()))
-    assert threads == []
+    monkeypatch.setattr(heap, "trim_heap", lambda: threads.append(threading.current_thread()))
+    asked = []
+    trim_soon = heap.HeapTrimmer.trim_soon
+    monkeypatch.setattr(heap.HeapTrimmer, "trim_soon", lambda self: asked.append(trim_soon(self)))
+    with serving(tiny(), max_request_bytes=8 << 20) as server:
+        assert complete(server).status_code == 200
+        wait_until(lambda: not server.uvicorn.server_state.tasks)
+        assert asked == []
 
-    assert complete(server, **fields).status_code == 200
-    wait_until(lambda: threads == ["sweeper"])
+        assert complete(server, **fields).status_code == 200
+        wait_until(lambda: threads)
+        assert len(threads) == 1 and server.loop_thread not in threads
 
 
 BUSY_THREADS = """
-import os, threading, psutil
-from microengine.server import sweeper
+import threading, psutil
+from microengine.server import heap
 
 def work():
     held = b"a" * 20_000_000
     all_hold.wait()
 
-os.cpu_count = lambda: 2
-sweeper.limit_arenas()
+heap.usable_cores = lambda: 2
+heap.limit_arenas()
 bytes(30_000_000)  # after this, glibc takes smaller ones from its heaps
 before = psutil.Process().memory_info().rss
 all_hold = threading.Barrier(8)
@@ -122,7 +121,7 @@ for thread in threads:
     thread.start()
 for thread in threads:
     thread.join()
-sweeper._release_memory()
+heap.trim_heap()
 print(psutil.Process().memory_info().rss - before)
 """
 

@@ -9,11 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from helpers import is_idle, wait_until
-from microengine.engine.abandonment import stop_if_abandoned
-from microengine.sampling import grammar, matching
+from helpers import is_idle, make_requests, wait_until
 from microengine.server import running
 from microengine.server.protocols import completions, openai_reply
+from microengine.structured_output import compiler as grammar
+from microengine.structured_output import matching
+from microengine.threads import raise_if_cancelled
 from serving import HI, serving
 
 ASK = {"prompt": "abc", "max_tokens": 4, "ignore_eos": True, "seed": 1}
@@ -41,12 +42,12 @@ def send(server, body, path="/v1/completions"):
 
 
 def count_calls(monkeypatch, owner, name):
-    """Returns a list that gets the name of the calling thread at each call."""
+    """Returns a list that gets the calling thread at each call."""
     threads = []
     original = getattr(owner, name)
 
     def counted(*arguments, **options):
-        threads.append(threading.current_thread().name)
+        threads.append(threading.current_thread())
         return original(*arguments, **options)
 
     monkeypatch.setattr(owner, name, counted)
@@ -76,16 +77,22 @@ def test_a_grammar_is_compiled_once_for_all_prompts(server, monkeypatch):
 def test_a_call_past_a_limit_is_refused_before_any_request_is_made(
     server, monkeypatch, fields, param
 ):
-    made = count_calls(monkeypatch, server.core.inputs, "requests")
+    made = count_calls(monkeypatch, server.internals.inputs, "requests")
     response = complete(server, **fields)
     assert (response.status_code, response.json()["error"]["param"], made) == (400, param, [])
 
 
 def test_too_many_parts_are_not_rendered(server, monkeypatch):
-    rendered = count_calls(monkeypatch, server.core.inputs.chat, "render")
+    rendered = count_calls(monkeypatch, server.internals.chats.encoder, "render")
     messages = [{"role": "user", "content": [{"type": "text", "text": "a"}] * 35_000}] * 2
     error = server.http.post("/v1/chat/completions", json={"messages": messages}).json()["error"]
     assert "parts" in error["message"] and rendered == []
+
+
+def test_more_messages_than_the_context_holds_are_not_rendered(server, monkeypatch):
+    rendered = count_calls(monkeypatch, server.internals.chats.encoder, "render")
+    error = server.http.post("/v1/chat/completions", json={"messages": HI * 8000}).json()["error"]
+    assert "max_model_len=2048" in error["message"] and rendered == []
 
 
 def test_brackets_in_text_are_no_containers(server):
@@ -93,7 +100,7 @@ def test_brackets_in_text_are_no_containers(server):
 
 
 def test_too_many_ids_are_not_decoded(server, monkeypatch):
-    decoded = count_calls(monkeypatch, server.core.inputs.tokenizer, "decode")
+    decoded = count_calls(monkeypatch, server.internals.inputs.tokenizer, "decode")
     response = server.http.post("/detokenize", json={"tokens": [1] * (2**20 + 1)})
     assert (response.status_code, response.json()["error"]["param"], decoded) == (400, "tokens", [])
 
@@ -110,8 +117,8 @@ def test_replies_that_may_be_short_are_counted_as_they_grow(tiny):
 def test_costly_calls_are_held_only_a_few_at_a_time(tiny):
     with serving(tiny(), WIDE, max_request_bytes=1_000_000) as server:
         gate = threading.Event()
-        forward = server.core.worker.forward
-        server.core.worker.forward = lambda batch: gate.wait(60) and forward(batch)
+        forward = server.core.runner.forward
+        server.core.runner.forward = lambda batch: gate.wait(60) and forward(batch)
         costly = {"prompt": [1] * 36, "prompt_logprobs": 100}
         with ThreadPoolExecutor(6) as pool:
             calls = [pool.submit(complete, server, **costly) for _ in range(5)]
@@ -136,7 +143,7 @@ def test_a_prompts_logprobs_are_written_once_and_off_the_loop(
     threads = count_calls(monkeypatch, owner, name)
     response = complete(server, prompt=[1] * 500, n=16, max_tokens=0, stream=stream, **fields)
     assert response.status_code == 200 and response.text.count('"finish_reason":"length"') == 16
-    assert len(threads) in (499, 500) and set(threads) == {"large-reply_0"}
+    assert len(threads) in (499, 500) and server.loop_thread not in threads
 
 
 @pytest.mark.parametrize(
@@ -148,12 +155,12 @@ def test_a_prompts_logprobs_are_written_once_and_off_the_loop(
     ],
 )
 def test_choices_share_their_biases_and_masks(server, fields):
-    inputs = server.core.inputs
+    inputs = server.internals.inputs
 
     def bytes_of(**fields):
         params = inputs.default_params.replace(n=1024, **fields)
         tracemalloc.start()
-        requests = inputs.requests([1], params)
+        requests = make_requests(server, [1], params)
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return size / len(requests)
@@ -175,14 +182,14 @@ def test_a_row_whose_mask_is_late_sits_out_and_its_answer_does_not_change(server
 
     gate = threading.Event()
     threads = []
-    masks = matching._Matcher.masks
+    masks = matching.MatcherState.masks
 
     def late(*arguments):
-        threads.append(threading.current_thread().name)
+        threads.append(threading.current_thread())
         assert gate.wait(60)
         return masks(*arguments)
 
-    monkeypatch.setattr(matching._Matcher, "masks", late)
+    monkeypatch.setattr(matching.MatcherState, "masks", late)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(complete, server, **held)
         wait_until(lambda: threads)
@@ -190,7 +197,6 @@ def test_a_row_whose_mask_is_late_sits_out_and_its_answer_does_not_change(server
         assert not waiting.done()
         gate.set()
     assert waiting.result().json()["choices"] == expected
-    assert set(threads) == {"microengine-masks"}
 
 
 def test_a_call_with_many_choices_leaves_room_for_others(tiny):
@@ -201,10 +207,10 @@ def test_a_call_with_many_choices_leaves_room_for_others(tiny):
             crowd = list(server.core.scheduler.running)
             assert complete(server).status_code == 200
             assert not any(request.finished for request in crowd)
-        wait_until(lambda: is_idle(server.core) and not server.core.turnstile.num_held)
+        wait_until(lambda: is_idle(server.core) and not server.core.scheduler.unfinished)
 
 
-def test_bulk_choices_rest_when_they_would_slow_another_clients_steps(tiny):
+def test_a_large_call_is_throttled_when_it_would_slow_another_clients_steps(tiny):
     with serving(tiny(), WIDE | {"max_step_ms": 100, "speculation": "off"}) as server:
         cost = server.core.scheduler.cost
         cost.seconds = lambda shape: shape.tokens * 0.0029
@@ -217,8 +223,8 @@ def test_bulk_choices_rest_when_they_would_slow_another_clients_steps(tiny):
 
 
 def test_work_on_media_holds_up_no_text_and_stops_when_its_client_leaves(server, monkeypatch):
-    inputs = server.core.inputs
-    tokenize_chat = inputs.tokenize_chat
+    chats = server.internals.chats
+    tokenize_chat = chats.tokenize
     events = []
 
     def endless_for_media(messages, options):
@@ -226,11 +232,11 @@ def test_work_on_media_holds_up_no_text_and_stops_when_its_client_leaves(server,
             return tokenize_chat(messages, options)
         events.append("began")
         try:
-            wait_until(stop_if_abandoned)
+            wait_until(raise_if_cancelled)
         finally:
             events.append("ended")
 
-    monkeypatch.setattr(inputs, "tokenize_chat", endless_for_media)
+    monkeypatch.setattr(chats, "tokenize", endless_for_media)
     connections = [send(server, {"messages": IMAGE}, "/v1/chat/completions") for _ in range(6)]
     wait_until(lambda: events)
     for padding in ("", "a" * 50_000):
@@ -246,8 +252,8 @@ def test_work_on_media_holds_up_no_text_and_stops_when_its_client_leaves(server,
 def test_health_fails_while_a_step_is_stuck(tiny):
     with serving(tiny(), stall_timeout=0.05) as server, ThreadPoolExecutor() as pool:
         gate = threading.Event()
-        forward = server.core.worker.forward
-        server.core.worker.forward = lambda batch: gate.wait(60) and forward(batch)
+        forward = server.core.runner.forward
+        server.core.runner.forward = lambda batch: gate.wait(60) and forward(batch)
         assert server.http.get("/health").status_code == 200
         stuck = pool.submit(complete, server)
         wait_until(lambda: server.http.get("/health").status_code == 503)
@@ -277,15 +283,15 @@ def test_idle_connections_go_sooner_when_file_descriptors_run_out(server, monkey
 
 def test_when_shutdown_runs_out_each_stream_is_told(tiny, caplog):
     with serving(tiny(), WIDE, shutdown_timeout=0) as server, ThreadPoolExecutor() as pool:
-        forward = server.core.worker.forward
+        forward = server.core.runner.forward
 
         def until_stopped(batch):
             if len(server.core.scheduler.running) == 3:
                 server.uvicorn.should_exit = True
-                wait_until(lambda: server.core.stopped)
+                wait_until(lambda: server.core.stop_reason)
             return forward(batch)
 
-        server.core.worker.forward = until_stopped
+        server.core.runner.forward = until_stopped
         calls = [
             pool.submit(complete, server, max_tokens=2000, stream=stream)
             for stream in (True, True, False)

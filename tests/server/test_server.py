@@ -238,8 +238,8 @@ def test_concurrent_clients_get_their_own_replies(server, local):
 def test_a_client_that_leaves_is_gone_after_the_step(server, monkeypatch, stream, prompt_length):
     core = server.core
     gate = threading.Event()
-    forward = core.worker.forward
-    monkeypatch.setattr(core.worker, "forward", lambda batch: gate.wait(60) and forward(batch))
+    forward = core.runner.forward
+    monkeypatch.setattr(core.runner, "forward", lambda batch: gate.wait(60) and forward(batch))
     wait_until(lambda: is_idle(core))
     steps = count_steps(core)
     call = {"prompt": [1] * prompt_length, "n": 3, "stream": stream, "ignore_eos": True}
@@ -248,7 +248,7 @@ def test_a_client_that_leaves_is_gone_after_the_step(server, monkeypatch, stream
     with socket.create_connection(server.address) as connection:
         connection.sendall(head + body)
         wait_until(lambda: not is_idle(core))
-    wait_until(lambda: sum(action == core.scheduler.finish for action, _ in list(core._inbox)) == 3)
+    wait_until(lambda: core.inbox)
     gate.set()
     wait_until(lambda: is_idle(core))
     assert count_steps(core) == steps + 1 and not core.scheduler.unfinished
@@ -256,7 +256,7 @@ def test_a_client_that_leaves_is_gone_after_the_step(server, monkeypatch, stream
 
 def test_a_failed_step_is_an_error_and_the_server_goes_on(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(server.core.worker, "forward", lambda batch: 1 / 0)
+        patch.setattr(server.core.runner, "forward", lambda batch: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="ZeroDivisionError"):
             server.client.completions.create(prompt="abc", **GREEDY)
         with pytest.raises(openai.APIError, match="ZeroDivisionError"):

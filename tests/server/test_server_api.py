@@ -53,7 +53,7 @@ def script(monkeypatch):
     """Makes a server's model want to say a text, and then to stop."""
 
     def script(server, text):
-        inputs = server.core.inputs
+        inputs = server.internals.inputs
         monkeypatch.setattr(inputs, "default_params", saying(inputs.tokenizer, text))
 
     return script

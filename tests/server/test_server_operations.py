@@ -81,8 +81,8 @@ def test_metrics(tiny):
 def test_a_full_queue_is_a_429_until_it_drains(tiny):
     with serving(tiny(), max_queued_requests=3) as server, ThreadPoolExecutor() as pool:
         gate = threading.Event()
-        forward = server.core.worker.forward
-        server.core.worker.forward = lambda batch: gate.wait(60) and forward(batch)
+        forward = server.core.runner.forward
+        server.core.runner.forward = lambda batch: gate.wait(60) and forward(batch)
         held = pool.submit(server.http.post, "/v1/completions", json=ASK | {"n": 3})
         wait_until(lambda: not is_idle(server.core))
         refused = server.http.post("/v1/completions", json=ASK)
@@ -117,7 +117,7 @@ def test_large_prompts_being_tokenised_hold_up_no_small_one(tiny, monkeypatch):
     with serving(tiny()) as server, ThreadPoolExecutor(12) as pool:
         gate = threading.Event()
         entered = threading.Event()
-        tokenizer = server.core.inputs.tokenizer
+        tokenizer = server.internals.inputs.tokenizer
         encode = tokenizer.encode
 
         def slow_when_large(text, **options):

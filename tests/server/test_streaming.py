@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, Histogram
 
 from helpers import greedy, is_idle, wait_until
 from microengine import CompletionOutput, EngineConfig
-from microengine.engine.serving import ServingEngine
+from microengine.api.serving import ServingEngine
 from microengine.server import metrics, transport
-from microengine.server.core.events import Event
+from microengine.server.service.events import Event
 from serving import HI, serving
 
 ID_AND_TIME = re.compile(rb'"id":"[^"]*"|"created":\d+')

@@ -45,7 +45,7 @@ def test_each_completion_has_its_own_ids_and_its_prompts(server):
     assert len(choices) == 4
     for index, choice in enumerate(choices):
         assert choice["prompt_token_ids"] == prompts[index // 2]
-        assert server.core.inputs.tokenizer.decode(choice["token_ids"]) == choice["text"]
+        assert server.internals.inputs.tokenizer.decode(choice["token_ids"]) == choice["text"]
         assert choice["logprobs"]["tokens"] == spelled(choice["token_ids"])
 
         parts = parts_of(streamed, index)

@@ -7,12 +7,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from helpers import PLAIN, REAL_MODEL, greedy, is_idle, random_prompts, replies, reply
-from microengine import Engine, EngineConfig, InvalidInputError, ModelLoadError, SamplingParams
-from microengine.engine.core import EngineCore
-from microengine.scheduler.cost import Shape
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
+from helpers import (
+    PLAIN,
+    REAL_MODEL,
+    greedy,
+    is_idle,
+    random_prompts,
+    replies,
+    reply,
+    submit,
+    use_clock,
+)
+from microengine import Engine, InvalidInputError, ModelLoadError, SamplingParams
+from microengine.core.scheduler.cost import Shape
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
 from microengine.speculation.ngram import NgramDrafter
 
 SEEDED = SamplingParams(max_tokens=24, seed=1, temperature=0.7, logprobs=2)
@@ -120,23 +129,25 @@ def test_drafts_stop_at_the_end_of_the_context(tiny):
         (lambda tokens: 5 + 2 * tokens, 200, 0.97),
     ],
 )
-def test_draft_length_follows_acceptance_and_a_simulated_clock(tiny, seconds, choices, speedup):
+def test_draft_length_follows_acceptance_and_a_simulated_clock(
+    tiny, monkeypatch, seconds, choices, speedup
+):
     now = [0.0]
-    core = EngineCore(EngineConfig(model=str(tiny())), clock=lambda: now[0])
-    forward = core.worker.forward
+    use_clock(monkeypatch, lambda: now[0])
+    engine = Engine(tiny())
+    core = engine.internals.core
+    forward = core.runner.forward
 
     def timed(batch):
         now[0] += seconds(len(batch.token_ids)) / 1000
         return forward(batch)
 
-    core.worker.forward = timed
+    core.runner.forward = timed
     for length in (3, 6, 12, 24):  # so that the cost model has seen steps of each size
-        core.submit(
-            core.inputs.requests(list(range(length, 2 * length)), greedy(1))[0], lambda delta: None
-        )
+        submit(engine, range(length, 2 * length), greedy(1))
         core.step()
     params = SamplingParams(max_tokens=200, seed=0, temperature=9, allowed_token_ids=range(choices))
-    core.submit(core.inputs.requests([5], params)[0], lambda delta: None)
+    submit(engine, [5], params)
     started = now[0]
     while core.step():
         pass
@@ -147,7 +158,10 @@ def test_draft_length_follows_acceptance_and_a_simulated_clock(tiny, seconds, ch
 
 
 def test_ngram_drafts_what_followed_the_longest_match():
-    drafter, sequence = NgramDrafter(), Sequence([1, 2, 3, 4, 5, 6, 7, 9, 3, 4, 8, 0, 1, 2, 3], 99)
+    drafter, sequence = (
+        NgramDrafter(None),
+        Sequence([1, 2, 3, 4, 5, 6, 7, 9, 3, 4, 8, 0, 1, 2, 3], 99),
+    )
 
     def draft(*more):
         sequence.token_ids += more
@@ -203,7 +217,7 @@ def test_n_choices_differ_and_share_their_prompt(engine):
 
 def test_auto_drafts_only_where_the_output_is_exact(tiny):
     for kernels, drafting in (("auto", True), ("reference", False)):
-        assert bool(Engine(tiny(), cpu_kernels=kernels)._core._speculator) == drafting
+        assert bool(Engine(tiny(), cpu_kernels=kernels).internals.core.speculator) == drafting
 
 
 def test_bad_speculation_options(tiny):

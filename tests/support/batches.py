@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
-from microengine.worker.batch_builder import build_batch
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
+from microengine.diagnostics.self_check import build_batch
 
 CPU = torch.device("cpu")
 

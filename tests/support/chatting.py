@@ -9,8 +9,8 @@ import transformers
 
 from helpers import GRANITE_3, GRANITE_4, SMOLLM3
 from microengine import SamplingParams
+from microengine.models.find import find_files
 from microengine.text.tokenizer import Tokenizer, load_pretrained
-from microengine.weights.find import find_files
 from tiny_checkpoints import make_tokenizer
 
 # The package is installed for these files alone, and is never imported.

@@ -136,10 +136,10 @@ def tokens_and_logprobs(folder, mode, **options):
 
 if __name__ == "__main__":
     import simulated_device
+    from microengine.core.worker.runner import ModelRunner
     from microengine.media import decode
-    from microengine.worker.worker import Worker
 
-    forward = Worker.forward
+    forward = ModelRunner.forward
     waits = []
 
     def watched(worker, batch):
@@ -149,7 +149,7 @@ if __name__ == "__main__":
         waits.extend((simulated_device.traffic - before).keys() & {"sync", "to_host"})
         return logits
 
-    Worker.forward = watched
+    ModelRunner.forward = watched
     torch.set_num_threads(1)
     decode.MAX_AUDIO_SECONDS = decode.MAX_VIDEO_SECONDS = 3  # keeps the start-up profile short
     for folder, mode in zip(sys.argv[1::2], sys.argv[2::2], strict=True):

@@ -1,10 +1,14 @@
 import contextlib
+import functools
 import random
 import time
 
 import psutil
 
 from microengine import SamplingParams
+from microengine.api import internals
+from microengine.api.inputs import EncodedPrompt, Submission
+from microengine.core.sampling.masks import BannedTokens, Masks
 from microengine_kernels import available_instruction_sets
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +38,32 @@ def replies(engine, prompts, params):
 
 def reply(engine, prompt, params):
     return replies(engine, [prompt], params)[0]
+
+
+def make_requests(engine, prompt, params, listener=lambda delta: None):
+    """The requests of one call, for a test that steps the core itself."""
+    requests = engine.internals.inputs.requests([Submission(EncodedPrompt(list(prompt)), params)])
+    for request in requests:
+        request.listener = listener
+    return requests
+
+
+def submit(engine, *arguments):
+    requests = make_requests(engine, *arguments)
+    engine.internals.core.submit(requests)
+    return requests
+
+
+def masks_for(params, size):
+    if not (params.allowed_token_ids or params.min_tokens):
+        return None
+    return Masks(params, size, frozenset(params.stop_token_ids), BannedTokens())
+
+
+def use_clock(monkeypatch, clock):
+    """Engines that start from now on read the time from `clock`."""
+    timed = functools.partial(internals.make_core, clock=clock)
+    monkeypatch.setattr(internals, "make_core", timed)
 
 
 def is_idle(engine):

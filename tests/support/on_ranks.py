@@ -49,7 +49,7 @@ def run_case(model, options, padded=False, overlapped=False):
         except SystemExit:  # a rank other than 0, once the engine has closed
             return result
     with engine:
-        engine._core.overlaps = overlapped
+        engine.internals.core.overlaps = overlapped
         outputs = replies(engine, PROMPTS, greedy(10, logprobs=0, prompt_logprobs=0))
         outputs += replies(engine, PROMPTS[1:2], greedy(10, logprobs=0))  # from the prefix cache
         return result | {"replies": msgspec.to_builtins(outputs), "stats": engine.stats()}

@@ -5,10 +5,10 @@ import json
 import sys
 
 import simulated_device
-from helpers import count_steps, greedy, random_prompts, replies
+from helpers import count_steps, greedy, random_prompts, replies, submit
 from microengine import Engine, SamplingParams
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
 
 PROMPTS = random_prompts([21, 3, 9, 5])
 PARAMS = [
@@ -25,10 +25,11 @@ PLACES = {"cpu": ("cpu", "auto"), "offloaded": ("sim", "cpu"), "sim": ("sim", "m
 
 def step_traffic(engine, lengths):
     """What crosses the bus in one step, once every request is decoding."""
-    core, params = engine._core, greedy(9, repetition_penalty=1.2, frequency_penalty=1, logprobs=2)
-    requests = [core.inputs.requests(prompt, params)[0] for prompt in random_prompts(lengths)]
-    for request in requests:
-        core.submit(request, lambda delta: None)
+    core, params = (
+        engine.internals.core,
+        greedy(9, repetition_penalty=1.2, frequency_penalty=1, logprobs=2),
+    )
+    requests = [submit(engine, prompt, params)[0] for prompt in random_prompts(lengths)]
     while not all(len(request.sampling.output) > 1 for request in requests):
         core.step()
     simulated_device.traffic.clear()
@@ -40,12 +41,13 @@ def step_traffic(engine, lengths):
 
 def traffic_by_state(model, **options):
     """The distinct (uploads, read-backs, waits) of the steps in each attention state."""
-    core, seen = Engine(model, device="sim", sampler_device="model", **OPTIONS, **options)._core, {}
+    engine = Engine(model, device="sim", sampler_device="model", **OPTIONS, **options)
+    core, seen = engine.internals.core, {}
     for prompt in PROMPTS:
         params = greedy(
             9, allowed_token_ids=[1, 2], frequency_penalty=0.1, logprobs=1, prompt_logprobs=1
         )
-        core.submit(core.inputs.requests(prompt, params)[0], lambda delta: None)
+        submit(engine, prompt, params)
     while core.scheduler.unfinished or not seen:
         before = core.stats()["steps"]
         simulated_device.traffic.clear()
@@ -64,14 +66,13 @@ def steps_that_wait(model):
     engine = Engine(
         model, device="sim", sampler_device="model", num_speculative_tokens=3, **OPTIONS
     )
-    core = engine._core
+    core = engine.internals.core
     params = greedy(20, allowed_token_ids=[1, 2], frequency_penalty=0.1)
-    deltas = []
-    core.submit(core.inputs.requests([1, 2, 2, 1], params)[0], deltas.append)
+    submit(engine, [1, 2, 2, 1], params)
     waits = 0
     while count_steps(engine) < 6:
         core.step()
-        waits += core._in_flight is None
+        waits += core.in_flight is None
     return {"drafting steps": engine.stats()["steps"]["SPEC_DECODE"], "waits": waits}
 
 
@@ -86,7 +87,7 @@ for model in sys.argv[1:]:
     sequence = Sequence([1, 2], 4)
     sequence.blocks = [0]
     sequence.window_blocks = [0]
-    metadata = engine._core.worker.build_batch([Span(sequence, 0, 2, 2)]).attention
+    metadata = engine.internals.core.runner.build_batch([Span(sequence, 0, 2, 2)]).attention
     report["derived_on"] = [
         str(metadata.query_lens.device),
         str(metadata.num_computed_tokens.device),
@@ -111,7 +112,7 @@ for model in sys.argv[1:]:
             step_traffic(engine, each) for each in ([4], [100], [4] * 6)
         ]
         report[f"table {sampler_device}"] = str(
-            engine._core.worker.sampler.packer.penalties.tensor.device
+            engine.internals.core.runner.sampler.packer.penalties.tensor.device
         )
     report["overlapped"], report["drafting"] = (
         traffic_by_state(model),

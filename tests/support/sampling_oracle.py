@@ -39,7 +39,7 @@ def penalized(x, token, params, prompt, output):
 
 
 def kept_logits(logits, params, prompt, output):
-    """The scaled logit of each token that may be drawn. A greedy row is not scaled or filtered."""
+    """The scaled logit of each token that may be sampled. A greedy row is left as it is."""
     allowed = set(params.allowed_token_ids or range(len(logits)))
     if len(output) < params.min_tokens:
         allowed -= set(params.stop_token_ids)

@@ -6,13 +6,14 @@ Run it as a script, with a number of steps, for a long test.
 import itertools
 import random
 import sys
+from concurrent.futures import Future
 from typing import NamedTuple
 
-from microengine.scheduler.blocks import BlockPool
-from microengine.scheduler.scheduler import Scheduler
-from microengine.scheduler.sequence import Sequence
-from microengine.scheduler.snapshots import SnapshotPool
-from microengine.scheduler.windows import (
+from microengine.core.scheduler.blocks import BlockPool
+from microengine.core.scheduler.scheduler import Scheduler
+from microengine.core.scheduler.sequence import Sequence
+from microengine.hybrid_cache.snapshots import SnapshotPool
+from microengine.hybrid_cache.windows import (
     WindowBlocks,
     WindowedPool,
     blocks_for_steps,
@@ -60,11 +61,11 @@ class FakeModel:
         self.window_cache = {}
         self.states = {}  # for each slot, the entry that it can resume after at each position
         self.cache = {}
-        self.standing = {}  # the tokens that each sequence's latest span added
+        self.accepted = {}  # the tokens that each sequence's latest span added
         self.scored = {}
 
     def true_tokens(self, span):
-        return span.sequence.token_ids + (self.standing[span.sequence] if span.num_pending else [])
+        return span.sequence.token_ids + (self.accepted[span.sequence] if span.num_pending else [])
 
     def run(self, plan):
         for span in plan:
@@ -106,16 +107,16 @@ class FakeModel:
             self.check_window(sequence, span.start - lost, entries)
         if self.recurrent:
             self.check_state(sequence, span.start - lost, span.length - lost, entries)
-        drawn = [
+        sampled = [
             hash(tuple(map(self.cache.get, slots[: at + 1 - lost]))) % VOCABULARY
-            for at in span.drawn
+            for at in span.sampled_positions
         ]
-        if drawn:
-            right = [token == draft for token, draft in zip(drawn, span.drafts, strict=False)]
-            self.standing[sequence] = drawn[: [*right, False].index(False) + 1]
+        if sampled:
+            right = [token == draft for token, draft in zip(sampled, span.drafts, strict=False)]
+            self.accepted[sequence] = sampled[: [*right, False].index(False) + 1]
         assert all(span.start <= at < span.end for at in span.scored)
         self.scored.setdefault(sequence, []).extend(span.scored)
-        return drawn
+        return sampled
 
 
 class Simulation:
@@ -135,25 +136,43 @@ class Simulation:
             self.pool = SnapshotPool(num_blocks, size, rng.randint(1, 8), self.max_seqs)
         else:
             self.pool = BlockPool(num_blocks, size, caching)
-        self.scheduler = Scheduler(
-            self.pool, self.max_seqs, self.budget, accept, lambda done: self.ended.append(done)
-        )
+        self.scheduler = Scheduler(self.pool, self.max_seqs, self.budget, accept)
         self.model, self.plans_ahead = (
             FakeModel(size, window, kind == "recurrent"),
             rng.random() < 0.5,
         )
         self.sequences = []
         self.ended = []
+        self.scheduler.on_finish = self.ended.append
+        self.num_blocked = 0
+        self.num_large = 0
         self.aborted = set()
         self.scoring = set()
         self.uncommitted = []
         self.hits_after_preemption = 0
 
     def arrive(self):
+        """Adds one call. Some are blocked from the start, as by a pause or a cache load."""
+        call = [self.new_sequence() for _ in range(self.rng.choice([1, 1, 1, 2, 6]))]
+        self.scheduler.add(call)
+        self.num_large += call[0].in_large_call
+        if self.rng.random() < 0.1:
+            for sequence in call:
+                self.scheduler.block(sequence, Future())
+
+    def block_and_unblock(self):
+        for sequence in self.sequences:
+            if sequence.blocked_on and self.rng.random() < 0.3:
+                self.scheduler.block(sequence, None)
+            elif not sequence.finished and self.rng.random() < 0.02:
+                self.scheduler.block(sequence, Future())
+                self.num_blocked += 1
+
+    def new_sequence(self):
         rng, size = self.rng, self.pool.block_size
         capacity = self.pool.num_blocks * size
-        at_edge = size * rng.randint(1, 3) + rng.randint(-1, 1)
-        length = max(1, min(rng.choice([rng.randint(1, capacity), at_edge]), capacity - 1))
+        at_boundary = size * rng.randint(1, 3) + rng.randint(-1, 1)
+        length = max(1, min(rng.choice([rng.randint(1, capacity), at_boundary]), capacity - 1))
         # Most prompts begin with, or repeat, what an earlier request read or wrote.
         shared = (
             rng.choice(self.sequences[-4:]).token_ids
@@ -172,7 +191,7 @@ class Simulation:
             sequence.num_unscored = length - 1
             self.scoring.add(sequence)
         self.sequences.append(sequence)
-        self.scheduler.add(sequence)
+        return sequence
 
     def maybe_abort(self, among):
         if among and self.rng.random() < 0.02:
@@ -192,16 +211,17 @@ class Simulation:
                 plan[index] = self.scheduler.add_drafts(span, drafts)
 
     def step(self):
-        if len(self.sequences) < 30 and self.rng.random() < 0.4:
+        if len(self.sequences) < 30 and self.rng.random() < 0.3:
             self.arrive()
+        self.block_and_unblock()
         self.maybe_abort(self.sequences)
         preempted = {s for s in self.scheduler.waiting if s.num_admissions}
-        plan = self.scheduler.plan()
+        plan = self.scheduler.schedule()
         self.hits_after_preemption += sum(
             span.start > 0 for span in plan if span.sequence in preempted
         )
         if not self.uncommitted:
-            assert plan or not self.scheduler.unfinished
+            assert plan or self.may_be_idle()
         if self.rng.random() < 0.4:
             self.add_drafts(plan)
         self.check(plan)
@@ -212,7 +232,18 @@ class Simulation:
         while len(self.uncommitted) > (self.plans_ahead and bool(plan)):
             self.scheduler.commit(*self.uncommitted.pop(0))
 
+    def may_be_idle(self):
+        """Only a blocked sequence that holds a place and its blocks may keep others waiting."""
+        running = self.scheduler.running
+        return all(each.blocked_on for each in running) if running else not self.scheduler.waiting
+
     def check(self, plan):
+        scheduler = self.scheduler
+        unfinished = [sequence for sequence in self.sequences if not sequence.finished]
+        assert sorted(scheduler.unfinished, key=self.sequences.index) == unfinished
+        assert not any(span.sequence.blocked_on for span in plan)
+        assert not any(sequence.blocked_on for sequence in scheduler.waiting)
+        assert all(sequence.blocked_on for sequence in scheduler.blocked)
         assert len(self.scheduler.running) <= self.max_seqs
         assert sum(span.end - span.start for span in plan) <= self.budget
         assert all(span.start < span.end < span.sequence.max_length for span in plan)
@@ -228,13 +259,13 @@ class Simulation:
         """Returns the number of steps."""
         for steps in itertools.count():
             assert steps < 20_000, "a request never ended"
-            if len(self.sequences) == 30 and not self.scheduler.unfinished:
+            if len(self.sequences) >= 30 and not self.scheduler.unfinished:
                 break
             self.step()
         assert self.pool.num_free == self.pool.num_blocks
         for name in ("window_blocks", "snapshots"):
-            store = getattr(self.pool, name, None)
-            assert store is None or store.num_free == store.size
+            allocator = getattr(self.pool, name, None)
+            assert allocator is None or allocator.num_free == allocator.size
         assert sorted(self.ended, key=self.sequences.index) == self.sequences
         for sequence in self.sequences:
             prompt, output = (

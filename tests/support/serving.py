@@ -8,8 +8,8 @@ import httpx
 import openai
 
 from microengine import EngineConfig
-from microengine.cli.serve import _listen
-from microengine.engine.serving import ServingEngine
+from microengine.api.serving import ServingEngine
+from microengine.cli.serve import listen
 from microengine.server.app import create_app
 from microengine.server.options import ServeOptions
 from microengine.server.running import Server
@@ -26,7 +26,7 @@ def serving(model, engine=None, **options):
     config = EngineConfig(model=str(model), **_SMALL_ENGINE | (engine or {}))
     with (
         contextlib.closing(ServingEngine(config)) as served,
-        _listen(ServeOptions(port=0)) as listener,
+        listen(ServeOptions(port=0)) as listener,
     ):
         app = create_app(served, "tiny", ServeOptions(**options))
         server = Server(app, served, ServeOptions(**options))
@@ -40,12 +40,13 @@ def serving(model, engine=None, **options):
             openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
         ):
             yield SimpleNamespace(
-                core=served._core,
-                control=served.control,
+                core=served.core,
+                internals=served.internals,
                 address=(host, port),
                 http=http,
                 client=client,
                 uvicorn=server,
+                loop_thread=thread,
             )
         server.should_exit = True
         thread.join()

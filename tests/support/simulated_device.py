@@ -1,7 +1,7 @@
 """A strict second torch device, "sim", for machines that have no accelerator.
 
 It is registered the way out-of-tree accelerators (Ascend's "npu", for one) are, and computes
-real values on the CPU. Like a real card it refuses an operation that mixes its tensors with
+real values on the CPU. Like a real GPU it refuses an operation that mixes its tensors with
 host tensors, refuses .numpy(), and counts what crosses the bus:
 
     import simulated_device as sim
@@ -10,7 +10,7 @@ host tensors, refuses .numpy(), and counts what crosses the bus:
     sim.traffic.clear(); x.tolist(); sim.traffic   # {"to_host": 1, "to_host_bytes": 12}
 
 Importing it changes the process for good, so use it in a process of its own. It has one index and
-copies at once, so it cannot show a tensor on the wrong card or a race on a pinned buffer.
+copies at once, so it cannot show a tensor on the wrong GPU or a race on a pinned buffer.
 Pinned memory, torch.accelerator.synchronize() and memory queries raise on it. Events and streams
 exist.
 """

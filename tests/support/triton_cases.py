@@ -2,9 +2,9 @@
 
 import torch
 
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
-from microengine.worker.batch_builder import build_batch
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
+from microengine.diagnostics.self_check import build_batch
 from microengine_kernels.reference.backend import ReferenceBackend
 from microengine_kernels.transfer import HOST
 

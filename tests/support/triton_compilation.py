@@ -1,4 +1,4 @@
-"""Compiles the kernels that the CUDA backend launches, which needs no card, and reports in JSON.
+"""Compiles the kernels that the CUDA backend launches, which needs no GPU, and reports in JSON.
 
 Its argument is a compute capability, such as 90. It needs a process of its own, since a kernel
 that is defined for the interpreter cannot be compiled.
@@ -22,11 +22,11 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from block_cases import FORMATS, random_blocks
 from microengine import SamplingParams
-from microengine.sampling.sampler import Sampler
-from microengine.sampling.state import SamplingState
-from microengine.scheduler.plan import Span
-from microengine.scheduler.sequence import Sequence
-from microengine.worker.batch_builder import build_batch
+from microengine.core.sampling.sampler import Sampler
+from microengine.core.sampling.state import SamplingState
+from microengine.core.scheduler.plan import Span
+from microengine.core.scheduler.sequence import Sequence
+from microengine.diagnostics.self_check import build_batch
 from microengine_kernels import Norm, cuda, select_backend
 from microengine_kernels.cuda import tile_table
 from microengine_kernels.formats import Int8Weight
@@ -55,7 +55,7 @@ launch = triton.JITFunction.run
 
 
 class NoCard:
-    """A Triton driver that only names the card to compile for."""
+    """A Triton driver that only names the GPU to compile for."""
 
     def get_current_device(self):
         return 0
@@ -228,7 +228,7 @@ def run_blocks(ops):
 
 
 def run_processed_logprobs():
-    """Launches the sampler on Qwen's vocabulary, and reports what it drew from."""
+    """Launches the sampler on Qwen's vocabulary, and reports what it sampled from."""
     sampler = Sampler(10**6, None, HOST, False, processed_logprobs=True)
     work = sampler.prepare([(SamplingState(SamplingParams(logprobs=0), [0]), ())])
     sampler.sample(zeros(1, 151_936), work, upload(work.uploads, HOST))
@@ -246,7 +246,7 @@ def plan_of(spans):
 def launch_step(backend, forward, spans):
     plan = plan_of(spans)
     state = SamplingState(SamplingParams(repetition_penalty=2), range(len(plan)))
-    work = sampler.prepare([(state, ()) for span in plan for _ in span.drawn])
+    work = sampler.prepare([(state, ()) for span in plan for _ in span.sampled_positions])
     batch = build_batch(plan, BLOCK_SIZE, HOST, work.uploads)
     sampler.sample(backend.compile(forward)(batch), work, batch.extras)
 

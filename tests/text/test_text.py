@@ -9,17 +9,17 @@ from chatting import saying
 from helpers import REAL_MODEL
 from microengine import InvalidInputError, SamplingParams
 from microengine.chat.encoder import ChatEncoder
-from microengine.engine.request import Request
+from microengine.core.request import Request
+from microengine.core.sampling.sampler import Sample
+from microengine.core.sampling.state import SamplingState
 from microengine.outputs import join_deltas
-from microengine.sampling.sampler import Sample
-from microengine.sampling.state import SamplingState
 from microengine.text.tokenizer import Tokenizer, load_pretrained
 from serving import HI, serving
 
 
 @pytest.fixture(scope="module")
 def tokenizer(real_engine):
-    return real_engine._core.inputs.tokenizer
+    return real_engine.internals.inputs.tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -161,7 +161,7 @@ def test_a_sentencepiece_reply_and_its_offsets_have_no_space_of_the_tokenizers(f
         (choice,) = server.http.post("/v1/completions", json=body).json()["choices"]
         assert choice["logprobs"]["text_offset"] == [0, 0, 3, 4, 5, 6, 7]
 
-        inputs = server.core.inputs
+        inputs = server.internals.inputs
         inputs.default_params = saying(inputs.tokenizer, [vocabulary["▁Yes"], vocabulary["▁today"]])
         reply = server.client.chat.completions.create(model="tiny", messages=HI)
         assert reply.choices[0].message.content == "Yes today"

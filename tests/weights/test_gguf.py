@@ -173,7 +173,7 @@ def test_a_files_mtp_head_drafts(original, tmp_path, name):
 
 def test_weights_stay_as_small_as_the_file(tiny, tmp_path):
     path = tiny_gguf.write(tiny(**WIDE), tmp_path / "model.gguf", ["Q4_K", "Q6_K"])
-    assert Engine(path)._core.worker.model.weight_bytes < 1.1 * path.stat().st_size
+    assert Engine(path).internals.core.runner.model.weight_bytes < 1.1 * path.stat().st_size
 
 
 def test_other_types_are_widened_with_a_note(tiny, tmp_path, caplog, monkeypatch):

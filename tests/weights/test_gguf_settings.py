@@ -9,7 +9,7 @@ from helpers import greedy, reply
 from microengine import Engine, ModelLoadError
 from microengine.models.checkpoint import open_checkpoint
 from microengine.models.families.positions import rope_of
-from microengine.weights.gguf.files import GgufFiles
+from microengine.models.find import find_files
 from tiny_checkpoints import CHAT_TEMPLATE
 
 BOS = 256
@@ -41,7 +41,7 @@ def test_suppressed_tokens_are_never_drawn(write):
     (kept, *_) = sorted({5, 6, 7} - {min(drawn)})
     suppressed = sorted({5, 6, 7} - {kept})
     path = write({"tokenizer.ggml.suppress_tokens": [*suppressed, -1, 9999]})
-    assert GgufFiles(path).generation_config()["suppress_tokens"] == suppressed
+    assert find_files(str(path)).generation_config()["suppress_tokens"] == suppressed
     assert set(reply(Engine(path), "abc", params).token_ids) == {kept}
 
 
@@ -56,7 +56,7 @@ def test_suppressed_tokens_are_never_drawn(write):
     ],
 )
 def test_samplers_that_are_off_or_that_we_have_are_accepted(write, keys, penalty):
-    assert GgufFiles(write(keys)).generation_config().get("repetition_penalty") == penalty
+    assert find_files(str(write(keys))).generation_config().get("repetition_penalty") == penalty
 
 
 @pytest.mark.parametrize(
@@ -135,6 +135,6 @@ def test_ollamas_gemma_3_has_gemmas_ropes(write, family, keys, full, local_theta
     absent = dict.fromkeys(["rope.freq_base", "rope.freq_base_swa"])
     absent |= dict.fromkeys(["rope.scaling.type", "rope.scaling.factor"])
     keys = {f"gemma3.{key}": value for key, value in (absent | keys).items()}
-    ropes = GgufFiles(write(keys, family("gemma3"))).config()["rope_parameters"]
+    ropes = find_files(str(write(keys, family("gemma3")))).config()["rope_parameters"]
     assert ropes["full_attention"] == {"rope_type": "default"} | full
     assert ropes["sliding_attention"]["rope_theta"] == local_theta

@@ -20,7 +20,7 @@ from helpers import REAL_MODEL
 from microengine.text.tokenizer import Tokenizer
 from microengine.weights.gguf.chat_template import with_special_tokens
 from microengine.weights.gguf.metadata import Metadata
-from microengine.weights.gguf.vocabulary import Vocabulary
+from microengine.weights.gguf.vocabulary import GgufVocabulary
 
 PROSE = "".join(pydoc_data.topics.topics.values())[:60_000]
 PIECES = [
@@ -53,7 +53,7 @@ TEXTS = [PROSE[:5000], *("".join(RNG.choices(PIECES, k=12)) for _ in range(300))
 def vocabulary_of(name="", **keys):
     values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     general = {"general.architecture": "llama", "general.name": name}
-    return Vocabulary(Metadata(Path("model.gguf"), values | general))
+    return GgufVocabulary(Metadata(Path("model.gguf"), values | general))
 
 
 def tokenizer_of(**keys):

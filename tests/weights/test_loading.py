@@ -15,9 +15,9 @@ import tiny_loras
 import tiny_schemes
 from helpers import REAL_MODEL, greedy, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
-from microengine.weights.find import find_files
+from microengine.models.find import find_files
+from microengine.startup import memory
 from microengine.weights.peft_files import find_adapter
-from microengine.worker import memory
 from tiny_checkpoints import edit_json
 
 

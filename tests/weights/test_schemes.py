@@ -13,7 +13,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import tiny_schemes
 from helpers import greedy, random_prompts, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
-from microengine.weights.find import find_files
+from microengine.models.find import find_files
 from microengine_kernels.blocks import BlockWeight
 from tiny_checkpoints import edit_json
 from tiny_schemes import AWQ, as_awq, rewrite
@@ -189,7 +189,7 @@ def test_experts_latents_hybrids_and_mtp_heads_in_block_fp8(family, tmp_path, na
     torch.testing.assert_close(
         logprobs(folder, speculation="mtp"), logprobs(dense), atol=1e-4, rtol=0
     )
-    assert (Engine(folder)._core.inputs.media is not None) == (name == "qwen3_5_moe")
+    assert (Engine(folder).internals.chats.media is not None) == (name == "qwen3_5_moe")
 
 
 @pytest.mark.parametrize(

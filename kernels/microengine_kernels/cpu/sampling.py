@@ -8,7 +8,7 @@ from .native import CpuKernels, NativeObject, address
 
 
 def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels) -> Tensor:
-    """Draws a token for each row of `logits`."""
+    """Samples a token for each row of `logits`."""
     return _sample(logits, rows, kernels)
 
 
@@ -21,7 +21,7 @@ def sample_and_process(
 
 
 def _sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels, **outputs: int) -> Tensor:
-    """Draws the tokens. `outputs` are the addresses of what else the kernel is to write."""
+    """Samples the tokens. `outputs` are the addresses of what else the kernel is to write."""
     logits = _readable(logits, kernels)
     tokens = torch.empty(logits.shape[0], dtype=torch.int32, device="cpu")
     kernels.module.sample(

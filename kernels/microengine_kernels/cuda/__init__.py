@@ -13,7 +13,7 @@ import torch
 # A function that is called for what it launches on the device.
 Work = Callable[[], object]
 
-# What the host stands in with, where Triton's interpreter takes the place of a card.
+# What the host stands in with, where Triton's interpreter takes the place of a GPU.
 _HOST_MULTIPROCESSORS = 2
 _HOST_L2_CACHE_BYTES = 1
 

@@ -4,7 +4,7 @@ The keys are cut into pieces at fixed multiples of position. A query's softmax o
 stands alone, and the pieces are folded in order.
 
 A program takes a tile of rows. A row is one query head of one token, and a tile's rows share a
-sequence and a KV head. A few short queries make too few tiles to fill a card, so their pieces are
+sequence and a KV head. A few short queries make too few tiles to fill a GPU, so their pieces are
 dealt among several programs, called splits. Those store the pieces' softmaxes, called parts, and a
 second kernel folds them.
 """
@@ -95,7 +95,7 @@ def attend(
     output is left unwritten for a token that belongs to no sequence.
 
     Tall and short tiles may use different tensor-core instructions. `uniform_tiles` gives every
-    step the short tile, for a card on which those round differently.
+    step the short tile, for a GPU on which those round differently.
     """
     _, block_size, _, kv_heads, head_dim = cache.shape
     num_tokens = qkv.shape[0]

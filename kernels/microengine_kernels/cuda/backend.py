@@ -26,7 +26,7 @@ def _interleaved(matrix: RowMatrix) -> RowMatrix:
 
 
 class TritonBackend(ReferenceBackend):
-    """Implements `Backend` for CUDA cards.
+    """Implements `Backend` for CUDA GPUs.
 
     The layouts are the reference's, except that our matmuls interleave gate and up channels.
     """
@@ -40,7 +40,7 @@ class TritonBackend(ReferenceBackend):
         self._short_tiles = False
 
     def use_short_tiles(self) -> None:
-        """Gives attention and experts their short tiles, for a card on which tall ones differ."""
+        """Gives attention and experts their short tiles, for a GPU on which tall ones differ."""
         self._short_tiles = True
 
     def pack(

@@ -68,7 +68,7 @@ def aligned(tensor: Tensor) -> Tensor:
 
 
 def compute_capability() -> int:
-    """Returns that of the current card, such as 90. Triton's interpreter has 0."""
+    """Returns that of the current GPU, such as 90. Triton's interpreter has 0."""
     if triton.knobs.runtime.interpret:
         return INTERPRETER
     return _capability_of(triton.runtime.driver.active.get_current_device())
@@ -82,7 +82,7 @@ def _capability_of(device_index: int) -> int:
 
 
 def launch_options() -> LaunchOptions:
-    """Returns the options for the current card.
+    """Returns the options for the current GPU.
 
     Fusion is off, or the compiler could round differently for different tiles. A kernel writes
     `tl.fma` where it wants one.

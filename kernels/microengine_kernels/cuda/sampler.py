@@ -4,7 +4,7 @@
 2. `_race_kernel` adds the noise, and finds the leader of each slice.
 3. `_choose_kernel` picks each row's token. It reads only the groups whose peaks can matter.
 
-The first two have a program for each slice of each row, so one row spreads over the card. Sums run
+The first two have a program for each slice of each row, so one row spreads over the GPU. Sums run
 only over scratch memory, whose layout is the same for every row, so no row depends on the batch.
 
 In the functions below, `row` points to a scratch row and `settings` to that row's settings. `best`
@@ -54,7 +54,7 @@ _INT32_MAX = tl.constexpr(2**31 - 1)
 
 
 class Drawn(NamedTuple):
-    """The tokens of a draw, and the memory that it worked in."""
+    """The tokens of a sample, and the memory that it worked in."""
 
     tokens: Tensor
     scratch: Tensor  # [rows, slices, SLICE_SIZE]: the logits after masks, biases and penalties
@@ -220,7 +220,7 @@ def _race_listed(
     best: tl.tensor,
     settings: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Draws among the listed tokens that reach `floor` and exceed `threshold`.
+    """Samples among the listed tokens that reach `floor` and exceed `threshold`.
 
     Returns the token that is highest with its noise added, and the mass of all the candidates.
     """
@@ -266,7 +266,7 @@ def _draw(
     listed: tl.tensor,
     MAX_SLICES: tl.constexpr,
 ) -> tl.tensor:
-    """Draws a token at a temperature above zero, under min-p, top-k and top-p."""
+    """Samples a token at a temperature above zero, under min-p, top-k and top-p."""
     floor = min_p_floor(best, settings)
     if has_top_k(settings, vocab_size):
         top_k = tl.load(settings + TOP_K)
@@ -278,7 +278,7 @@ def _draw(
     else:
         token, total_mass = _merge_leaders(leaders, num_slices, MAX_SLICES)
 
-    # A winner outside the nucleus rules out itself and all below it, and the draw is made again.
+    # A winner outside the nucleus rules out itself and all below it, and the sample is made again.
     top_p = load_float(settings + TOP_P)
     undecided = (top_p < 1) & (tl.load(row + token) < best)
     while undecided:
@@ -327,9 +327,9 @@ def _choose_kernel(
 
 
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
-    """Draws an int32 token for each row, and leaves `logits` alone.
+    """Samples an int32 token for each row, and leaves `logits` alone.
 
-    A row that holds NaN or +inf, or that allows no token, draws NO_TOKEN.
+    A row that holds NaN or +inf, or that allows no token, samples NO_TOKEN.
     """
     return draw(logits, rows).tokens
 

@@ -1,6 +1,6 @@
-"""Turns the sampler's scratch rows into the logits that their tokens were really drawn from.
+"""Turns the sampler's scratch rows into the logits that their tokens were really sampled from.
 
-The draw never learns where top-p ends, since it only asks whether its winner is inside. So
+The sample never learns where top-p ends, since it only asks whether its winner is inside. So
 `_floor_kernel` finds the lowest logit that each row keeps, and `_process_kernel` applies that and
 the temperature. The arguments are named as in sampler.py, and no row depends on the batch.
 """
@@ -116,7 +116,7 @@ def _floor_kernel(
             floor = top_k_floor(row, listed, num_listed, top_k, floor, best)
         if load_float(settings + TOP_P) < 1:
             floor = _top_p_floor(row, vocab_size, listed, group_peaks, floor, best, settings)
-        # The draw added up its masses in another order, and has the last word on its own token.
+        # The sample added up its masses in another order, and has the last word on its own token.
         floor = tl.minimum(floor, tl.load(row + tl.load(tokens)))
     tl.store(floors + index, floor)
 
@@ -145,7 +145,7 @@ def _process_kernel(
 
 
 def sample_and_process(logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
-    """Returns a token for each row, and float32 logits whose softmax it was drawn from."""
+    """Returns a token for each row, and float32 logits whose softmax it was sampled from."""
     drawn = draw(logits, rows)
     num_rows, vocab_size = logits.shape
     num_slices = drawn.scratch.shape[1]

@@ -1,4 +1,4 @@
-"""Keeps the tuner's choices in the user's cache folder, in one file for each card and shape."""
+"""Keeps the tuner's choices in the user's cache folder, in one file for each GPU and shape."""
 
 import functools
 import hashlib

@@ -13,7 +13,7 @@ from .chain import HOPPER, INTERPRETER, compute_capability
 BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 4096)
 
 _ROUND_SIZE = 16  # Triton compiles another kernel for a size that is a multiple of this
-_ENOUGH_PROGRAMS = 100  # to occupy most of a large card's multiprocessors
+_ENOUGH_PROGRAMS = 100  # to occupy most of a large GPU's multiprocessors
 
 
 class Tile(NamedTuple):
@@ -104,14 +104,14 @@ def bucket_of(num_tokens: int) -> int:
 
 
 def base_tile(shape: Shape) -> Tile:
-    """Returns the tile whose bits all others must give. It fits any card."""
+    """Returns the tile whose bits all others must give. It fits any GPU."""
     if shape.dtype == torch.float32:
         return _FLOAT32_BASE
     return _HALF_BASE
 
 
 def default_tile(shape: Shape, bucket: int) -> Tile:
-    """Returns the widest default tile that still gives the card enough programs."""
+    """Returns the widest default tile that still gives the GPU enough programs."""
     if compute_capability() == INTERPRETER:  # NumPy adds in another order for each tile
         return base_tile(shape)
 
@@ -144,7 +144,7 @@ def _defaults(shape: Shape) -> list[Tile]:
     tiles = list(_HALF_DEFAULTS)
     if _has_round_sizes(shape):
         tiles.append(_WIDE_DEFAULT)
-    # Some later cards have too little shared memory for it.
+    # Some later GPUs have too little shared memory for it.
     if _can_use_tma(shape) and compute_capability() == HOPPER:
         tiles.append(_HOPPER_DEFAULT)
     return tiles

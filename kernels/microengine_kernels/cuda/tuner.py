@@ -93,7 +93,7 @@ class _Trial:
         self._gated = shape.gated
         self._device = device
         generator = torch.Generator(device).manual_seed(0)
-        # Zeros would draw less power, and so run at a higher clock rate than real weights.
+        # Zeros would sample less power, and so run at a higher clock rate than real weights.
         random = functools.partial(torch.randn, generator=generator, device=device)
 
         weight_bytes = shape.channels * shape.inputs * shape.dtype.itemsize
@@ -115,13 +115,13 @@ class _Trial:
 
 
 def device_seconds(work: Work, device: torch.device) -> float:
-    """Returns the median time that the current card takes for `work`, replayed from a graph."""
+    """Returns the median time that the current GPU takes for `work`, replayed from a graph."""
     record = graph_recorder(device)
     if record is None:
         raise ValueError(f"tiles cannot be timed on {device}")
     replay = record(work)
 
-    # The first replay warms up, and keeps the card busy while the others are launched.
+    # The first replay warms up, and keeps the GPU busy while the others are launched.
     ends = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
     for end in ends:
         replay()

@@ -38,7 +38,7 @@ class _Entries(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    """The tokens of a draw, and what they were drawn from."""
+    """The tokens of a sample, and what they were sampled from."""
 
     tokens: Tensor
     logits: Tensor  # after masks, biases and penalties
@@ -46,15 +46,15 @@ class _Drawn(NamedTuple):
 
 
 def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
-    """Draws an int32 token for each row, and leaves `logits` alone.
+    """Samples an int32 token for each row, and leaves `logits` alone.
 
-    A row that holds NaN or +inf, or that allows no token, draws NO_TOKEN.
+    A row that holds NaN or +inf, or that allows no token, samples NO_TOKEN.
     """
     return _draw(logits, rows).tokens
 
 
 def sample_and_process(logits: Tensor, rows: SamplingRows) -> tuple[Tensor, Tensor]:
-    """Returns the tokens of `sample`, and float32 logits whose softmax they were drawn from."""
+    """Returns the tokens of `sample`, and float32 logits whose softmax they were sampled from."""
     drawn = _draw(logits, rows)
     inverse_temperature = _Settings(rows)["inverse_temperature"]
     is_greedy = inverse_temperature == 0

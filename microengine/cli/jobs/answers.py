@@ -1,19 +1,18 @@
 """Makes a record's line of output, through the server's protocols with no HTTP in between."""
 
-import asyncio
 import hashlib
 import logging
 from collections.abc import Callable
 
+from ...api.serving import ServingEngine
 from ...config import reject_unknown
-from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
-from ...server.core.service import Service
 from ...server.errors import failure_of
 from ...server.protocols import chat as chat_protocol
 from ...server.protocols import completions as completions_protocol
 from ...server.protocols import responses as responses_protocol
 from ...server.reply import Reply
+from ...server.service.service import Service
 from ...server.wire import Json, decode_json, error_body
 from .keys import BATCH_LINE_KEYS, REQUEST_FIELDS, refuse_near_misses, take_extra
 from .record import Record
@@ -36,20 +35,13 @@ _SEED_BYTES = 7  # so that a seed fits a signed 64-bit integer
 class Answerer:
     """Answers the records of one job."""
 
-    def __init__(
-        self, engine: ServingEngine, sampling: Json, *, chat: bool, first_format: bool
-    ) -> None:
-        """With `chat`, a plain prompt is sent as a user's message.
-
-        With `first_format`, an output of the first release goes on as it began: no keys are
-        carried along, and the records share the job's seed.
-        """
+    def __init__(self, engine: ServingEngine, sampling: Json, *, chat: bool) -> None:
+        """With `chat`, a plain prompt is sent as a user's message."""
         self._engine = engine
         self._chat = chat
-        self._first_format = first_format
         self._job_seed: int | None = sampling.get("seed")
         self._noted_columns: set[str] = set()
-        self._has_adapters = bool(engine.adapters.names)
+        self._has_adapters = bool(engine.internals.adapters.names)
 
         # A line of OpenAI's batch format keeps its route's own default for max_tokens.
         model = engine.config.model
@@ -59,10 +51,7 @@ class Answerer:
 
     async def answer(self, record: Record, index: int) -> Json:
         """Returns a line with either a reply or an error. `index` counts the job's records."""
-        result: Json = {"id": record.id, "custom_id": None, "line": record.line}
-        if not self._first_format:
-            result["extra"] = {}
-
+        result: Json = {"id": record.id, "custom_id": None, "line": record.line, "extra": {}}
         try:
             fields = _fields_of(record)
             id_key = "custom_id" if "custom_id" in fields else "id"
@@ -71,9 +60,7 @@ class Answerer:
             if is_batch_line:
                 result["response"] = None  # stays so if the call fails
 
-            if self._first_format:
-                fields.pop("id", None)
-            elif record.row:
+            if record.row:
                 result["extra"] = fields.pop("columns", {})
                 self._note_columns(result["extra"])
             else:
@@ -86,10 +73,12 @@ class Answerer:
                 result["response"] = await self._answer_batch_line(fields, index)
             else:
                 if self._has_adapters:
-                    fields.setdefault("model", _model_among(result.get("extra", {})))
+                    fields.setdefault("model", _model_among(result["extra"]))
                 result |= await self._answer_plain(fields, index)
         except Exception as error:
-            if self._engine.stopped:  # not this record's fault, so a resumed run must try it again
+            if (
+                self._engine.core.stop_reason
+            ):  # not this record's fault, so a resumed run must try it again
                 raise
             return result | error_body(failure_of(error))
         return result | {"error": None}
@@ -137,10 +126,10 @@ class Answerer:
             if not self._has_adapters:
                 # So a file that was written for another service still runs.
                 body.pop("model", None)
-            if body.get("seed") is None and self._job_seed is not None and not self._first_format:
+            if body.get("seed") is None and self._job_seed is not None:
                 body["seed"] = _record_seed(self._job_seed, index)
 
-        reply = await asyncio.to_thread(handle, service, body)
+        reply = await self._engine.internals.threads.run("inputs", lambda: handle(service, body))
         if reply.streamed:
             raise InvalidInputError("stream cannot be used in a file", "stream")
         return await reply.whole()

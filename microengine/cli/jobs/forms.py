@@ -12,9 +12,9 @@ from .tables import read_table, starts_like_table
 
 TABLE_FORMS = ("csv", "tsv")  # they are read alike, since the header shows the separator
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _STARTS_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 
 _STRING = r'"(?:[^"\\\r\n]|\\.)*+"[ ]*+'
@@ -32,21 +32,14 @@ _STARTS_WITH_QUOTATION = re.compile(
 def guess_form(path: Path, head: str) -> str:
     """Tells a file's form from its name, or else from how it begins."""
     suffix = path.suffix.lower()
-    if suffix in _JSON_SUFFIXES:
+    if suffix in JSON_SUFFIXES:
         return "json"
     if suffix in _TABLE_SUFFIXES:
         return suffix.removeprefix(".")
-    if _STARTS_LIKE_JSON.match(head) and not _STARTS_WITH_QUOTATION.match(head):
+    if STARTS_LIKE_JSON.match(head) and not _STARTS_WITH_QUOTATION.match(head):
         return "json"
     if starts_like_table(head):
         return "csv"
-    return "text"
-
-
-def guess_first_form(path: Path, head: str) -> str:
-    """Guesses as the first release did, which knew no tables. Its outputs need that to resume."""
-    if path.suffix.lower() in _JSON_SUFFIXES or _STARTS_LIKE_JSON.match(head):
-        return "json"
     return "text"
 
 

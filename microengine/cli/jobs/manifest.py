@@ -13,8 +13,8 @@ from ...errors import InvalidInputError
 from ..flags import flag_of
 from .forms import TABLE_FORMS
 from .output import Output
-from .settings import CHAT_FILES, Model
-from .source import Contents
+from .settings import CHAT_FILES, ModelDigest
+from .source import InputDigest
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ class _Versioned(msgspec.Struct, frozen=True):
 
 
 class Manifest(_Versioned, frozen=True):
-    model: Model
+    model: ModelDigest
     options: dict[str, Any]
     input_format: str  # never "auto"
     input_format_was_guessed: bool
-    input: Contents | None  # None for a pipe
+    input: InputDigest | None  # None for a pipe
 
     def check_input_format(self, form: str) -> None:
         if form != self.input_format and {form, self.input_format} != set(TABLE_FORMS):
@@ -48,7 +48,7 @@ class Manifest(_Versioned, frozen=True):
         if differences:
             raise InvalidInputError(f"cannot resume: {'; '.join(differences)}", "resume")
 
-    def check_model(self, model: Model) -> None:
+    def check_model(self, model: ModelDigest) -> None:
         before = self.model.digests
         # A manifest may have no digest of an adapter's chat files, and is then taken on trust.
         names = sorted({*before, *(n for n in model.digests if not n.startswith(CHAT_FILES))})

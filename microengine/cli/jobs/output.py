@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 import msgspec
 
 from ...errors import InvalidInputError
+from .forms import JSON_SUFFIXES, STARTS_LIKE_JSON, guess_form
 from .record import ID_PREFIX, Record
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class _Line(msgspec.Struct):
     extra: msgspec.Raw = msgspec.Raw()
 
 
-class Progress(NamedTuple):
+class Answered(NamedTuple):
     """The whole lines that earlier runs wrote."""
 
     answered: int = 0
@@ -51,12 +52,19 @@ class Output:
     def has_answers(self) -> bool:
         return next(self._whole_lines(), None) is not None
 
-    def is_in_first_format(self) -> bool:
-        """Tells whether the first release began this output. Its lines have no `extra`."""
-        line = _decode(next(self._whole_lines(), b""))
-        return line is not None and not line.extra
+    def guess_input_form(self, path: Path, head: str) -> str:
+        """Guesses the input's form as the run that began this output did.
 
-    def skip_answered(self, records: Iterator[Record]) -> Progress:
+        This is the whole migration from format 1, whose lines have no `extra` and whose release
+        knew no tables. The manifest then keeps the form, and the job goes on in today's format.
+        """
+        first = _decode(next(self._whole_lines(), b""))
+        if first is None or first.extra:
+            return guess_form(path, head)
+        is_json = path.suffix.lower() in JSON_SUFFIXES or STARTS_LIKE_JSON.match(head)
+        return "json" if is_json else "text"
+
+    def skip_answered(self, records: Iterator[Record]) -> Answered:
         """Passes over the records that have a line, and refuses a line that is not theirs."""
         answered = 0
         failed = 0
@@ -72,9 +80,9 @@ class Output:
             size += len(text)
             if line.error is not None:
                 failed += 1
-        return Progress(answered=answered, failed=failed, size=size)
+        return Answered(answered=answered, failed=failed, size=size)
 
-    def drop_torn_line(self, progress: Progress) -> None:
+    def drop_torn_line(self, progress: Answered) -> None:
         if self.has_content:
             self._file.truncate(progress.size)
 

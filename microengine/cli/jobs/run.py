@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from ...api.serving import ServingEngine
 from ...config import EngineConfig
-from ...engine.serving import ServingEngine
 from ...errors import InvalidInputError
 from ...server.wire import Json
 from .answers import Answerer
-from .forms import guess_first_form, guess_form
 from .manifest import VERSION, Manifest, load_manifest, manifest_path, save_manifest
 from .output import Output
 from .record import Record
 from .settings import describe_model, describe_options
-from .source import Source
+from .source import InputFile
 
 log = logging.getLogger(__name__)
 
@@ -69,16 +68,14 @@ def _earlier_manifest(output: Output) -> Manifest | None:
     return load_manifest(path)
 
 
-def _open_source(job: Job, output: Output, earlier: Manifest | None) -> Source:
+def _open_source(job: Job, output: Output, earlier: Manifest | None) -> InputFile:
     form = job.input_format
     if form == "auto" and earlier and earlier.input_format_was_guessed:
         form = earlier.input_format  # the file may have another name by now
-    if output.is_in_first_format():
-        return Source(job.input, form, guess_first_form)
-    return Source(job.input, form, guess_form)
+    return InputFile(job.input, form, output.guess_input_form)
 
 
-def _answer_source(job: Job, source: Source, output: Output, earlier: Manifest | None) -> int:
+def _answer_source(job: Job, source: InputFile, output: Output, earlier: Manifest | None) -> int:
     """Returns how many of the output's lines hold an error. A refusal leaves the file as it was."""
     if earlier:
         earlier.check_input_format(source.form)
@@ -110,8 +107,7 @@ def _answer_source(job: Job, source: Source, output: Output, earlier: Manifest |
             save_manifest(manifest, path)
         output.drop_torn_line(progress)
 
-        first_format = output.is_in_first_format()
-        answerer = Answerer(engine, job.sampling, chat=job.chat, first_format=first_format)
+        answerer = Answerer(engine, job.sampling, chat=job.chat)
         numbered = enumerate(records, start=progress.answered)
         window = _RECORDS_PER_SEQUENCE * engine.config.max_num_seqs
         total = source.contents.num_records if source.contents else None

@@ -10,13 +10,13 @@ import msgspec
 
 from ...chat.encoder import read_template
 from ...config import EngineConfig, Options, fields
+from ...core.sampling.params import SamplingParams
 from ...errors import ModelLoadError
+from ...models.find import find_files
 from ...models.generation import read_generation_config
-from ...sampling.params import SamplingParams
+from ...startup.devices import resolve_device
 from ...weights import peft_files
-from ...weights.find import find_files
 from ...weights.folder import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, FolderFiles
-from ...worker.devices import resolve_device
 
 # These change how fast a job runs, and not its results. A new option counts until it is listed.
 _NO_BEARING = {
@@ -55,14 +55,14 @@ _SHORT_DIGEST_CHARS = 16
 CHAT_FILES = "chat template and stop tokens"
 
 
-class Model(msgspec.Struct, frozen=True):
+class ModelDigest(msgspec.Struct, frozen=True):
     """A model is known by what its files hold, wherever they are."""
 
     name: str  # only for messages
     digests: dict[str, str]  # of its weights, and of each of its other files
 
 
-def describe_model(config: EngineConfig) -> Model:
+def describe_model(config: EngineConfig) -> ModelDigest:
     files = find_files(config.model, config.revision)
     base = files.base if isinstance(files, peft_files.AdaptedFiles) else files
     with ThreadPoolExecutor() as pool:
@@ -83,7 +83,7 @@ def describe_model(config: EngineConfig) -> Model:
     name = config.model
     if config.revision:
         name += f" at revision {config.revision}"
-    return Model(name=name, digests=digests)
+    return ModelDigest(name=name, digests=digests)
 
 
 def describe_options(config: EngineConfig, sampling: dict[str, Any], chat: bool) -> dict[str, Any]:

@@ -16,21 +16,21 @@ from .record import Record
 _MARK_BYTES = 8
 
 
-class Contents(msgspec.Struct, frozen=True):
+class InputDigest(msgspec.Struct, frozen=True):
     """What an input held when its job began."""
 
     num_records: int
     digest: str
 
 
-class Source:
+class InputFile:
     """A file of prompts, or a pipe. A pipe is read once, and a file is counted first."""
 
     def __init__(self, path: Path, form: str, guess: Callable[[Path, str], str]) -> None:
         """`guess` takes the path and how the text begins, if `form` is "auto"."""
         self.path = path
         self.form = form
-        self.contents: Contents | None = None  # a pipe's are not known
+        self.contents: InputDigest | None = None  # a pipe's are not known
         self._marks = array("Q")  # one for each record, by which a change is noticed
 
         with self._reading():
@@ -50,13 +50,13 @@ class Source:
             raise InvalidInputError(f"{self.path} holds no prompts", "input")
         self.contents = _contents(self._marks)
 
-    def records(self, earlier: Contents | None) -> Iterator[Record]:
+    def records(self, earlier: InputDigest | None) -> Iterator[Record]:
         """Yields the records. A pipe is checked against its `earlier` contents as they pass."""
         if self.contents is None:
             return self._piped_records(earlier)
         return self._scanned_records()
 
-    def check_starts_with(self, earlier: Contents) -> None:
+    def check_starts_with(self, earlier: InputDigest) -> None:
         """Refuses a file that does not begin with the records that it once held."""
         if self.contents is not None:
             self._check_marks(earlier)
@@ -67,7 +67,7 @@ class Source:
             for _ in self._scanned_records():
                 pass
 
-    def _piped_records(self, earlier: Contents | None) -> Iterator[Record]:
+    def _piped_records(self, earlier: InputDigest | None) -> Iterator[Record]:
         for record in self._read(self._file):
             if earlier and len(self._marks) < earlier.num_records:
                 self._marks.append(_mark(record))
@@ -97,7 +97,7 @@ class Source:
         message = f"{self.path} changed while the job ran ({problem}): {remedy}"
         return InvalidInputError(message, "input")
 
-    def _check_marks(self, earlier: Contents) -> None:
+    def _check_marks(self, earlier: InputDigest) -> None:
         if len(self._marks) < earlier.num_records:
             problem = f"had {earlier.num_records} records, and {self.path} has {len(self._marks)}"
         elif _contents(self._marks[: earlier.num_records]) != earlier:
@@ -125,5 +125,5 @@ def _mark(record: Record) -> int:
     return int.from_bytes(record.digest[:_MARK_BYTES])
 
 
-def _contents(marks: "array[int]") -> Contents:
-    return Contents(num_records=len(marks), digest=hashlib.sha256(marks).hexdigest())
+def _contents(marks: "array[int]") -> InputDigest:
+    return InputDigest(num_records=len(marks), digest=hashlib.sha256(marks).hexdigest())

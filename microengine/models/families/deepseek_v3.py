@@ -5,6 +5,12 @@ import math
 from collections.abc import Callable, Container
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import MOST_COUNT, MOST_WIDTH, Metadata
+from ...weights.gguf.settings import (
+    read_experts,
+)
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec, MtpSpec
 from ..layers.experts import Mixture, MixtureConfig, SharedExpert
@@ -14,6 +20,10 @@ from ..layers.mlp import GatedMLP, MLPNames
 from .common import block_prefix, decoder_of, mixture_of, mlp_of
 from .positions import rope_of
 from .support import UnsupportedConfigError, require, require_positive
+
+_SOFTMAX = 1  # values of GGUF's `expert_gating_func`
+SIGMOID = 2
+_FLASH_VOCAB_SIZE = 154_880
 
 _MAX_LATENT_WIDTH = 1024
 
@@ -103,3 +113,45 @@ def _mixture(config: Any, norms: NormStyle) -> MixtureConfig:
         top_groups=config.topk_group,
         scale=config.routed_scaling_factor,
     )
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    """GLM-4.7-Flash is stored under DeepSeek's name, and has its latent attention."""
+    rope = config["rope_parameters"]
+    if rope["rope_type"] != "default":
+        raise file.fault(".rope.scaling.type", "is not supported with latent attention")
+    rope_dim = file.integer(".rope.dimension_count", MOST_COUNT)
+    key_dim = file.integer(".attention.key_length_mla", MOST_COUNT)
+    query_rank = file.integer(".attention.q_lora_rank", MOST_WIDTH, default=0, least=0)
+    # The first files of GLM-4.7-Flash do not name their gating function.
+    is_flash = config["vocab_size"] == _FLASH_VOCAB_SIZE
+    return {
+        "num_key_value_heads": config["num_attention_heads"],
+        "head_dim": rope_dim,
+        "rope_parameters": {"rope_type": "default", "rope_theta": rope["rope_theta"]},
+        "q_lora_rank": query_rank or None,
+        "kv_lora_rank": file.integer(".attention.kv_lora_rank", MOST_COUNT),
+        "qk_rope_head_dim": rope_dim,
+        "qk_nope_head_dim": key_dim - rope_dim,
+        "v_head_dim": file.integer(".attention.value_length_mla", MOST_COUNT),
+        **routing_from_gguf(file, default_gating=SIGMOID if is_flash else _SOFTMAX),
+    }
+
+
+def routing_from_gguf(file: Metadata, default_gating: int) -> Json:
+    def count(key: str) -> int:
+        return file.integer(key, MOST_COUNT, default=0, least=0)
+
+    if (count(".expert_gating_func") or default_gating) != SIGMOID:
+        raise file.fault(".expert_gating_func", f"must be {SIGMOID}, for a sigmoid")
+    num_groups = count(".expert_group_count")
+    return {
+        "first_k_dense_replace": count(".leading_dense_block_count"),
+        "moe_intermediate_size": file.integer(".expert_feed_forward_length", MOST_WIDTH),
+        "n_shared_experts": count(".expert_shared_count"),
+        "n_group": num_groups or 1,
+        "topk_group": count(".expert_group_used_count") if num_groups > 1 else 1,
+        "norm_topk_prob": file.flag(".expert_weights_norm", False),
+        "routed_scaling_factor": file.real(".expert_weights_scale", 0.0) or 1.0,
+        **read_experts(file, "n_routed_experts"),
+    }

@@ -3,11 +3,14 @@
 import functools
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import Metadata
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from ..layers.attention import Attention
 from .common import attention_of, head_dim_of
-from .deepseek_v3 import deepseek_like, latent_attention_of
+from .deepseek_v3 import SIGMOID, deepseek_like, latent_attention_of, routing_from_gguf
 from .positions import rope_of
 from .support import require
 
@@ -30,3 +33,13 @@ def describe_lite(config: Any) -> DecoderSpec:
         require("MLP layer type", kind, ("dense", "sparse"))
     dense = [index for index, kind in enumerate(config.mlp_layer_types) if kind == "dense"]
     return deepseek_like(config, latent_attention_of(config), dense)
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    return {
+        "attention_bias": "blk.0.attn_q.bias" in tensors or "blk.0.attn_qkv.bias" in tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        # Without this, transformers would turn half of each head.
+        "rope_parameters": {"partial_rotary_factor": 1.0} | config["rope_parameters"],
+        **routing_from_gguf(file, default_gating=SIGMOID),
+    }

@@ -4,6 +4,14 @@ from typing import Any
 
 from microengine_kernels.settings import Gate
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import MOST_WIDTH, Metadata
+from ...weights.gguf.settings import (
+    read_experts,
+    read_windows,
+    require_one_rope,
+)
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from ..layers.experts import MixtureConfig
@@ -28,3 +36,12 @@ def describe(config: Any) -> DecoderSpec:
         output_bias=config.attention_bias,
         sinks=True,
     )
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    require_one_rope(file, config)
+    return {
+        "intermediate_size": file.integer(".expert_feed_forward_length", MOST_WIDTH),
+        **read_experts(file, "num_local_experts"),
+        **read_windows(file, config, period=2),
+    }

@@ -8,6 +8,12 @@ their `eps` is divided by the multiplier's square.
 import math
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import MOST_COUNT, MOST_WIDTH, Metadata
+from ...weights.gguf.settings import (
+    read_experts,
+)
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from ..layers.experts import MixtureConfig, SharedExpert
@@ -86,3 +92,22 @@ def _multiplier(config: Any, name: str) -> float:
     if value is None or not 0 < value < math.inf:
         raise ValueError(f"{name} is {value}, but must be a positive number")
     return float(value)
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    """Granite 4 is stored as Granite 3, unless it has Mamba layers. A scale of 0 means none."""
+    if not file.flag(".rope.scaling.finetuned", True):
+        raise file.fault(".rope.scaling.finetuned", "turns RoPE off, which is not supported")
+    own = {
+        "attention_multiplier": file.real(".attention.scale", 0.0) or config["head_dim"] ** -0.5,
+        "embedding_multiplier": file.real(".embedding_scale", 0.0) or 1.0,
+        "residual_multiplier": file.real(".residual_scale", 0.0) or 1.0,
+        "logits_scaling": file.real(".logit_scale"),
+    }
+    if not file.integer(".expert_count", MOST_COUNT, default=0, least=0):
+        return own | {"model_type": "granite", "mlp_bias": "blk.0.ffn_down.bias" in tensors}
+    own |= read_experts(file, "num_local_experts")
+    shared = file.integer(".expert_shared_feed_forward_length", MOST_WIDTH, default=0, least=0)
+    if shared:
+        return own | {"model_type": "granitemoeshared", "shared_intermediate_size": shared}
+    return own | {"model_type": "granitemoe"}

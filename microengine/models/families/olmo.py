@@ -2,6 +2,14 @@
 
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import MOST_POSITIONS, Metadata
+from ...weights.gguf.settings import (
+    FULL,
+    SLIDING,
+    read_windows,
+)
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from .common import head_dim_of, mlp_of, sliding_windows
@@ -35,3 +43,17 @@ def _olmo(config: Any, **options: Any) -> DecoderSpec:
         **options,
     )
     return spec._replace(why_unsplit="its q_norm and k_norm each span all of them")
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    """OLMo 3 is stored as OLMo 2 with windows. Blocks with a window do not scale their RoPE."""
+    if not file.integer(".attention.sliding_window", MOST_POSITIONS, default=0, least=0):
+        return {"model_type": "olmo2"}
+    rope = config["rope_parameters"]
+    theta = file.real(".rope.freq_base_swa", rope["rope_theta"])
+    local = {"rope_type": "default", "rope_theta": theta}
+    return {
+        "model_type": "olmo3",
+        "rope_parameters": {FULL: rope, SLIDING: local},
+        **read_windows(file, config, period=4),
+    }

@@ -2,6 +2,12 @@
 
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import Metadata
+from ...weights.gguf.settings import (
+    read_small_experts,
+)
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
 from ..layers.experts import MixtureConfig
@@ -31,3 +37,7 @@ def sparse_blocks(config: Any, norms: NormStyle) -> dict[int, MixtureConfig]:
     dense = getattr(config, "mlp_only_layers", None) or ()
     indices = range(step - 1, config.num_hidden_layers, step)
     return {index: mixture for index in indices if index not in dense}
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    return {"norm_topk_prob": True, **read_small_experts(file)}

@@ -3,6 +3,13 @@
 import functools
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import MOST_COUNT, MOST_WIDTH, Metadata
+from ...weights.gguf.settings import (
+    FULL,
+    read_small_experts,
+)
 from ...weights.loader import NormStyle
 from ...weights.shard import Channels
 from ..decoder import DecoderSpec, MtpSpec
@@ -96,3 +103,27 @@ def _feed_forward(
         shared = SharedExpert(MLPNames("mlp.shared_expert"), size, "shared_expert_gate")
         mixture = mixture._replace(shared=shared)
     return functools.partial(Mixture, prefix=prefix, config=mixture)
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    blocks = range(config["num_hidden_layers"])
+    value_heads = file.integer(".ssm.time_step_rank", MOST_COUNT)
+    sections = file.for_each_block(".rope.dimension_sections", 3, MOST_COUNT)
+    rope = {"partial_rotary_factor": 1.0} | config["rope_parameters"] | {"mrope_section": sections}
+    return {
+        "layer_types": [
+            "linear_attention" if f"blk.{i}.ssm_a" in tensors else FULL for i in blocks
+        ],
+        "rope_parameters": rope,
+        "linear_conv_kernel_dim": file.integer(".ssm.conv_kernel", MOST_COUNT),
+        "linear_num_key_heads": file.integer(".ssm.group_count", MOST_COUNT),
+        "linear_key_head_dim": file.integer(".ssm.state_size", MOST_COUNT),
+        "linear_num_value_heads": value_heads,
+        "linear_value_head_dim": file.integer(".ssm.inner_size", MOST_WIDTH) // value_heads,
+    }
+
+
+def moe_from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    shared = file.integer(".expert_shared_feed_forward_length", MOST_WIDTH)
+    own = {"shared_expert_intermediate_size": shared}
+    return from_gguf(file, tensors, config) | read_small_experts(file) | own

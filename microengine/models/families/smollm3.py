@@ -2,10 +2,15 @@
 
 from typing import Any
 
+from ...weights.files import Json
+from ...weights.gguf.header import Tensors
+from ...weights.gguf.metadata import Metadata
 from ..decoder import DecoderSpec
 from .common import head_dim_of, sliding_windows
 from .llama_like import llama_like
 from .positions import no_rope, rope_of
+
+_NOPE_PERIOD = 4  # which a GGUF file does not state
 
 
 def describe(config: Any) -> DecoderSpec:
@@ -22,3 +27,11 @@ def describe(config: Any) -> DecoderSpec:
         output_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
     )
+
+
+def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    own: Json = {"model_type": "smollm3", "no_rope_layer_interval": _NOPE_PERIOD}
+    if ".attention.rope_pattern" in file:
+        num_blocks = config["num_hidden_layers"]
+        own["no_rope_layers"] = file.for_each_block(".attention.rope_pattern", num_blocks, most=1)
+    return own | {"mlp_bias": "blk.0.ffn_down.bias" in tensors}

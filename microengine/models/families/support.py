@@ -8,7 +8,7 @@ class UnsupportedConfigError(Exception):
 
 
 class UnsupportedModelError(UnsupportedConfigError):
-    """A config asks for something that the adapter cannot run either."""
+    """A config asks for something that the transformers backend cannot run either."""
 
 
 def require(name: str, value: object, supported: tuple[object, ...]) -> None:

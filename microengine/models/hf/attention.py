@@ -1,6 +1,6 @@
 """Our paged attention, as an attention function of transformers'.
 
-The adapter passes a `PagedAttention` or a `Probe` down to the layers, as the keyword `paged`.
+The layers are passed a `PagedAttentionFunction` or a `ShapeProbe`, as the keyword `paged`.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from microengine_kernels import Backend
 from microengine_kernels.settings import Scoring
 
-from ...batch import Batch
+from ...core.batch import Batch
 from ...weights.precision import Precision
 from ..cache import Caches, PagedKV
 
@@ -38,7 +38,7 @@ class AttentionShape(NamedTuple):
     softcap: float | None
 
 
-class Probe:
+class ShapeProbe:
     """Stands in for attention, to learn each module's shape from the tensors that reach it."""
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ class AttentionModules:
         }
 
 
-class PagedAttention:
+class PagedAttentionFunction:
     """Attends over the paged cache, for one batch."""
 
     def __init__(self, modules: AttentionModules, caches: Caches, batch: Batch) -> None:
@@ -119,7 +119,7 @@ def _attention(
     value: Tensor,
     mask: object,
     *,
-    paged: PagedAttention | Probe | None = None,
+    paged: PagedAttentionFunction | ShapeProbe | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, tokens, width]` tensors that are already rotated."""

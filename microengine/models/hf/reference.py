@@ -1,7 +1,7 @@
 """Runs a transformers model's own forward pass, which an untested family is held to at load.
 
 It computes in float32, on the weights as the engine rounds them, so that what is left of a
-difference is the adapter's doing. It uses neither our attention nor our matrix kernels.
+difference is this backend's doing. It uses neither our attention nor our matrix kernels.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from torch import nn
 from microengine_kernels import Backend
 
 from ...weights.precision import Precision
-from ..model import Expectation
+from ..model import ReferenceLogits
 from .packing import quantized_modules, rounded_values
 
 _NUM_TOKENS = 24
@@ -22,7 +22,7 @@ _NUM_TOKENS = 24
 
 def plain_forward_pass(
     pretrained: Any, vocab_size: int, backend: Backend, precision: Precision
-) -> Expectation:
+) -> ReferenceLogits:
     """Returns the logits of a random text, and leaves the model as it was."""
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(vocab_size, (1, _NUM_TOKENS), generator=generator)
@@ -34,7 +34,7 @@ def plain_forward_pass(
             hooks.enter_context(part[0].register_forward_pre_hook(widening.apply))
             hooks.enter_context(part[0].register_forward_hook(widening.undo, always_call=True))
         logits = pretrained(input_ids=ids, use_cache=False).logits
-    return Expectation(ids[0].tolist(), logits[0].float())
+    return ReferenceLogits(ids[0].tolist(), logits[0].float())
 
 
 def _parts(module: nn.Module) -> Iterator[list[nn.Module]]:

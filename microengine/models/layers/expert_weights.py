@@ -9,7 +9,7 @@ import torch
 
 from microengine_kernels.interface import Stack
 
-from ...weights.loader import Cut, Fused, Loader
+from ...weights.loader import Fused, Loader, WeightSlice
 from ...weights.shard import Channels
 
 
@@ -63,9 +63,10 @@ def _separate(
     for index in range(sizes.num_experts):
         prefix = f"{name}.{index}"
         gate_up = [
-            Cut(f"{prefix}.{half}.weight", (sizes.inner, sizes.width), own) for half in halves
+            WeightSlice(f"{prefix}.{half}.weight", (sizes.inner, sizes.width), own)
+            for half in halves
         ]
-        cut = Cut(f"{prefix}.{down}.weight", (sizes.width, sizes.inner), columns=own)
+        cut = WeightSlice(f"{prefix}.{down}.weight", (sizes.width, sizes.inner), columns=own)
         if not biased:
             experts.append(_Expert(Fused(gate_up), Fused([cut])))
             continue
@@ -79,8 +80,8 @@ def _separate(
 
 def _stacked(gate_up_name: str, down_name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
     """One tensor holds every expert's gate and then its up projection, and another their down."""
-    both = Cut(gate_up_name, (sizes.num_experts, 2 * sizes.inner, sizes.width))
-    down = Cut(down_name, (sizes.num_experts, sizes.width, sizes.inner), columns=own)
+    both = WeightSlice(gate_up_name, (sizes.num_experts, 2 * sizes.inner, sizes.width))
+    down = WeightSlice(down_name, (sizes.num_experts, sizes.width, sizes.inner), columns=own)
     halves = [own, slice(sizes.inner + own.start, sizes.inner + own.stop)]
     return [
         _Expert(
@@ -94,8 +95,8 @@ def _stacked(gate_up_name: str, down_name: str, sizes: ExpertSizes, own: slice) 
 def _transposed(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
     """The tensors are stacked with their inputs first, and gate and up channels alternate."""
     count, width, inner = sizes
-    both = Cut(f"{name}.gate_up_proj", (count, width, 2 * inner), transposed=True)
-    down = Cut(f"{name}.down_proj", (count, inner, width), columns=own, transposed=True)
+    both = WeightSlice(f"{name}.gate_up_proj", (count, width, 2 * inner), transposed=True)
+    down = WeightSlice(f"{name}.down_proj", (count, inner, width), columns=own, transposed=True)
     halves = [slice(2 * own.start + half, 2 * own.stop, 2) for half in range(2)]
 
     biases = load.floats(f"{name}.gate_up_proj_bias", count, inner * 2).view(count, inner, 2)

@@ -38,7 +38,7 @@ class Pause(msgspec.Struct):
     clear_cache: bool = True
 
 
-class Sleep(msgspec.Struct):
+class SleepOptions(msgspec.Struct):
     level: Literal[1, 2] = 1
     mode: Literal["abort", "wait"] = "abort"  # a reply cannot be kept without its KV cache
 

@@ -7,8 +7,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from .. import wire
-from ..core.service import Service
 from ..reply import Reply
+from ..service.service import Service
 from . import chat, completions, messages, responses, tokenize
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from ...outputs import ToolCall
-from ..core.events import Event
-from ..core.generation import Generation
 from ..reply import Reply, Write
+from ..service.events import Event
+from ..service.generation import Generation
 from ..wire import Json, named_event, new_id
 
 Kind = Literal["reasoning", "text", "call"]

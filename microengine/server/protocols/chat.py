@@ -10,10 +10,10 @@ from ...chat.tools import read_choice, read_tools
 from ...errors import InvalidInputError
 from ...outputs import TokenLogprob, ToolCall
 from ...text.tokenizer import Tokenizer
-from ..core.events import Event
-from ..core.service import Service
-from ..core.specs import ChatSpec
 from ..reply import Reply
+from ..service.events import Event
+from ..service.service import Service
+from ..service.specs import ChatSpec
 from ..wire import Json, new_id
 from .body import parse_body
 from .openai_body import UNSUPPORTED, GenerationBody

@@ -9,10 +9,10 @@ from msgspec import Meta
 
 from ...outputs import TokenLogprob
 from ...text.tokenizer import Tokenizer
-from ..core.events import Event
-from ..core.service import Service
-from ..core.specs import CompletionSpec
 from ..reply import Reply
+from ..service.events import Event
+from ..service.service import Service
+from ..service.specs import CompletionSpec
 from ..wire import Json
 from .body import parse_body
 from .openai_body import GenerationBody

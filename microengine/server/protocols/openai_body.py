@@ -4,10 +4,10 @@ from typing import ClassVar, Literal
 
 import msgspec
 
+from ...core.sampling.params import SamplingParams
 from ...errors import InvalidInputError
-from ...sampling.params import SamplingParams
-from ...transfer.messages import TransferParams
-from ..core.specs import constrained
+from ...kv_transfer.messages import TransferParams
+from ..service.specs import constrained
 from ..wire import Json
 from .body import Body
 

@@ -11,10 +11,10 @@ import msgspec
 from ...outputs import TokenLogprob
 from ...text.tokenizer import Tokenizer
 from .. import wire
-from ..core.events import Event
-from ..core.generation import Generation
-from ..portions import in_portions, stream_in_portions
+from ..chunked import in_chunks, stream_in_chunks
 from ..reply import Reply, Write
+from ..service.events import Event
+from ..service.generation import Generation
 from ..wire import Json
 from .openai_body import GenerationBody, StreamOptions
 
@@ -65,7 +65,9 @@ class OpenAIReply(Reply):
 
     async def whole(self) -> Json:
         choices: list[Json] = []
-        async for written in in_portions(await self.generation.whole(), self._write_choices):
+        async for written in in_chunks(
+            self.generation, await self.generation.whole(), self._write_choices
+        ):
             choices += written
         reply = self._envelope | self._opening | {"choices": choices, "usage": self._usage()}
         if self.generation.offered:
@@ -77,7 +79,7 @@ class OpenAIReply(Reply):
         if params.logprobs is None and params.prompt_logprobs is None:
             await self.generation.stream(lambda events: write(self._encode_all(events)))
         else:
-            await stream_in_portions(self.generation, self._encode_all, write)
+            await stream_in_chunks(self.generation, self._encode_all, write)
         if self._stream_options.include_usage:
             write(wire.data_event(self._envelope | {"usage": self._usage(), "choices": []}))
 

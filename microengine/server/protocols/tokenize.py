@@ -4,13 +4,13 @@ from typing import Any, ClassVar
 
 from msgspec import field
 
+from ...api.arguments import token_ids
 from ...chat.encoder import ChatOptions
 from ...chat.tools import read_tools
 from ...errors import InvalidInputError
-from ...sampling.token_ids import token_ids
-from ..core.service import Service
-from ..core.specs import ChatSpec
 from ..limits import MAX_DETOKENIZED
+from ..service.service import Service
+from ..service.specs import ChatSpec
 from ..wire import Json
 from .body import Body, parse_body
 from .openai_body import IGNORED, UNSUPPORTED

@@ -3,8 +3,9 @@
 Where the file is silent, the value is the one that llama.cpp assumes.
 """
 
+from collections.abc import Callable, Mapping
+
 from ..files import Json
-from .architectures import ARCHITECTURES
 from .header import Tensors
 from .metadata import MOST_COUNT, MOST_POSITIONS, MOST_WIDTH, Metadata
 from .rope import read_factors, read_rope
@@ -20,10 +21,15 @@ _KEYS_OF_ONE_ARCHITECTURE = {
 }
 
 
-def read_config(file: Metadata, tensors: Tensors) -> Json:
-    describe = ARCHITECTURES.get(file.architecture)
-    if describe is None:
-        problem = f"is {file.architecture[:80]!r} (supported: {', '.join(ARCHITECTURES)})"
+# Takes the file, its tensors and the config that all have in common, and returns what to change.
+ConfigReader = Callable[[Metadata, Tensors, Json], Json]
+# By `general.architecture`: the `model_type`, unless the reader gives another, and the reader.
+Architectures = Mapping[str, tuple[str, ConfigReader | None]]
+
+
+def read_config(file: Metadata, tensors: Tensors, architectures: Architectures) -> Json:
+    if file.architecture not in architectures:
+        problem = f"is {file.architecture[:80]!r} (supported: {', '.join(architectures)})"
         raise file.fault("general.architecture", problem)
     for key in (*_UNSUPPORTED_KEYS, *_KEYS_OF_ONE_ARCHITECTURE):
         if key in file and _KEYS_OF_ONE_ARCHITECTURE.get(key) != file.architecture:
@@ -31,8 +37,10 @@ def read_config(file: Metadata, tensors: Tensors) -> Json:
     if not file.flag(".attention.causal", True):
         raise file.fault(".attention.causal", "is false, so the model does not generate text")
 
-    config = _common(file, tensors)
-    config |= describe(file, tensors, config)
+    model_type, read_own = architectures[file.architecture]
+    config = _common(file, tensors) | {"model_type": model_type}
+    if read_own:
+        config |= read_own(file, tensors, config)
     if ROPE_DIVISORS in tensors:
         num_pairs = _head_dim(file) // 2
         config["rope_divisors"] = read_factors(file, tensors, ROPE_DIVISORS, num_pairs)

@@ -7,12 +7,12 @@ from ...errors import ModelLoadError
 from ..files import Json, ModelFiles
 from ..source import Source
 from .choice import parts_of
-from .config import read_config
+from .config import Architectures, read_config
 from .header import Header, TensorInfo, damaged, read_header
 from .metadata import Metadata
 from .sampling import read_sampling
 from .source import GgufSource
-from .vocabulary import Vocabulary
+from .vocabulary import GgufVocabulary
 
 _MOST_PARTS = 99_999
 
@@ -23,15 +23,15 @@ class GgufFiles(ModelFiles):
     config_name = "metadata"
     is_readable_by_transformers = False
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, architectures: Architectures) -> None:
         self.folder = path.parent
         self._paths = [path.with_name(name) for name in parts_of(path.name)]
         self.generation_path = self._paths[0]
         headers = [read_header(_existing(part)) for part in self._paths]
         self._metadata = Metadata(self._paths[0], headers[0].values)
         self._tensors = self._join(headers)
-        self._config = read_config(self._metadata, self._tensors)
-        self._vocabulary = Vocabulary(self._metadata)
+        self._config = read_config(self._metadata, self._tensors, architectures)
+        self._vocabulary = GgufVocabulary(self._metadata)
         if not self._tensors:
             raise ModelLoadError(f"{path} holds no tensors", "model")
 

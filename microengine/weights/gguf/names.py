@@ -14,7 +14,7 @@ class Share(enum.Enum):
     LAST = enum.auto()
 
 
-class Place(NamedTuple):
+class TensorLocation(NamedTuple):
     tensor: str
     share: Share = Share.ALL
     expert: int | None = None  # or the head, in a tensor that stacks them
@@ -90,16 +90,16 @@ _MODULES = {
 }
 # Where to look for a module that is not under its own name.
 _OTHERWISE = {
-    "post_attention_layernorm": Place("ffn_norm"),  # in a block with only two norms
-    "self_attn.q_proj": Place("attn_qkv", Share.FIRST),
-    "self_attn.k_proj": Place("attn_qkv", Share.BEFORE_LAST),
-    "self_attn.v_proj": Place("attn_qkv", Share.LAST),
-    "linear_attn.in_proj_qkv": Place("attn_qkv_gate", Share.FIRST),
-    "linear_attn.in_proj_z": Place("attn_qkv_gate", Share.LAST),
-    "linear_attn.in_proj_b": Place("ssm_beta_alpha", Share.FIRST),
-    "linear_attn.in_proj_a": Place("ssm_beta_alpha", Share.LAST),
-    "experts.gate_proj": Place("ffn_gate_up_exps", Share.FIRST),
-    "experts.up_proj": Place("ffn_gate_up_exps", Share.LAST),
+    "post_attention_layernorm": TensorLocation("ffn_norm"),  # in a block with only two norms
+    "self_attn.q_proj": TensorLocation("attn_qkv", Share.FIRST),
+    "self_attn.k_proj": TensorLocation("attn_qkv", Share.BEFORE_LAST),
+    "self_attn.v_proj": TensorLocation("attn_qkv", Share.LAST),
+    "linear_attn.in_proj_qkv": TensorLocation("attn_qkv_gate", Share.FIRST),
+    "linear_attn.in_proj_z": TensorLocation("attn_qkv_gate", Share.LAST),
+    "linear_attn.in_proj_b": TensorLocation("ssm_beta_alpha", Share.FIRST),
+    "linear_attn.in_proj_a": TensorLocation("ssm_beta_alpha", Share.LAST),
+    "experts.gate_proj": TensorLocation("ffn_gate_up_exps", Share.FIRST),
+    "experts.up_proj": TensorLocation("ffn_gate_up_exps", Share.LAST),
 }
 # Tensors within a block that belong to no such module.
 _PARAMETERS = {
@@ -117,13 +117,13 @@ _IN_BLOCK = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
 _IN_STACK = re.compile(r"(?:mlp\.|block_sparse_moe\.|self_attn\.)?(experts|heads)\.(\d+)\.(.+)")
 
 
-def places_of(name: str, num_blocks: int) -> list[Place]:
+def places_of(name: str, num_blocks: int) -> list[TensorLocation]:
     """Returns where a tensor may be, the usual place first. An MTP head is one more block."""
     module, _, leaf = name.rpartition(".")
     if module in _OUTSIDE_BLOCKS:
-        return [Place(f"{_OUTSIDE_BLOCKS[module]}.{leaf}")]
+        return [TensorLocation(f"{_OUTSIDE_BLOCKS[module]}.{leaf}")]
     if module in _MTP:
-        return [Place(f"blk.{num_blocks}.{_MTP[module]}.{leaf}")]
+        return [TensorLocation(f"blk.{num_blocks}.{_MTP[module]}.{leaf}")]
     match = _IN_BLOCK.fullmatch(name)
     if match is None:
         return []
@@ -132,9 +132,9 @@ def places_of(name: str, num_blocks: int) -> list[Place]:
     return [place._replace(tensor=f"blk.{block}.{place.tensor}") for place in _in_block(rest)]
 
 
-def _in_block(name: str) -> list[Place]:
+def _in_block(name: str) -> list[TensorLocation]:
     if name in _PARAMETERS:
-        return [Place(_PARAMETERS[name])]
+        return [TensorLocation(_PARAMETERS[name])]
     expert = None
     if match := _IN_STACK.fullmatch(name):
         expert = int(match[2])
@@ -143,7 +143,7 @@ def _in_block(name: str) -> list[Place]:
     module, _, leaf = name.rpartition(".")
     if module not in _MODULES:
         return []
-    places = [Place(_MODULES[module])]
+    places = [TensorLocation(_MODULES[module])]
     if module in _OTHERWISE:
         places.append(_OTHERWISE[module])
-    return [Place(f"{place.tensor}.{leaf}", place.share, expert) for place in places]
+    return [TensorLocation(f"{place.tensor}.{leaf}", place.share, expert) for place in places]

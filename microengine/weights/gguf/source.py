@@ -15,7 +15,7 @@ from ..precision import Precision
 from ..source import Source, Stored
 from .conversion import as_floats, restore
 from .header import TensorInfo, damaged
-from .names import Place, Share, places_of
+from .names import Share, TensorLocation, places_of
 
 _log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class GgufSource(Source):
             matrices.append(matrix.T if "k_b_proj" in part else matrix)
         return torch.cat(matrices)
 
-    def _place(self, name: str) -> Place | None:
+    def _place(self, name: str) -> TensorLocation | None:
         places = places_of(name, self._num_blocks)
         return next((place for place in places if place.tensor in self._tensors), None)
 

@@ -29,7 +29,7 @@ _PHI3_NAMES = ("phi-3", "phi3")
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
 
-class Vocabulary:
+class GgufVocabulary:
     def __init__(self, file: Metadata) -> None:
         self._file = file
         self._model = file.text(_PREFIX + "model")

@@ -1,8 +1,8 @@
 """Anthropic's Messages API: `POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
 from ....errors import InvalidInputError
-from ...core.service import Service
 from ...reply import Reply
+from ...service.service import Service
 from ...wire import Json
 from ..body import parse_body
 from .reply import MessagesReply, error_response

@@ -4,8 +4,8 @@ from starlette.responses import Response
 
 from ....chat.literals import as_object
 from ... import wire
-from ...core.generation import Generation
 from ...errors import Failure, failure_of
+from ...service.generation import Generation
 from ...wire import Json
 from ..blocks import Block, BlockReply
 

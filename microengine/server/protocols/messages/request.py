@@ -11,7 +11,7 @@ from ....chat.repairs import joined
 from ....chat.tools import ToolChoice, read_tools
 from ....config import checked
 from ....errors import InvalidInputError
-from ...core.specs import ChatSpec
+from ...service.specs import ChatSpec
 from ...wire import Json
 from ..body import Body, function_tool, kind_of, past_call
 
@@ -94,7 +94,7 @@ class _ToolResult(msgspec.Struct):
     is_error: bool | None = None
 
 
-class _Source(msgspec.Struct):
+class _MediaSource(msgspec.Struct):
     type: str
     media_type: str = ""
     data: str = ""
@@ -214,7 +214,7 @@ def _part(block: Json, kind: str, field: str) -> Json:
         return {"type": "text", "text": f"You can now call {tool}."}
 
     name = f"{field}.source"
-    source = checked(name, block.get("source"), _Source)
+    source = checked(name, block.get("source"), _MediaSource)
     if kind == "document":
         kind_of(block["source"], name, ("text",))
         texts = [block.get("title"), block.get("context"), source.data]

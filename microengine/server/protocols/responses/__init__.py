@@ -1,7 +1,7 @@
 """OpenAI's Responses API, without its stored state: `POST /v1/responses`."""
 
-from ...core.service import Service
 from ...reply import Reply
+from ...service.service import Service
 from ..body import parse_body
 from .reply import ResponsesReply
 from .request import ResponsesBody, read_request

@@ -4,8 +4,8 @@ import itertools
 import time
 
 from ....chat.literals import as_object, is_whole
-from ...core.generation import Generation
 from ...errors import failure_of
+from ...service.generation import Generation
 from ...wire import Json, new_id
 from ..blocks import Block, BlockReply
 from .request import CUSTOM_INPUT, ClientTool, ResponsesBody

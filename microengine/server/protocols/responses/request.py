@@ -10,7 +10,7 @@ from ....chat.repairs import joined
 from ....chat.tools import ToolChoice, read_tools
 from ....config import checked
 from ....errors import InvalidInputError
-from ...core.specs import ChatSpec
+from ...service.specs import ChatSpec
 from ...wire import Json
 from ..body import Body, function_tool, kind_of, past_call
 from ..openai_body import IGNORED, ResponseFormat

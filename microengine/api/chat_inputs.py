@@ -1,0 +1,92 @@
+"""Turns conversations into prompts, through the chat template and the media's encoders."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..chat.encoder import ChatOptions
+from ..chat.messages import Medium, Message
+from ..chat.reply import ReplyPlan
+from ..chat.tools import read_choice, read_tools
+from ..config import checked
+from ..core.sampling.params import SamplingParams
+from ..errors import ContextLengthError, InvalidInputError
+from ..lora.registry import Adapter
+from ..startup.load import LoadedModel
+from ..threads import raise_if_cancelled
+from .inputs import EncodedPrompt, InputProcessor
+
+Conversation = Sequence[Message]
+Tools = Sequence[Mapping[str, Any]] | None
+GivenChoice = str | Mapping[str, Any]
+Variables = Mapping[str, Any] | None
+
+
+class TokenizedChat(NamedTuple):
+    token_ids: list[int]
+    encoder_inputs: dict[str, Any]  # empty if it has no media
+    plan: ReplyPlan | None
+
+
+def chat_options(tools: Tools, tool_choice: GivenChoice, variables: Variables) -> ChatOptions:
+    """Checks the keywords that go with messages."""
+    return ChatOptions(
+        tools=read_tools(tools),
+        tool_choice=read_choice(tool_choice),
+        variables=checked("chat_template_kwargs", variables or {}, dict[str, Any]),
+    )
+
+
+def options_for(options: ChatOptions, params: object, adapter: Adapter | None) -> ChatOptions:
+    """Adds what a request's parameters and adapter mean for its prompt."""
+    own_encoder = adapter.chat.encoder if adapter else None
+    form = params.structured_outputs if isinstance(params, SamplingParams) else None
+    return options._replace(structured_outputs=form, encoder=options.encoder or own_encoder)
+
+
+class ChatProcessor:
+    """Encodes conversations for one engine. It is thread-safe."""
+
+    def __init__(self, loaded: LoadedModel, inputs: InputProcessor) -> None:
+        self.encoder = loaded.chat
+        self.media = loaded.media
+        self._inputs = inputs
+
+    def encode(self, messages: Conversation, options: ChatOptions) -> EncodedPrompt:
+        return self.with_media(self.tokenize(messages, options))
+
+    def tokenize(self, messages: Conversation, options: ChatOptions) -> TokenizedChat:
+        """Does the quick half of `encode`, after which the prompt's length is known."""
+        context = self._inputs.max_model_len
+        # A message takes a token at least, and a template's time may grow with their square.
+        if isinstance(messages, Sequence) and len(messages) > context:
+            problem = f"has {len(messages)} messages, which cannot fit in max_model_len={context}"
+            raise ContextLengthError(f"the conversation {problem}", "messages")
+        chat = self.tokenize_any_length(messages, options)
+        field = "the conversation, with its media," if chat.encoder_inputs else "the conversation"
+        return chat._replace(token_ids=self._inputs.checked_ids(chat.token_ids, field, "messages"))
+
+    def with_media(self, chat: TokenizedChat) -> EncodedPrompt:
+        """Does the other half, which runs the media's encoders."""
+        embeddings = None
+        if self.media and chat.encoder_inputs:
+            embeddings = self.media.encode(chat.token_ids, chat.encoder_inputs, raise_if_cancelled)
+        return EncodedPrompt(chat.token_ids, media=embeddings, plan=chat.plan)
+
+    def tokenize_any_length(self, messages: Conversation, options: ChatOptions) -> TokenizedChat:
+        media: list[Medium] | None = [] if self.media else None
+        encoder = options.encoder or self.encoder
+        rendered = encoder.render(messages, options, media)
+        raise_if_cancelled()
+        plan = ReplyPlan(rendered, options, encoder.marker_ids)
+        if self.media is None or not media:
+            return TokenizedChat(encoder.tokenize(rendered, options.add_special_tokens), {}, plan)
+        if options.add_special_tokens:
+            raise InvalidInputError("add_special_tokens cannot go with media", "add_special_tokens")
+
+        decoded = self.media.decode(media, raise_if_cancelled)
+        inputs = self.media.process(rendered.escaped_text, decoded, raise_if_cancelled)
+        ids = inputs["input_ids"][0].tolist()
+        if rendered.escapes:  # the processor's tokenizer does not know them
+            text = self._inputs.tokenizer.decode(ids)
+            ids = encoder.tokenize(rendered._replace(escaped_text=text))
+        return TokenizedChat(ids, inputs, plan)

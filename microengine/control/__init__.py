@@ -1,0 +1,1 @@
+"""What a training loop does to an engine: pause, sleep and new weights."""

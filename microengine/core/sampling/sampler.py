@@ -1,0 +1,216 @@
+"""Turns a step's logits into tokens, on the model's device or on the host."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy
+import torch
+from torch import Tensor
+
+from microengine_kernels import CpuKernels
+from microengine_kernels import sampling as ops
+from microengine_kernels.rows import NO_TOKEN, NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
+from microengine_kernels.transfer import HOST, Download, can_pin, upload
+
+from ...outputs import TokenLogprob
+from ..batch import resolve_pending
+from .hooks import run_hooks
+from .rows import PackedRows, RowPacker, SampledRow
+from .state import SamplingState
+
+# A row of logits inside a prompt. It has its sequence's state, and the prompt's next token.
+ScoredRow = tuple[SamplingState, int]
+
+
+class Sample(msgspec.Struct, frozen=True, gc=False):
+    """The result of sampling one row."""
+
+    token: int  # NO_TOKEN when none could be sampled
+    logprob: TokenLogprob | None = None
+
+
+class Previous(NamedTuple):
+    """What the device knows of the step before, and the host does not yet."""
+
+    tokens: Tensor  # of each of that step's sampled; negative where none counts
+    # For each row of this step, the drafts that its sequence lost in that one. None if no drafts.
+    position_shifts: Tensor | None = None
+
+
+class SamplingWork(NamedTuple):
+    """The sampler's share of a step. The logits have a row for each sample, then for each score."""
+
+    sampled: Sequence[SampledRow]
+    scored: Sequence[ScoredRow]
+    rows: PackedRows
+    reported: dict[int, int]  # the sampled that report logprobs, and of how many best tokens
+    has_processors: bool
+    uploads: dict[str, numpy.ndarray]  # to go to the model's device with the batch
+
+
+class Sampler:
+    """Samples in two calls: `prepare` before the model runs, and `sample` on its logits."""
+
+    def __init__(
+        self,
+        num_tokens: int,
+        kernels: CpuKernels | None,
+        device: torch.device,
+        offload: bool,
+        *,
+        processed_logprobs: bool = False,
+    ) -> None:
+        """Ids from `num_tokens` up are never sampled, since the tokenizer cannot decode them.
+
+        With `processed_logprobs`, a sample reports the distribution that it was sampled from.
+        """
+        self.offloaded = offload and device != HOST
+        self.device = HOST if offload else device
+        self.packer = RowPacker(self.device)
+        self._num_tokens = num_tokens
+        self._kernels = kernels
+        self._processed_logprobs = processed_logprobs
+        self._host_logits = torch.empty(0, dtype=torch.uint8, device=HOST)
+
+    def prepare(
+        self,
+        sampled: Sequence[SampledRow],
+        scored: Sequence[ScoredRow] = (),
+        with_logprobs: bool = True,
+    ) -> SamplingWork:
+        """Packs what the sampled and scored need, on the host."""
+        rows = self.packer.pack(sampled)
+        reported = {}
+        has_processors = False
+        for row in rows.with_extras:
+            state, _ = sampled[row]
+            if with_logprobs and state.params.logprobs is not None:
+                reported[row] = state.params.logprobs
+            if state.params.logits_processors:
+                has_processors = True
+        if reported:
+            rows.arrays["reported_rows"] = numpy.array(list(reported), numpy.int32)
+
+        uploads = {}
+        if scored:
+            uploads["scored_tokens"] = numpy.array([token for _, token in scored], numpy.int32)
+        if not self.offloaded:
+            uploads |= rows.arrays
+        return SamplingWork(sampled, scored, rows, reported, has_processors, uploads)
+
+    def sample(
+        self,
+        logits: Tensor,
+        work: SamplingWork,
+        uploaded: Mapping[str, Tensor],
+        previous: Previous | None = None,
+    ) -> "PendingSamples":
+        """Starts the work. `uploaded` holds `work.uploads` on the logits' device."""
+        results: dict[str, Tensor] = {}
+        num_sampled = len(work.sampled)
+        if work.scored:
+            count = max(state.params.prompt_logprobs or 0 for state, _ in work.scored)
+            results["score_logprobs"], results["score_best"] = ops.logprobs(
+                logits[num_sampled:], uploaded["scored_tokens"], count, self._kernels
+            )
+            logits = logits[:num_sampled]
+        if work.sampled:
+            if self.offloaded:
+                logits = self._fetch(logits)
+                uploaded = upload(work.rows.arrays, HOST)
+            results |= self._sample_rows(logits, work, uploaded, previous)
+        return PendingSamples(work, results)
+
+    def _sample_rows(
+        self,
+        logits: Tensor,
+        work: SamplingWork,
+        uploaded: Mapping[str, Tensor],
+        previous: Previous | None,
+    ) -> dict[str, Tensor]:
+        allowed = logits
+        if logits.shape[1] > self._num_tokens:
+            allowed = logits[:, : self._num_tokens]
+        if work.has_processors:
+            allowed = run_hooks(allowed, work.sampled)
+        rows = self.packer.unpack(work.rows, uploaded)
+        if previous is not None:
+            rows = _caught_up(rows, previous)
+        if self._processed_logprobs and work.reported:
+            tokens, logits = ops.sample_and_process(allowed, rows, self._kernels)
+        else:
+            tokens = ops.sample(allowed, rows, self._kernels)
+        results = {"tokens": tokens}
+
+        if work.reported:
+            if len(work.reported) < len(work.sampled):
+                logits = logits.index_select(0, uploaded["reported_rows"])
+                tokens = tokens.index_select(0, uploaded["reported_rows"])
+            results["sample_logprobs"], results["sample_best"] = ops.logprobs(
+                logits, tokens, max(work.reported.values()), self._kernels
+            )
+        return results
+
+    def _fetch(self, logits: Tensor) -> Tensor:
+        """Copies logits to a host buffer, and waits, so that the next step may reuse the buffer."""
+        size = logits.numel() * logits.element_size()
+        if size > len(self._host_logits):
+            capacity = 1 << (size - 1).bit_length()
+            self._host_logits = torch.empty(
+                capacity, dtype=torch.uint8, device=HOST, pin_memory=can_pin(logits.device)
+            )
+        return self._host_logits[:size].view(logits.dtype).view(logits.shape).copy_(logits)
+
+
+class PendingSamples:
+    """A step's results on their way to the host."""
+
+    def __init__(self, work: SamplingWork, results: Mapping[str, Tensor]) -> None:
+        self.tokens = results.get("tokens")  # still on the sampler's device, for the next step
+        self._work = work
+        self._download = Download(results)
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Whether some sequence's next sample needs this step's token on the host."""
+        states = [self._work.sampled[row][0] for row in self._work.rows.with_extras]
+        return any(state.reads_tokens for state in states)
+
+    def wait(self) -> list[Sample]:
+        """Returns a sample for each sample. The scored go to their sequences' states."""
+        work = self._work
+        results = {name: tensor.tolist() for name, tensor in self._download.wait().items()}
+        for index, (state, token) in enumerate(work.scored):
+            best = results["score_best"][index][: state.params.prompt_logprobs]
+            assert state.prompt_logprobs
+            state.prompt_logprobs.append(_entry(token, results["score_logprobs"][index], best))
+
+        tokens = results.get("tokens", [])
+        samples = list(map(Sample, tokens))
+        for index, (row, count) in enumerate(work.reported.items()):
+            token = tokens[row]
+            if token != NO_TOKEN:
+                best = results["sample_best"][index][:count]
+                samples[row] = Sample(token, _entry(token, results["sample_logprobs"][index], best))
+        return samples
+
+
+def _caught_up(rows: SamplingRows, previous: Previous) -> SamplingRows:
+    """Returns the rows with their pending tokens filled in, and their true positions."""
+    if previous.position_shifts is not None:
+        positions = rows.settings.view(-1, NUM_SETTINGS)[:, SETTING_COLUMNS["position"]]
+        positions -= previous.position_shifts[: len(positions)]
+    if rows.most_recent:
+        return rows._replace(recent=resolve_pending(rows.recent, previous.tokens))
+    return rows
+
+
+def _entry(token: int, logprobs: list[float], best: list[int]) -> TokenLogprob:
+    """Names a row of `ops.logprobs`, which has the token's own value and then the best tokens'."""
+    top = dict(zip(best, logprobs[1:], strict=False))
+    # Tokens that cannot be sampled come last, and JSON has no way to write their -inf.
+    while top and top[best[len(top) - 1]] == -math.inf:
+        top.popitem()
+    return TokenLogprob(token, logprobs[0], top)

@@ -1,0 +1,1 @@
+"""The block pools of models with sliding windows or with recurrent state."""

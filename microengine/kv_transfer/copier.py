@@ -1,0 +1,108 @@
+"""Treats a model's cache and weights as bytes, so that another process can take or compare them."""
+
+import hashlib
+from collections import defaultdict
+
+import numpy
+import torch
+from torch import Tensor
+
+from microengine_kernels.refill import tensors_in
+
+from ..control.worker import Tensors, Worker, WorkerCommand
+from ..models.cache import SequenceState
+from .messages import BlockKind
+
+
+class HashWeights(WorkerCommand, frozen=True):
+    def apply(self, worker: Worker, tensors: Tensors) -> str:
+        return BlockCopier(worker).hash_weights()
+
+
+class ReadBlocks(WorkerCommand, frozen=True):
+    kind: BlockKind
+    blocks: list[int]
+
+    def apply(self, worker: Worker, tensors: Tensors) -> Tensor:
+        return BlockCopier(worker).read_blocks(self.kind, self.blocks)
+
+
+class WriteBlocks(WorkerCommand, frozen=True):
+    kind: BlockKind
+    blocks: list[int]
+
+    def apply(self, worker: Worker, tensors: Tensors) -> None:
+        BlockCopier(worker).write_blocks(self.kind, self.blocks, tensors.get("content"))
+
+
+class BlockCopier:
+    """If the model is split, every rank must call each method at the same time.
+
+    A draft model's cache is left out, and so is an MTP head's own: they fill theirs as they draft.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        self._model = worker.runner.model
+        self._ranks = worker.ranks
+        self._shard = worker.ranks.collectives.shard
+        self._layers: dict[BlockKind, list[Tensor]] = defaultdict(list)  # each is [blocks, bytes]
+
+        cache = worker.runner.cache
+        for spec in worker.runner.model.cache_specs:
+            kind: BlockKind = "windows" if spec in cache.windowed else "blocks"
+            if isinstance(spec, SequenceState):
+                kind = "states"
+                width = spec.sequence_bytes
+            else:
+                width = cache.block_size * spec.token_bytes
+            (memory,) = tensors_in(cache.memory[spec])
+            flat = memory.view(-1).view(torch.uint8)
+            self._layers[kind].append(flat[: len(flat) // width * width].view(-1, width))
+
+    def block_bytes(self, kind: BlockKind) -> int:
+        """Returns the size of one block, over all layers and ranks."""
+        return self._shard.size * sum(layer.shape[1] for layer in self._layers[kind])
+
+    def read_blocks(self, kind: BlockKind, blocks: list[int]) -> Tensor:
+        """Returns the bytes of some blocks, on the host: by rank, then by layer, then by block."""
+        size = len(blocks) * self.block_bytes(kind) // self._shard.size
+        own = torch.empty(size, dtype=torch.uint8, device="cpu")
+        for layer, rows in self._beside_layers(kind, own, len(blocks)):
+            if layer.is_cpu:  # torch would start threads, which spin against the step's
+                numpy.take(layer.numpy(), blocks, axis=0, out=rows.numpy(), mode="clip")
+            else:
+                rows.copy_(layer[blocks])
+        if self._shard.size == 1:
+            return own
+        return torch.cat(self._ranks.collectives.all_gather(own))
+
+    def write_blocks(self, kind: BlockKind, blocks: list[int], content: Tensor | None) -> None:
+        """Writes what `read_blocks` gave. Only the first rank has the `content`."""
+        if content is None:
+            size = len(blocks) * self.block_bytes(kind)
+            content = torch.empty(size, dtype=torch.uint8, device="cpu")
+        own = self._ranks.share(content).view(self._shard.size, -1)[self._shard.rank]
+        for layer, rows in self._beside_layers(kind, own, len(blocks)):
+            if layer.is_cpu:
+                layer.numpy()[blocks] = rows.numpy()
+            else:
+                layer[blocks] = rows.to(layer.device)
+
+    def hash_weights(self) -> str:
+        """Returns a digest of the weights as they are packed, on all ranks."""
+        inventory = self._model.inventory
+        assert inventory
+        digest = hashlib.sha256(repr(inventory.constants).encode())
+        for tensor in tensors_in(inventory.made):
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
+        own = torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
+        of_all = torch.cat(self._ranks.collectives.all_gather(own))
+        return hashlib.sha256(bytes(of_all.tolist())).hexdigest()
+
+    def _beside_layers(
+        self, kind: BlockKind, content: Tensor, num_blocks: int
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Pairs each layer with its rows of one rank's `content`."""
+        layers = self._layers[kind]
+        parts = content.split([num_blocks * layer.shape[1] for layer in layers])
+        return list(zip(layers, (part.view(num_blocks, -1) for part in parts), strict=True))

@@ -1,0 +1,1 @@
+"""Holds replies to a grammar, whose masks are computed beside the steps."""

@@ -1,1 +1,0 @@
-"""Changes a loaded model: its weights, its adapters, and whether it holds its memory."""
