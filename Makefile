@@ -5,16 +5,20 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-CPP := $(wildcard kernels/csrc/* bench/*.cpp tests/kernels/neon/*.cpp)
+CPP := $(wildcard kernels/csrc/* bench/support/*.cpp tests/kernels/neon/*.cpp)
+# Two processes share the cores, so torch's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 
-.PHONY: run test test-models lint install compare
+.PHONY: run test test-all test-models lint install compare
 
 run: $(INSTALLED)
 	$(BIN)/microengine serve $(MODEL) $(ARGS)
 
-# Two processes share the cores, so torch's idle threads must not spin.
 test: $(INSTALLED)
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: $(INSTALLED)
+	$(PYTEST) $(ARGS)
 
 # One process, since SmolLM3 in float32 takes 12 GB.
 test-models: $(INSTALLED)
@@ -29,7 +33,7 @@ lint: $(INSTALLED)
 install: $(INSTALLED)
 
 compare: $(INSTALLED) .peers/installed
-	$(BIN)/python bench/compare.py $(ARGS)
+	$(BIN)/python -m bench.peers.compare $(ARGS)
 
 $(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard kernels/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -38,8 +42,8 @@ $(INSTALLED): pyproject.toml constraints.txt kernels/CMakeLists.txt $(wildcard k
 	touch $@
 
 # The torchvision that optimum brings does not import beside a CPU build of torch.
-.peers/installed: bench/peers.txt
+.peers/installed: bench/peers/requirements.txt
 	$(PYTHON) -m venv .peers
-	.peers/bin/pip install --requirement bench/peers.txt
+	.peers/bin/pip install --requirement bench/peers/requirements.txt
 	.peers/bin/pip uninstall --yes torchvision
 	touch $@

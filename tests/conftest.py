@@ -84,6 +84,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the tests that need a CUDA card, and only those"
     )
+    parser.addoption("--rounds", type=int, default=6, help="of the differential test")
     parser.addoption(
         "--large-models", action="store_true", help="also run the tests on models of gigabytes"
     )

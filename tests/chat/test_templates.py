@@ -243,7 +243,7 @@ def said_by_template(name, turn):
 def test_a_call_that_the_template_renders_is_parsed_back_and_fits_the_grammar(name):
     assert (encoder(name)._templates["default"].form is not None) == teaches_a_form(name)
     plan, reply, follows_prompt = said_by_template(name, CALL | {"reasoning_content": "Hm."})
-    expected = plan.expectation(SamplingParams())
+    expected = plan.parser_config(SamplingParams())
     if not follows_prompt:  # the history lacks the thought that the prompt opens or closes
         expected.is_thinking = False
         reply = reply.rpartition(ASK["content"])[2]

@@ -1,4 +1,4 @@
-"""The adapter: transformers' own decoder modules, on our cache, scheduler and sampler."""
+"""The transformers backend: its own decoder modules, on our cache, scheduler and sampler."""
 
 import functools
 from typing import Any
@@ -59,7 +59,8 @@ class TransformersModel(Model):
             shapes = _probe(decoder)
             _check_layers(self._config, [*shapes.values()], checkpoint.max_positions)
         except Exception as error:  # the model's own code may raise anything
-            raise checkpoint.unsupported(one_line(error)) from error
+            reason = f"{one_line(error)}, and {checkpoint.why_not_native}"
+            raise checkpoint.unsupported(reason) from error
 
         self._attention = AttentionModules(shapes, backend, precision)
         self.cache_specs = list(self._attention.cache_specs.values())

@@ -8,7 +8,7 @@ from ...errors import InvalidInputError
 _MIB = 1 << 20
 _ORDINARY_SHARE = 1 / 16  # of the limit
 
-# These are in bytes. bench/neighbours.py shows what calls really take.
+# These are in bytes. bench.server.neighbours shows what calls really take.
 _CHOICE = 4096
 _PROMPT_TOKEN = 40  # an int object, and its place in a list
 _PROMPT_TOKEN_COPY = 12  # for each choice
