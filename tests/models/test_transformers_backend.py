@@ -46,7 +46,7 @@ def test_real_gpt2():
         ("deepseek_v3", {"hidden_act": "relu"}, "its hidden_act is 'relu'"),
     ],
 )
-def test_what_the_native_layers_lack_takes_the_adapter_and_says_why(
+def test_what_the_native_layers_lack_takes_this_backend_and_says_why(
     family, tmp_path, caplog, name, changes, reason
 ):
     folder = shutil.copytree(family(name), tmp_path / "m")
@@ -65,7 +65,7 @@ def test_what_the_native_layers_lack_takes_the_adapter_and_says_why(
         {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     ],
 )
-def test_a_llama_that_the_native_layers_lack_takes_the_adapter(folder, changes):
+def test_a_llama_that_the_native_layers_lack_takes_this_backend(folder, changes):
     edit_json(folder / "config.json", **changes)
     engine = Engine(folder, dtype="float32")
     model = tiny_families.load(folder, attn_implementation="eager")
@@ -75,7 +75,7 @@ def test_a_llama_that_the_native_layers_lack_takes_the_adapter(folder, changes):
 def test_what_neither_path_can_run_is_refused(family, tmp_path):
     folder = shutil.copytree(family("qwen3_next"), tmp_path / "m")
     edit_json(folder / "config.json", hidden_act="relu")
-    with pytest.raises(ModelLoadError, match="only 2 of its 4 layers"):
+    with pytest.raises(ModelLoadError, match=r"only 2 of its 4 layers.*relu"):
         Engine(folder)
 
 

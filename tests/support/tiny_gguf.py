@@ -219,6 +219,8 @@ def _keys(config, tensors):
 def _tensors(folder, config):
     count = config.num_hidden_layers
     names = gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], count + 1)
+    # The package lists an MTP head's tensors for GLM-4.5, and not for GLM-4.7-Flash's architecture.
+    of_mtp = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GLM4_MOE, count + 1)
     stored = _split(_stacked(load_file(folder / "model.safetensors"), config), config)
     tensors = {"output.weight": stored.pop("lm_head.weight")} if "lm_head.weight" in stored else {}
     for name, tensor in stored.items():
@@ -235,6 +237,7 @@ def _tensors(folder, config):
         name = name.replace("router.per_expert_scale", "experts.down_proj.scale")
         name = name.replace("router.scale", "router.proj.scale")
         stored_name = names.get_name(name, (".weight", ".bias", ".scale"))
+        stored_name = stored_name or of_mtp.get_name(name, (".weight",))
         assert stored_name, name
         tensors[stored_name] = tensor
     return tensors
