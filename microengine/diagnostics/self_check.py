@@ -1,6 +1,6 @@
 """Runs each op that an engine would use against its reference on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy
@@ -235,14 +235,19 @@ class _OpTrials:
         return lambda ops: ops.linear(ops.embed(self._table), matrix)
 
 
-def build_batch(plan: Plan[Sequence], block_size: int, device: torch.device) -> Batch:
+def build_batch(
+    plan: Plan[Sequence],
+    block_size: int,
+    device: torch.device,
+    extras: Mapping[str, numpy.ndarray] | None = None,
+) -> Batch:
     """Builds one batch of plain text with no runner, to check or time single ops."""
     width = max(len(span.sequence.blocks) for span in plan)
     block_tables = numpy.zeros((len(plan), width), numpy.int32)
     for row, span in zip(block_tables, plan, strict=True):
         row[: len(span.sequence.blocks)] = span.sequence.blocks
     host = make_host_batch(plan, AttentionState.of(plan), block_tables, block_size, InputFormat())
-    return upload_batch(host, device)
+    return upload_batch(host, device, extras)
 
 
 def _samples(logits: Tensor, placement: Placement) -> list[Sample]:

@@ -14,8 +14,7 @@ from transformers import AutoConfig
 import tiny_families
 from helpers import count_steps, greedy, is_idle, random_prompts, replies, reply
 from microengine import AsyncEngine, Engine, InvalidInputError, SamplingParams
-from microengine.control import offload as memory
-from microengine.control import worker as upkeep
+from microengine.control import offload
 from microengine.control.config import require_same_config
 from microengine.models.checkpoint import open_checkpoint
 from tiny_checkpoints import edit_json, rope
@@ -343,7 +342,7 @@ def test_sleep_frees_the_pages_of_the_cache_and_the_weights(tiny):
 
 def test_a_card_gets_its_storage_back_and_returns_it(tiny, monkeypatch):
     """The references stand in for a GPU, since they too look up a tensor's address each time."""
-    monkeypatch.setattr(upkeep, "lend", lambda device, *tensors: memory.DeviceLoan(*tensors))
+    monkeypatch.setattr(offload, "is_on_host", lambda tensor: False)
     with Engine(tiny(), cpu_kernels="reference") as engine:
         before = answers(engine)
         (head,) = engine.internals.core.runner.model.head

@@ -176,7 +176,7 @@ def test_a_producer_that_differs(tiny, folder, expected, engine, cause, caplog):
         serving(tiny(), ENGINE, kv_role="kv_consumer", kv_peers=[url_of(producer)]) as consumer,
     ):
         if engine == "weights":
-            producer.control.update_weights(flipped(folder))
+            producer.internals.control.update_weights(flipped(folder)).result()
         body = first_leg(producer.http, completion(1))
         assert_computed_here(consumer, body, expected(body), "mismatch")
         assert cause in caplog.text.partition("differ in:")[2]
@@ -195,7 +195,7 @@ def test_weights_that_change_between_the_legs(servers, tiny):
     """Both servers have the new weights by then, but the cache was made with the old."""
     body = first_leg(servers.producer.http, completion(1))
     for server in (servers.producer, servers.consumer):
-        server.control.update_weights(flipped(tiny()))
+        server.internals.control.update_weights(flipped(tiny())).result()
     bits = ask(servers.producer.http, completion(1)).bits
     assert_computed_here(servers.consumer, body, bits, "mismatch")
     assert ask(servers.consumer.http, first_leg(servers.producer.http, completion(2))).cached == 96
@@ -204,8 +204,8 @@ def test_weights_that_change_between_the_legs(servers, tiny):
 
 def test_a_producer_that_slept_between_the_legs(servers, expected):
     body = first_leg(servers.producer.http, completion(1))
-    servers.producer.control.sleep(1)
-    servers.producer.control.wake_up(None)
+    servers.producer.internals.control.sleep(1).result()
+    servers.producer.internals.control.wake_up(None).result()
     assert_computed_here(servers.consumer, body, expected(body), "not_held")
     assert_all_free(servers.producer, servers.consumer)
 
@@ -313,6 +313,6 @@ def test_bad_flags(run, tiny, flags, cause):
 def test_a_model_on_transformers_modules_is_refused(family):
     with (
         pytest.raises(InvalidInputError, match="needs a native model"),
-        serving(family("olmo2"), kv_role="kv_producer"),
+        serving(family("cohere"), kv_role="kv_producer"),
     ):
         pass

@@ -12,7 +12,7 @@ from family_cases import PARAMS, PROMPTS, assert_is_greedy
 from helpers import REAL_MODEL, greedy, replies, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.models.checkpoint import open_checkpoint
-from microengine.models.hf import model as adapter
+from microengine.models.hf import model as backend
 from microengine.models.hf import packing
 from microengine.startup import load as startup
 from tiny_checkpoints import edit_json
@@ -95,7 +95,9 @@ def test_what_would_be_silently_wrong_is_refused(family, name, cause):
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 def test_an_untested_family_must_match_its_plain_forward_pass(family, monkeypatch, quantization):
     Engine(family("cohere"), quantization=quantization).close()
-    monkeypatch.setattr(adapter.Adapter, "logits", lambda self, hidden: self._head(hidden))
+    monkeypatch.setattr(
+        backend.TransformersModel, "logits", lambda self, hidden: self._head(hidden)
+    )
     with pytest.raises(ModelLoadError, match="off its plain forward pass"):
         Engine(family("cohere"), quantization=quantization)
 

@@ -178,7 +178,8 @@ def test_tool_choice(server, script):
     assert [block.name for block in message(server, tools=CLAUDES, tool_choice=one).content] == [
         "time"
     ]
-    assert message(server, tools=CLAUDES, tool_choice={"type": "none"}).stop_reason == "end_turn"
+    none = message(server, tools=CLAUDES, tool_choice={"type": "none"}, temperature=0)
+    assert none.stop_reason == "end_turn"
 
 
 def test_a_call_that_is_cut_off_says_so(server, script):

@@ -37,7 +37,7 @@ def test_by_default_no_route_takes_a_post_from_a_page(tiny):
         for path in paths:
             assert_forbidden(server.http.post(path, headers={"Origin": FOREIGN}))
         assert_forbidden(post(server, {"Origin": FOREIGN}))
-        assert not (server.control.is_paused or server.control.is_sleeping)
+        assert not (server.internals.control.is_paused or server.internals.control.is_sleeping)
         assert count_steps(server.core) == 0
 
 

@@ -8,6 +8,7 @@ import transformers.integrations.mistral.tokenizer
 from chatting import saying
 from helpers import REAL_MODEL
 from microengine import InvalidInputError, SamplingParams
+from microengine.api.output_processor import TextOutputProcessor
 from microengine.chat.encoder import ChatEncoder
 from microengine.core.request import Request
 from microengine.core.sampling.sampler import Sample
@@ -48,7 +49,8 @@ def deltas(tokenizer, ids, **params):
     """What a request streams when the model produces `ids`."""
     params = SamplingParams(**{"max_tokens": len(ids)} | params)
     stop_ids = frozenset(params.stop_token_ids) | (set() if params.ignore_eos else {2})
-    request = Request(SamplingState(params, [1]), 8192, tokenizer, stop_ids)
+    state = SamplingState(params, [1])
+    request = Request(state, 8192, stop_ids, TextOutputProcessor(state, tokenizer, None))
     received = []
     request.listener = received.append
     assert any(request.accept(Sample(token, None)) for token in ids)

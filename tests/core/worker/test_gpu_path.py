@@ -89,9 +89,9 @@ def test_the_cpu_gives_the_plain_loops_replies(tiny, monkeypatch, mode, limits):
     # For three sequences a graph has 16 rows of logits. A scored prompt beside drafts has more.
     too_many_logits = "drafts" in mode and "max_num_seqs" in limits
     assert len(replays) == (mode != "overlap") * (sum(stats["steps"].values()) - too_many_logits)
-    assert bool(stats["preemptions"]) == (limits is TIGHT) and bool(stats["accepted_tokens"]) == (
-        "drafts" in mode
-    )
+    # With three places, the prompts are a large call, and make room for the other requests.
+    assert bool(stats["preemptions"]) == bool(limits)
+    assert bool(stats["accepted_tokens"]) == ("drafts" in mode)
 
 
 def test_a_step_is_launched_before_the_last_is_seen_unless_a_request_reads_its_tokens(tiny):
