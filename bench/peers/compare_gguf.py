@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
     parser.add_argument(
-        "--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt"
+        "--peers", type=Path, default=Path(".peers"), help="the environment of requirements.txt"
     )
     parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--repeats", type=int, default=5)

@@ -189,7 +189,7 @@ def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which
         settings = {
             "tool_choice": "required",
             "parallel_tool_calls": False,
-            "temperature": 1,
+            "temperature": 2,
             "seed": seed,
             "extra_body": {
                 "chat_template_kwargs": {"opening": "</think>"}

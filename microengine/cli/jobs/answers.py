@@ -15,6 +15,7 @@ from ...server.reply import Reply
 from ...server.service.service import Service
 from ...server.wire import Json, decode_json, error_body
 from .keys import BATCH_LINE_KEYS, REQUEST_FIELDS, refuse_near_misses, take_extra
+from .output import Conventions
 from .record import Record
 
 log = logging.getLogger(__name__)
@@ -35,11 +36,14 @@ _SEED_BYTES = 7  # so that a seed fits a signed 64-bit integer
 class Answerer:
     """Answers the records of one job."""
 
-    def __init__(self, engine: ServingEngine, sampling: Json, *, chat: bool) -> None:
+    def __init__(
+        self, engine: ServingEngine, sampling: Json, conventions: Conventions, *, chat: bool
+    ) -> None:
         """With `chat`, a plain prompt is sent as a user's message."""
         self._engine = engine
         self._chat = chat
-        self._job_seed: int | None = sampling.get("seed")
+        self._carries_extra = conventions.carries_extra
+        self._job_seed: int | None = sampling.get("seed") if conventions.seeds_each_record else None
         self._noted_columns: set[str] = set()
         self._has_adapters = bool(engine.internals.adapters.names)
 
@@ -51,7 +55,9 @@ class Answerer:
 
     async def answer(self, record: Record, index: int) -> Json:
         """Returns a line with either a reply or an error. `index` counts the job's records."""
-        result: Json = {"id": record.id, "custom_id": None, "line": record.line, "extra": {}}
+        result: Json = {"id": record.id, "custom_id": None, "line": record.line}
+        if self._carries_extra:
+            result["extra"] = {}
         try:
             fields = _fields_of(record)
             id_key = "custom_id" if "custom_id" in fields else "id"
@@ -60,7 +66,9 @@ class Answerer:
             if is_batch_line:
                 result["response"] = None  # stays so if the call fails
 
-            if record.row:
+            if not self._carries_extra:
+                fields.pop("id", None)
+            elif record.row:
                 result["extra"] = fields.pop("columns", {})
                 self._note_columns(result["extra"])
             else:
@@ -73,12 +81,10 @@ class Answerer:
                 result["response"] = await self._answer_batch_line(fields, index)
             else:
                 if self._has_adapters:
-                    fields.setdefault("model", _model_among(result["extra"]))
+                    fields.setdefault("model", _model_among(result.get("extra", {})))
                 result |= await self._answer_plain(fields, index)
         except Exception as error:
-            if (
-                self._engine.core.stop_reason
-            ):  # not this record's fault, so a resumed run must try it again
+            if self._engine.core.stop_reason:  # then a resumed run must try this record again
                 raise
             return result | error_body(failure_of(error))
         return result | {"error": None}

@@ -12,9 +12,9 @@ from .tables import read_table, starts_like_table
 
 TABLE_FORMS = ("csv", "tsv")  # they are read alike, since the header shows the separator
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
-STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
+_STARTS_LIKE_JSON = re.compile(r'\s*(\{\s*"|\[\s*[{"])')
 _STARTS_ARRAY_OR_INDENTED_OBJECT = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 
 _STRING = r'"(?:[^"\\\r\n]|\\.)*+"[ ]*+'
@@ -32,15 +32,20 @@ _STARTS_WITH_QUOTATION = re.compile(
 def guess_form(path: Path, head: str) -> str:
     """Tells a file's form from its name, or else from how it begins."""
     suffix = path.suffix.lower()
-    if suffix in JSON_SUFFIXES:
+    if suffix in _JSON_SUFFIXES:
         return "json"
     if suffix in _TABLE_SUFFIXES:
         return suffix.removeprefix(".")
-    if STARTS_LIKE_JSON.match(head) and not _STARTS_WITH_QUOTATION.match(head):
+    if _STARTS_LIKE_JSON.match(head) and not _STARTS_WITH_QUOTATION.match(head):
         return "json"
     if starts_like_table(head):
         return "csv"
     return "text"
+
+
+def guess_json_or_text(path: Path, head: str) -> str:
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or _STARTS_LIKE_JSON.match(head)
+    return "json" if is_json else "text"
 
 
 def split_records(file: TextFile, form: str, source: str) -> Iterator[Record]:

@@ -6,14 +6,14 @@ import fcntl
 import logging
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
 from ...errors import InvalidInputError
-from .forms import JSON_SUFFIXES, STARTS_LIKE_JSON, guess_form
+from .forms import guess_form, guess_json_or_text
 from .record import ID_PREFIX, Record
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,17 @@ class _Line(msgspec.Struct):
     id: str
     error: dict[str, Any] | None = None
     extra: msgspec.Raw = msgspec.Raw()
+
+
+class Conventions(NamedTuple):
+    """How a job reads its records and answers them."""
+
+    guess_form: Callable[[Path, str], str] = guess_form
+    carries_extra: bool = True
+    seeds_each_record: bool = True  # or else they share the job's seed
+
+
+_FORMAT_1 = Conventions(guess_json_or_text, carries_extra=False, seeds_each_record=False)
 
 
 class Answered(NamedTuple):
@@ -52,17 +63,10 @@ class Output:
     def has_answers(self) -> bool:
         return next(self._whole_lines(), None) is not None
 
-    def guess_input_form(self, path: Path, head: str) -> str:
-        """Guesses the input's form as the run that began this output did.
-
-        This is the whole migration from format 1, whose lines have no `extra` and whose release
-        knew no tables. The manifest then keeps the form, and the job goes on in today's format.
-        """
+    def conventions(self) -> Conventions:
+        """Returns those that this output began with. Lines of format 1 have no `extra`."""
         first = _decode(next(self._whole_lines(), b""))
-        if first is None or first.extra:
-            return guess_form(path, head)
-        is_json = path.suffix.lower() in JSON_SUFFIXES or STARTS_LIKE_JSON.match(head)
-        return "json" if is_json else "text"
+        return _FORMAT_1 if first and not first.extra else Conventions()
 
     def skip_answered(self, records: Iterator[Record]) -> Answered:
         """Passes over the records that have a line, and refuses a line that is not theirs."""

@@ -72,7 +72,7 @@ def _open_source(job: Job, output: Output, earlier: Manifest | None) -> InputFil
     form = job.input_format
     if form == "auto" and earlier and earlier.input_format_was_guessed:
         form = earlier.input_format  # the file may have another name by now
-    return InputFile(job.input, form, output.guess_input_form)
+    return InputFile(job.input, form, output.conventions().guess_form)
 
 
 def _answer_source(job: Job, source: InputFile, output: Output, earlier: Manifest | None) -> int:
@@ -107,7 +107,7 @@ def _answer_source(job: Job, source: InputFile, output: Output, earlier: Manifes
             save_manifest(manifest, path)
         output.drop_torn_line(progress)
 
-        answerer = Answerer(engine, job.sampling, chat=job.chat)
+        answerer = Answerer(engine, job.sampling, output.conventions(), chat=job.chat)
         numbered = enumerate(records, start=progress.answered)
         window = _RECORDS_PER_SEQUENCE * engine.config.max_num_seqs
         total = source.contents.num_records if source.contents else None
