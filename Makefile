@@ -5,7 +5,7 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/installed
-CPP := $(wildcard kernels/csrc/* bench/support/*.cpp tests/kernels/neon/*.cpp)
+CPP := $(wildcard kernels/csrc/* bench/support/*.cpp tests/kernels/emulated/*.cpp tests/kernels/emulated/*.h)
 # Two processes share the cores, so torch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
 

@@ -10,6 +10,7 @@ from .config import EngineConfig
 from .core.sampling.params import SamplingParams, StructuredOutputsParams
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob, ToolCall
+from .startup.imports import paused_collector
 
 if TYPE_CHECKING:
     from .api.async_engine import AsyncEngine
@@ -53,4 +54,5 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name not in _DEFERRED:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(_DEFERRED[name], __name__), name)
+        with paused_collector():
+            return getattr(import_module(_DEFERRED[name], __name__), name)

@@ -3,7 +3,9 @@ import io
 import os
 import shutil
 import sys
+import tempfile
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -91,10 +93,19 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)  # which stays where it is
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp()
+    config.add_cleanup(functools.partial(shutil.rmtree, os.environ["XDG_CACHE_HOME"]))
     # The other tests hold the CPU's promises, and Triton cannot both interpret and compile in
     # one process.
     if not config.getoption("--gpu"):
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+
+
+def pytest_itemcollected(item):
+    """Of a grid, only the first case is quick."""
+    if item.get_closest_marker("grid") and any(item.callspec.indices.values()):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_modifyitems(config, items):

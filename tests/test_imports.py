@@ -18,12 +18,14 @@ ORDER = [
     "microengine_kernels",
     "errors",
     "outputs",
+    "options",
     "config",
     "threads",
     "core.scheduler",
     "core.batch",
     "core.sampling",
     "text",
+    "structured_output.schemas",
     "chat",
     "weights",
     "models",
@@ -36,6 +38,8 @@ ORDER = [
     "startup",
     "control",
     "lora",
+    "kv_transfer.messages",
+    "kv_transfer.copier",
     "distributed",
     "api",
     "kv_transfer",
@@ -104,13 +108,13 @@ def test_an_import_that_points_up_is_caught(module, source):
 
 def test_only_a_few_modules_stand_at_the_root():
     names = {path.stem for path in (ROOT / "microengine").glob("*.py")}
-    assert names == {"__init__", "__main__", "config", "errors", "outputs", "threads"}
+    assert names == {"__init__", "__main__", "config", "errors", "options", "outputs", "threads"}
 
 
 def test_importing_the_core_imports_no_optional_folder():
     code = "import sys, microengine.core.engine; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {part_of(name) for name in loaded if name.startswith("microengine.")} & OPTIONAL
+    assert not {name.split(".")[1] for name in loaded if name.startswith("microengine.")} & OPTIONAL
 
 
 def test_a_plain_call_enters_few_files_and_no_optional_folder(tiny):

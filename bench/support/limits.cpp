@@ -10,8 +10,8 @@
 #include <vector>
 
 #define ISA native
-#include "../kernels/csrc/products.h"
-#include "../kernels/csrc/vector_math.h"
+#include "../../kernels/csrc/products.h"
+#include "../../kernels/csrc/vector_math.h"
 using namespace ISA;
 
 #define UNROLL_SUMS _Pragma("GCC unroll 24")
@@ -112,16 +112,12 @@ int main(int /*count*/, char** arguments) {
   const auto add_float32 = [](Vec x, Vec sum) {
     return mul_add(x, x, sum);
   };
-  const auto add_bfloat16 = [](Vec x, Vec sum) {
-    return add_products<BFloat>(x, x, sum);
-  };
   const auto add_int16 = [](Ints x, Ints sum) {
     return add_pair_products(x, sum, sum);
   };
 
   const double bytes = best_bandwidth(num_threads);
   const double float32 = peak<Vec>(num_threads, /*terms=*/1, add_float32);
-  const double bfloat16 = kHasBFloatDot ? peak<Vec>(num_threads, /*terms=*/2, add_bfloat16) : 0;
   const double int16 = peak<Ints>(num_threads, /*terms=*/2, add_int16);
-  std::printf("%g %g %g %g\n", bytes, float32, bfloat16, int16);
+  std::printf("%g %g %g\n", bytes, float32, int16);
 }

@@ -1,73 +1,119 @@
-// Rounds a matmul's inputs to bytes. Each unit of 32 has a step of its own, and takes a cache line.
+// Rounds the inputs of a matrix with integer codes to bytes.
+//
+// The inputs of one span share a scale, and their products with the weights are summed as integers.
+// A span is as long as the weights' own scales allow, up to a limit.
 #pragma once
+
+#include <numeric>
 
 #include "matrix.h"
 
 namespace ISA {
 
-struct alignas(kCacheLine) ByteUnit {
-  uint32_t quads[kUnitQuads];
-  uint32_t
-      starts[2];  // what each group's sum starts from: minus the codes' centre times its inputs
-  float step;     // what 1 stands for, or NaN if any input is not finite
-  float total;    // of the rounded inputs
+constexpr int kStripInputs = 256;                // that are unpacked and multiplied together
+constexpr int kStripGroups = kStripInputs / 16;  // at most
+constexpr int kMostSpan = 256;
+constexpr int kLargestByte = 127;
+constexpr int kMostDirectRows = 2;
 
-  // Rounds the inputs from `first` on. `values(i)` gives the vector that starts at input i.
-  template <class Values>
-  INLINE void fill(const Values& values, int first, const Blocks& blocks) {
-    constexpr int kVectors = kUnitInputs / kLanes;
-    constexpr float kLargestByte = 127;
-    constexpr float kLeastStep = 1e-30f;  // whose inverse is still finite
+// Returns how many of a group's quads can be summed before they are scaled, or 0 if this
+// instruction set cannot multiply such codes as bytes.
+constexpr int longest_run(int quads, int largest_code, int offset) {
+  if (kByteProducts == ByteProducts::split) {
+    const int fitting = INT16_MAX / (2 * kLargestByte * largest_code);
+    return fitting >= quads ? quads : fitting >= quads / 2 ? quads / 2 : 0;
+  }
+  if (kByteProducts == ByteProducts::signed_codes) {
+    return largest_code - offset <= INT8_MAX ? quads : 0;
+  }
+  return kByteProducts == ByteProducts::none ? 0 : quads;
+}
 
-    Vec given[kVectors];
-    Vec peaks{};
-    Vec zeros{};
-    UNROLL
-    for (int i = 0; i < kVectors; i++) {
-      given[i] = values(first + i * kLanes);
-      peaks = larger((Vec)((Bits)given[i] & kMagnitudeMask), peaks);
-      zeros += given[i] * 0;
+// This is one row's inputs for one strip. T is int8_t, or int16_t if they are multiplied as pairs.
+template <class T>
+struct alignas(kCacheLine) StripInput {
+  T values[kStripInputs];
+  int16_t group_sums[kStripGroups][2];  // in pairs, or with a 0 if a span has only one group
+  float scales[kStripGroups];           // for each span; NaN if an input is not finite
+};
+
+// This says how a format is multiplied.
+struct BytePlan {
+  int group;        // inputs that have one integer scale
+  int span;         // inputs that have one float scale
+  int num_passes;   // fine inputs have a second row, which holds what the first one lost
+  int run;          // quads that are summed before they are scaled, or 0 to multiply pairs instead
+  bool is_direct;   // whether the rows are so few that they take the codes as they are unpacked
+  int kept_offset;  // what is still to be taken from the codes once they are unpacked
+
+  BytePlan() = default;
+
+  BytePlan(const Blocks& blocks, int num_rows)
+      : group(blocks.group),
+        span(std::gcd(blocks.block, kMostSpan)),
+        num_passes(blocks.byte_inputs ? 1 : 2),
+        run(longest_run(group / 4, blocks.largest_code(), blocks.offset)),
+        is_direct(num_rows * num_passes <= kMostDirectRows),
+        kept_offset((run ? kByteProducts != ByteProducts::signed_codes : is_direct) ? blocks.offset
+                                                                                    : 0) {}
+
+  // Returns the size of a `StripInput`.
+  int input_bytes() const {
+    return run ? sizeof(StripInput<int8_t>) : sizeof(StripInput<int16_t>);
+  }
+
+  // Rounds a strip of inputs, and leaves in `x` what that lost.
+  void round(float* x, void* to) const {
+    if (run) {
+      round_as(x, *static_cast<StripInput<int8_t>*>(to));
+    } else {
+      round_as(x, *static_cast<StripInput<int16_t>*>(to));
     }
-    step = std::max(max_lanes(peaks) / kLargestByte, kLeastStep) + sum_lanes(zeros);
-
-    Ints whole[kVectors];
-    const float inverse = 1 / step;
-    UNROLL
-    for (int i = 0; i < kVectors; i++) {
-      whole[i] = (Ints)(given[i] * inverse + kRounder) - (Ints)splat(kRounder);
-    }
-    store_bytes(whole, blocks);
   }
 
  private:
-  // Sets the other fields from the rounded inputs.
-  INLINE void store_bytes([[maybe_unused]] const Ints* whole,
-                          [[maybe_unused]] const Blocks& blocks) {
-#if defined(__AVX2__)
-    const auto eight = [whole](int index) ALWAYS_INLINE {
-      return read<__m256i>(reinterpret_cast<const __m256i*>(whole) + index);
-    };
-    // Packing deals runs of four to the two halves of a register.
-    const __m256i dealt = _mm256_packs_epi16(_mm256_packs_epi32(eight(0), eight(1)),
-                                             _mm256_packs_epi32(eight(2), eight(3)));
-    const __m256i bytes =
-        _mm256_permutevar8x32_epi32(dealt, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    make_quads(quads, reinterpret_cast<const uint8_t*>(&bytes));
+  template <class T>
+  INLINE void round_as(float* x, StripInput<T>& to) const {
+    alignas(kCacheLine) int16_t whole[kStripInputs];
+    for (int first = 0, index = 0; first < kStripInputs; first += span, index++) {
+      Vec peaks{};
+      Vec zeros{};
+      for (int i = first; i < first + span; i += kLanes) {
+        peaks = larger(magnitude(load(x + i)), peaks);
+        zeros += load(x + i) * 0;
+      }
+      const float scale = std::max(max_lanes(peaks) / kLargestByte, kLeastScale) + sum_lanes(zeros);
+      to.scales[index] = scale;
+      const float inverse = 1 / scale;
+      for (int i = first; i < first + span; i += kLanes) {
+        const Vec rounded = (load(x + i) * inverse + kRounder) - kRounder;
+        store(whole + i, rounded);
+        store(x + i, mul_add(rounded, splat(-scale), load(x + i)));
+      }
+    }
 
-    // Sum each half of the unit as a split lane does, and then both if they are one group.
-    __m256i sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), read<__m256i>(quads));
-    sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(1, 0, 3, 2)));
-    sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(2, 3, 0, 1)));
-    const __m256i both = _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));
-    total = step * _mm256_extract_epi32(_mm256_madd_epi16(both, _mm256_set1_epi16(1)), 0);
+    for (int i = 0; i < kStripInputs; i += 4) {
+      constexpr bool kAsPairs = sizeof(T) == 2;  // a quad's even codes come first, then its odd
+      to.values[i] = whole[i];
+      to.values[i + 1] = whole[i + (kAsPairs ? 2 : 1)];
+      to.values[i + 2] = whole[i + (kAsPairs ? 1 : 2)];
+      to.values[i + 3] = whole[i + 3];
+    }
 
-    const __m256i own = blocks.group == kUnitInputs ? both : sums;
-    const __m256i factor = _mm256_set1_epi16(-blocks.centre());
-    const __m256i products =
-        kByteSumsAreSplit ? _mm256_mullo_epi16(own, factor) : _mm256_madd_epi16(own, factor);
-    starts[0] = _mm256_extract_epi32(products, 0);
-    starts[1] = _mm256_extract_epi32(products, 4);
-#endif
+    std::memset(to.group_sums, 0, sizeof to.group_sums);
+    for (int first = 0, index = 0; first < kStripInputs; first += group, index++) {
+      to.group_sums[span == group ? index : index / 2][index % 2] =
+          sum_of_16(whole + first) + (group > 16 ? sum_of_16(whole + first + 16) : 0);
+    }
+  }
+
+  static INLINE int16_t sum_of_16(const int16_t* x) {
+    int16_t sum = 0;
+    NO_UNROLL
+    for (int i = 0; i < 16; i++) {
+      sum += x[i];
+    }
+    return sum;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <cstring>
 #include <limits>
+#include <type_traits>
 
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define INLINE inline ALWAYS_INLINE
@@ -33,6 +34,12 @@ INLINE T read(const void* from) {
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
+}
+
+// Calls body with a flag as a constant.
+template <class Body>
+INLINE void with_flag(bool flag, Body body) {
+  flag ? body(std::true_type{}) : body(std::false_type{});
 }
 
 // Starts to bring a cache line into L2, to be read soon. The address need not be valid.

@@ -123,9 +123,9 @@ struct PrepareDelta : RowOp {
     to += layer.mixed_width();
     for (int head = 0; head < layer.value_heads; head++) {
       const float x = decays[head] + layer.decay_biases[head];
-      const float softplus = x > kSoftplusThreshold ? x : std::log1p(std::exp(x));
-      to[head] = 1 / (1 + std::exp(-rates[head]));
-      to[layer.value_heads + head] = std::exp(-layer.decay_rates[head] * softplus);
+      const float softplus = x > kSoftplusThreshold ? x : scalar::log1p(scalar::exp(x));
+      to[head] = 1 / (1 + scalar::exp(-rates[head]));
+      to[layer.value_heads + head] = scalar::exp(-layer.decay_rates[head] * softplus);
     }
   }
 
@@ -160,11 +160,17 @@ struct PrepareDelta : RowOp {
 
 // Runs the gated delta rule. A task takes one value head of one sequence through all of its rows.
 //
-// A head's matrix is stored as strips of two vectors of columns, each [key_dim][2]. Strips do not
-// interact, and one stays in L1 while the rows go by.
+// A head's matrix is stored as [columns / 16][key_dim][16], on every instruction set. Columns do
+// not interact, so two vectors of them stay in L1 while the rows go by.
 struct ScanDelta : Op {
-  static constexpr int kStripColumns = 2 * kLanes;
-  using StripRow = Vec[2];
+  // This points to two vectors of columns, whose rows are a cache line apart.
+  struct Columns {
+    float* halves[2];
+
+    INLINE Vec& at(int row, int half) const {
+      return *reinterpret_cast<Vec*>(halves[half] + row * kLineFloats);
+    }
+  };
 
   Rows out;
   Rows prepared;
@@ -176,7 +182,7 @@ struct ScanDelta : Op {
 
   void plan() override {
     num_tasks = step->num_seqs * layer.value_heads;
-    scratch.reserve(step->num_threads * strip_bytes());
+    scratch.reserve(step->num_threads * 2 * layer.key_dim * kCacheLine);
   }
 
   void run(int task, int thread) override {
@@ -187,41 +193,52 @@ struct ScanDelta : Op {
     }
     float* state = layer.state(span.slot);
     float* matrix = state + head * (layer.history_start / layer.value_heads);
-    StripRow* spare = reinterpret_cast<StripRow*>(scratch.floats()) + thread * layer.key_dim;
+    float* spare = scratch.floats() + thread * 2 * layer.key_dim * kLineFloats;
 
-    for (int column = 0; column < layer.value_dim; column += kStripColumns) {
-      StripRow* strip = reinterpret_cast<StripRow*>(matrix + column * layer.key_dim);
-      if (span.start == 0) {
-        std::memset(strip, 0, strip_bytes());
+    for (int column = 0; column < layer.value_dim; column += 2 * kLanes) {
+      Columns own = columns_of(matrix, column);
+      for (int i = 0; span.start == 0 && i < layer.key_dim; i++) {
+        own.at(i, 0) = own.at(i, 1) = Vec{};
       }
       for (int depth = 0; depth < num_accepted(span); depth++) {
-        advance(strip, layer.draft(span.slot, depth), head, column, /*result=*/nullptr);
+        advance(own, layer.draft(span.slot, depth), head, column, /*result=*/nullptr);
       }
       for (int position = span.start; position < span.end; position++) {
         if (position == span.known) {  // drafts must not change the stored state
-          std::memcpy(spare, strip, strip_bytes());
-          strip = spare;
+          own = copy_of(own, spare);
         }
         const int row = span.first_row + position - span.start;
-        advance(strip, prepared[row], head, column, out[row] + head * layer.value_dim + column);
+        advance(own, prepared[row], head, column, out[row] + head * layer.value_dim + column);
       }
     }
   }
 
  private:
-  size_t strip_bytes() const {
-    return layer.key_dim * sizeof(StripRow);
+  // Returns the two vectors of a matrix that start at a column.
+  Columns columns_of(float* matrix, int column) const {
+    const auto start = [&](int first) {
+      return matrix + first / kLineFloats * kLineFloats * layer.key_dim + first % kLineFloats;
+    };
+    return {{start(column), start(column + kLanes)}};
   }
 
-  // Returns how many of the drafts that were set aside have turned out to stand.
+  Columns copy_of(Columns given, float* room) const {
+    const Columns copy = columns_of(room, 0);
+    for (int i = 0; i < layer.key_dim; i++) {
+      copy.at(i, 0) = given.at(i, 0);
+      copy.at(i, 1) = given.at(i, 1);
+    }
+    return copy;
+  }
+
+  // Returns how many of the drafts that were set aside were accepted.
   int num_accepted(const DeltaSpan& span) const {
     const float behind = span.start - layer.state(span.slot)[layer.count_index];
     return span.start > 0 && behind > 0 ? std::min<float>(behind, DeltaNet::kMaxDrafts) : 0;
   }
 
-  // Takes a strip through one prepared row, and writes its columns of the output if it is wanted.
-  INLINE void advance(StripRow* strip, const float* row, int head, int column,
-                      float* result) const {
+  // Takes some columns through one prepared row, and writes their output if it is wanted.
+  INLINE void advance(Columns state, const float* row, int head, int column, float* result) const {
     const int key_dim = layer.key_dim;
     const float* query = row + head / (layer.value_heads / layer.key_heads) * key_dim;
     const float* key = query + layer.key_width();
@@ -233,10 +250,12 @@ struct ScanDelta : Op {
     // The state moves what it recalls for this key towards the key's value.
     Vec changes[2] = {};
     for (int i = 0; i < key_dim; i++) {
-      prefetch(strip + key_dim + i);  // the next strip
-      prefetch(&strip[key_dim + i][1]);
-      changes[0] = mul_add(strip[i][0], splat(key[i]), changes[0]);
-      changes[1] = mul_add(strip[i][1], splat(key[i]), changes[1]);
+      prefetch(&state.at(key_dim + i, 1));  // the next columns
+      if constexpr (kLanes == kLineFloats) {
+        prefetch(&state.at(2 * key_dim + i, 1));
+      }
+      changes[0] = mul_add(state.at(i, 0), splat(key[i]), changes[0]);
+      changes[1] = mul_add(state.at(i, 1), splat(key[i]), changes[1]);
     }
     UNROLL
     for (int half = 0; half < 2; half++) {
@@ -249,8 +268,8 @@ struct ScanDelta : Op {
     for (int i = 0; i < key_dim; i++) {
       UNROLL
       for (int half = 0; half < 2; half++) {
-        const Vec updated = mul_add(changes[half], splat(key[i]), strip[i][half] * decay);
-        strip[i][half] = updated;
+        const Vec updated = mul_add(changes[half], splat(key[i]), state.at(i, half) * decay);
+        state.at(i, half) = updated;
         recalled[half] = mul_add(updated, splat(query[i]), recalled[half]);
       }
     }

@@ -19,6 +19,7 @@ enum class DType {
   float32,
   float16,
   bfloat16,
+  int16,  // keys and values that have a scale for each head
   int8,
   uint8  // the codes of a matrix that is quantised in blocks
 };

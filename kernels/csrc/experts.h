@@ -111,13 +111,13 @@ struct Route : RowOp {
     }
 
     const float max = *std::max_element(x, x + width);
-    Vec totals{};
-    for (int i = 0; i < width; i += kLanes) {
+    WideSum totals;
+    for_each_part(0, width, [&](int i, int part) {
       const Vec weights = exp_negative(load_first(x + i, width - i, -kInfinity) - max);
       store(x + i, weights);
-      totals += weights;
-    }
-    const float total = sum_lanes(totals);
+      totals.parts[part] += weights;
+    });
+    const float total = totals.total();
     for (int i = 0; i < width; i += kLanes) {
       store(x + i, load(x + i) / total);
     }

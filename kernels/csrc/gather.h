@@ -38,7 +38,7 @@ struct Embed : RowOp {
   // Writes one token's embedding as floats. W is the type of the table's weights.
   template <class W>
   INLINE void look_up(int token, float* to) const {
-    if constexpr (std::is_same_v<W, int8_t>) {
+    if constexpr (std::is_integral_v<W>) {
       table.for_each_weight<W>(token, [&](int input, W weight) {
         to[input] = weight * table.scales[token];
       });

@@ -11,11 +11,17 @@ constexpr int kMaxHeadDim = 512;
 // has this many spare elements at its end for that.
 constexpr int kCacheSlack = 4 * kLanes;
 
-// This is a view of one layer's cache, as [block][kv head] pages. A page is keys
+// A product of two int16 vectors that are this long stays below 2^31.
+constexpr float kMostKeyLength = 46000;
+// Values leave their softmax weights room to add up to this much.
+constexpr float kMostValue = 4095;
+constexpr float kMostWeightSum = 523000;
+
+// This is a view of one layer's cache, as [block][kv head] pages. In float32, a page is keys
 // [head_dim][block_size], with tokens across the lanes, and then values [block_size][head_dim].
 //
-// In bfloat16, neighbouring terms of each sum share a lane: keys are [head_dim / 2][block_size][2],
-// and values are [block_size / 2][head_dim][2].
+// In int16, neighbouring terms of each sum share a lane: keys are [head_dim / 2][block_size][2],
+// and values are [block_size / 2][head_dim][2]. Then come the keys' float scales, and the values'.
 struct KVCache {
   void* data;
   DType dtype;
@@ -32,8 +38,9 @@ struct KVCache {
   // Returns the start of a page's keys.
   template <class T>
   T* keys(int block, int head) const {
+    const int for_scales = std::is_integral_v<T> ? 2 * block_size * sizeof(float) / sizeof(T) : 0;
     const int64_t page = int64_t(block) * kv_heads + head;
-    return static_cast<T*>(data) + page * 2 * half_page();
+    return static_cast<T*>(data) + page * (2 * half_page() + for_scales);
   }
 
   // Returns the start of a page's values.
@@ -42,16 +49,15 @@ struct KVCache {
     return keys<T>(block, head) + half_page();
   }
 
+  // Returns the scales of an int16 page's keys. Those of its values follow.
+  float* scales(int block, int head) const {
+    return reinterpret_cast<float*>(values<int16_t>(block, head) + half_page());
+  }
+
   // Calls body with a value of the element type.
   template <class Body>
   INLINE void with_type(Body body) const {
-    if (dtype == DType::float32) {
-      body(float{});
-    } else if (dtype == DType::float16) {
-      body(Half{});
-    } else if constexpr (kHasBFloatDot) {
-      body(BFloat{});
-    }
+    dtype == DType::float32 ? body(float{}) : body(int16_t{});
   }
 };
 

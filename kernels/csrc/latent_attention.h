@@ -2,8 +2,9 @@
 // A task is one token, and the heads lie across the lanes, so nothing depends on the batch.
 #pragma once
 
-#include "attention.h"
+#include "attention_tile.h"
 #include "rotary.h"
+#include "scratch.h"
 
 namespace ISA {
 
@@ -61,7 +62,7 @@ struct StoreLatents : RowOp {
 // Attends from two vectors of one token's heads, with a running softmax over pieces of the keys.
 struct AttendToLatents : Op {
   static constexpr int kHeads = 2 * kLanes;
-  static constexpr int kPieceKeys = 2 * kTileRows;
+  static constexpr int kPieceKeys = 24;  // a multiple of every kTileRows
   static constexpr int kMaxWidth = 1024;
   static constexpr int kKeyStride = kMaxWidth + kLineFloats;
 

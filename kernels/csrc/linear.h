@@ -89,18 +89,16 @@ struct Multiply : Op {
     }
     num_ranges = std::min(matmul.matrix.num_panels(), wanted_ranges);
     num_tasks = num_blocks * num_ranges;
-    in.scratch.reserve((tiled.words() + step->num_threads * matmul.kept_words()) * sizeof(float));
   }
 
   void warm(int task) override {
     matmul.warm(panels_of(task).first);
   }
 
-  void run(int task, int thread) override {
+  void run(int task, int /*thread*/) override {
     const TiledInput tiled = in.tiled();
     const Range tiles = Range::part(tiled.num_tiles, task / num_ranges, num_blocks);
-    float* kept = tiled.data + tiled.words() + thread * matmul.kept_words();
-    matmul.run(out, tiled, tiles, panels_of(task), kept);
+    matmul.run(out, tiled, tiles, panels_of(task));
   }
 
  private:

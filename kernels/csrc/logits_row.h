@@ -33,7 +33,7 @@ class LogitsRow {
   // if the row holds NaN or +inf.
   template <class T>
   bool read_from(const T* logits, int size, const uint32_t* mask) {
-    size_ = round_up(size, kGroup);
+    size_ = round_up(size, kSumSpan);
     scratch_.reserve((size_ + size_ / kGroupVectors) * sizeof(float));
     logits_ = scratch_.floats();
     peaks_ = logits_ + size_;
@@ -188,7 +188,7 @@ class LogitsRow {
   // whose ids go to `best_ids`.
   void logprobs(int32_t token, int count, float* values, int32_t* best_ids) {
     summarize(/*inverse_temperature=*/1);
-    const float log_total = std::log(mass(kLowestFloat, kLowestFloat).least);
+    const float log_total = scalar::log(mass(kLowestFloat, kLowestFloat).least);
     values[0] = logits_[token] - max_ - log_total;
     if (count == 0) {
       return;
@@ -202,8 +202,10 @@ class LogitsRow {
   }
 
  private:
+  static constexpr float kFixedOne = 0x1p40f;
   static constexpr int kGroupVectors = 16;
   static constexpr int kGroup = kGroupVectors * kLanes;
+  static constexpr int kSumSpan = kGroupVectors * kSumLanes;  // ids whose weights are one float sum
   static constexpr float kLogLightWeight =
       -7;  // lighter tokens are the tail, and the rest the head
 
@@ -217,7 +219,7 @@ class LogitsRow {
   // This is a token that may be in the nucleus.
   struct Candidate {
     float logit;
-    float weight;
+    int64_t weight;  // in fixed point, so that a sum does not depend on the order
   };
 
   // Returns the least float that compares greater than `x`. Denormals are flushed, so the float
@@ -332,31 +334,35 @@ class LogitsRow {
   // Bounds the mass of the tokens at or above `floor`. The head is those at or above `head_floor`.
   // A group with no token of the head is not summed, but only bounded by its peaks.
   Mass mass(float floor, float head_floor) const {
-    // These leave room for the rounding of float32 sums.
+    // These leave room for the rounding of float32 sums. Bounds differ between instruction sets,
+    // but they settle only what the whole sum would settle in the same way.
     constexpr double kMarginAbove = 1.01;
     constexpr double kMarginBelow = 0.999;
+    constexpr double kMarginOfCounted = 1 + 1e-5;
 
     double counted = 0;  // beside the best token, a long tail would round away in float32
     Vec skipped_peaks{};
     Vec head{};
-    for (int group = 0; group < size_; group += kGroup) {
-      if (reaches(group, head_floor)) {
-        Vec sums{};
-        UNROLL
-        for (int i = 0; i < kGroup; i += kLanes) {
-          const Vec x = load(logits_ + group + i);
-          const Vec weight = weights(x, floor);
-          sums += weight;
-          head = x >= head_floor ? head + weight : head;
+    for (int first = 0; first < size_; first += kSumSpan) {
+      WideSum sums;
+      for (int group = first; group < first + kSumSpan; group += kGroup) {
+        if (reaches(group, head_floor)) {
+          for_each_part(0, kGroup, [&](int i, int part) ALWAYS_INLINE {
+            const Vec x = load(logits_ + group + i);
+            const Vec weight = weights(x, floor);
+            sums.parts[part] += weight;
+            head = x >= head_floor ? head + weight : head;
+          });
+        } else if (head_floor > floor) {
+          skipped_peaks += weights(peaks(group), floor);
         }
-        counted += sum_lanes(sums);
-      } else if (head_floor > floor) {
-        skipped_peaks += weights(peaks(group), floor);
       }
+      counted += sums.total();
     }
     return {
         .least = counted,
-        .most = counted + kMarginAbove * kGroupVectors * sum_lanes(skipped_peaks),
+        .most =
+            kMarginOfCounted * counted + kMarginAbove * kGroupVectors * sum_lanes(skipped_peaks),
         .least_of_head = kMarginBelow * sum_lanes(head),
     };
   }
@@ -381,7 +387,7 @@ class LogitsRow {
         const Vec x = load(logits_ + i);
         const Vec weight = weights(x, floor);
         for_each_lane(lanes_at_least(x, splat(floor)), [&](int lane) {
-          candidates_.push_back({.logit = x[lane], .weight = weight[lane]});
+          candidates_.push_back({.logit = x[lane], .weight = int64_t(weight[lane] * kFixedOne)});
         });
       }
     }
@@ -393,23 +399,23 @@ class LogitsRow {
 
     // Even a whole row of lighter tokens would weigh less than what top-p drops.
     const double least_weight = (1.0 - top_p) * total / size_;
-    const float least_logit = std::min(logit_of_weight(std::log(least_weight)), max_);
+    const float least_logit = std::min(logit_of_weight(scalar::log(least_weight)), max_);
     list_candidates(std::max(floor, least_logit));
 
     // Halves the run of candidates that holds the last one kept, so that none need be sorted.
     auto first = candidates_.begin();
     auto last = candidates_.end();
-    double before_first = 0;
+    int64_t before_first = 0;
     while (last - first > 1) {
       const auto middle = first + (last - first) / 2;
       std::nth_element(first, middle, last, [](const Candidate& a, const Candidate& b) {
         return a.logit > b.logit;
       });
-      double before_middle = before_first;
+      int64_t before_middle = before_first;
       for (auto candidate = first; candidate < middle; candidate++) {
         before_middle += candidate->weight;
       }
-      if (before_middle < top_p * total) {
+      if (before_middle < top_p * total * kFixedOne) {
         first = middle;
         before_first = before_middle;
       } else {

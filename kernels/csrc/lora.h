@@ -211,26 +211,36 @@ class LoraTerms {
                             const int* rows) const {
     const int width = round_up(in_.width, kLanes);
     const int stride = room_stride();
-    const W* w = static_cast<const W*>(lora.down) + int64_t(first_rank) * width;
-    Vec sums[Height][kRanksAtOnce] = {};
-    for (int i = 0; i < width; i += kLanes) {
-      UNROLL
-      for (size_t line = 0; line < kRanksAtOnce * kLanes * sizeof(W); line += kCacheLine) {
-        prefetch(reinterpret_cast<const char*>(w) + kPrefetchBytes + line);
-      }
-      UNROLL
-      for (int rank = 0; rank < kRanksAtOnce; rank += 2) {
-        Vec first;
-        Vec second;
-        load_pair(w + rank * kLanes, first, second);
+    const W* first_w = static_cast<const W*>(lora.down) + int64_t(first_rank) * width;
+    WideSum totals[Height][kRanksAtOnce];
+    for (int part = 0; part < WideSum::kParts; part++) {
+      Vec sums[Height][kRanksAtOnce] = {};
+      for (int i = part * kLanes; i < width; i += kSumLanes) {
+        const W* w = first_w + i * kRanksAtOnce;
         UNROLL
-        for (int row = 0; row < Height; row++) {
-          const Vec values = load(x + row * stride + i);
-          sums[row][rank] = mul_add(first, values, sums[row][rank]);
-          sums[row][rank + 1] = mul_add(second, values, sums[row][rank + 1]);
+        for (size_t line = 0; line < kRanksAtOnce * kLanes * sizeof(W); line += kCacheLine) {
+          prefetch(reinterpret_cast<const char*>(w) + kPrefetchBytes + line);
+        }
+        UNROLL
+        for (int rank = 0; rank < kRanksAtOnce; rank += 2) {
+          Vec first;
+          Vec second;
+          load_pair(w + rank * kLanes, first, second);
+          UNROLL
+          for (int row = 0; row < Height; row++) {
+            const Vec values = load(x + row * stride + i);
+            sums[row][rank] = mul_add(first, values, sums[row][rank]);
+            sums[row][rank + 1] = mul_add(second, values, sums[row][rank + 1]);
+          }
         }
       }
-      w += kRanksAtOnce * kLanes;
+      UNROLL
+      for (int row = 0; row < Height; row++) {
+        UNROLL
+        for (int rank = 0; rank < kRanksAtOnce; rank++) {
+          totals[row][rank].parts[part] = sums[row][rank];
+        }
+      }
     }
 
     UNROLL
@@ -238,7 +248,7 @@ class LoraTerms {
       float* to = shrunk(rows[row]) + first_rank;
       UNROLL
       for (int rank = 0; rank < kRanksAtOnce; rank++) {
-        to[rank] = sum_lanes(sums[row][rank]) * lora.scales[first_rank + rank];
+        to[rank] = totals[row][rank].total() * lora.scales[first_rank + rank];
       }
     }
   }

@@ -4,6 +4,8 @@
 
 #include "byte_tile.h"
 #include "lora.h"
+#include "tile.h"
+#include "tiled_input.h"
 
 namespace ISA {
 
@@ -31,6 +33,7 @@ struct Matmul {
   static constexpr int kBlockBytes = 256 << 10;
   static constexpr int kMinBlockTiles = 4;
   static constexpr int kPrefetchBytes = 1 << 10;
+  static constexpr int kMostByteRows = 144;  // that share an unpacked strip; their sums stay in L1
 
   Matrix matrix;
   Gate gate;
@@ -39,21 +42,19 @@ struct Matmul {
 
   // Returns how many tiles are few enough to stay in L2 while the weights go by.
   int tiles_per_block() const {
-    const int64_t tile_bytes = TiledInput(matrix, 0).tile_words() * sizeof(float);
-    return std::max<int>(kMinBlockTiles, kBlockBytes / tile_bytes);
-  }
-
-  // Returns the room that a thread needs to hold one panel as 16-bit integers, in words.
-  int64_t kept_words() const {
-    return matrix.integer_sums() ? int64_t(matrix.depth()) * kLanes : 0;
+    const TiledInput in(matrix, 0);
+    if (in.in_bytes) {
+      return kMostByteRows / in.plan.num_passes / kTileRows;
+    }
+    return std::max<int>(kMinBlockTiles, kBlockBytes / (in.tile_words() * sizeof(float)));
   }
 
   // Starts to fetch the beginning of a panel.
   void warm(int panel) const {
     if (matrix.has_blocks()) {
       const BlockPanel view(matrix, panel);
-      for (int unit = 0; unit < kUnitsAhead; unit++) {
-        view.prefetch_unit<8 * sizeof(Bits)>(unit);
+      for (int slab = 0; slab < kSlabsAhead; slab++) {
+        view.prefetch_slab<8 * sizeof(Bits)>(slab);
       }
       return;
     }
@@ -66,27 +67,23 @@ struct Matmul {
     }
   }
 
-  // Multiplies some tiles by some panels. `kept` is the thread's own room of `kept_words`.
-  NOINLINE void run(Rows out, const TiledInput& in, Range tiles, Range panels, float* kept) const {
-    if constexpr (kHasByteProducts) {
-      if (matrix.has_blocks() && matrix.blocks.takes_bytes()) {
-        run_on_bytes(out, in, tiles, panels);
-        return;
-      }
+  // Multiplies a block of tiles by some panels.
+  NOINLINE void run(Rows out, const TiledInput& in, Range tiles, Range panels) const {
+    if (in.in_bytes) {
+      run_on_bytes(out, in, tiles, panels);
+    } else if (matrix.has_blocks()) {
+      run_on_e4m3(out, in, tiles, panels);
+    } else {
+      matrix.with_type([&](auto element) {
+        run_as<decltype(element)>(out, in, tiles, panels);
+      });
     }
-    if (matrix.has_blocks()) {
-      run_on_blocks(out, in, tiles, panels, reinterpret_cast<Ints*>(kept));
-      return;
-    }
-    matrix.with_type([&](auto element) {
-      run_as<decltype(element)>(out, in, tiles, panels, reinterpret_cast<Ints*>(kept));
-    });
   }
 
  private:
   // Does the work of `run`, for weights of type W.
   template <class W>
-  void run_as(Rows out, const TiledInput& in, Range tiles, Range panels, Ints* kept) const {
+  void run_as(Rows out, const TiledInput& in, Range tiles, Range panels) const {
     const int num_tiles = tiles.size();
     const int64_t panel_bytes = matrix.panel_bytes();
     Panel view{
@@ -97,7 +94,6 @@ struct Matmul {
 
     for (int panel = panels.first; panel < panels.end; panel++) {
       view.weights = matrix.panel(panel);
-      view.scales = in.integer ? matrix.scales + panel * kPanel : nullptr;
       for (int i = 0; i < num_tiles; i++) {
         // Several tiles each fetch their share of the next panel, so that memory is never idle.
         view.ahead = view.weights +
@@ -107,90 +103,61 @@ struct Matmul {
         const int height = in.rows_in(tile);
         Vec sums[kTileRows][2];
         with_height(height, [&](auto rows) {
-          if constexpr (kIntegerSums<W>) {
-            if (num_tiles == 1) {
-              integer_tile<W, rows(), /*Keep=*/false>(in.tile(tile), view, kept, sums);
-            } else if (i == 0) {
-              integer_tile<W, rows(), /*Keep=*/true>(in.tile(tile), view, kept, sums);
-            } else {
-              integer_tile<Ints, rows(), /*Keep=*/false>(in.tile(tile), view, kept, sums);
-            }
-            for (int row = 0; row < height; row++) {
-              const float unit = in.units()[tile * in.height + row];
-              sums[row][0] *= load(view.scales) * unit;
-              sums[row][1] *= load(view.scales + kLanes) * unit;
-            }
-          } else {
-            float_tile<W, rows()>(in.tile(tile), view, sums);
-          }
+          dense_tile<W, rows()>(in.tile(tile), view, sums);
         });
+        for (int row = 0; in.integer && row < height; row++) {
+          scale(sums[row], panel, in.scales()[tile * in.height + row]);
+        }
         finish(out, tile * in.height, height, panel, sums);
       }
     }
   }
 
-  // Does the work of `run`, for a matrix with blocks.
-  void run_on_blocks(Rows out, const TiledInput& in, Range tiles, Range panels, Ints* kept) const {
-    const Codes codes = matrix.blocks.codes;
-    const bool is_direct = in.num_rows <= kMostDirectRows;
+  // Does the work of `run`, for a matrix of E4M3 codes.
+  void run_on_e4m3(Rows out, const TiledInput& in, Range tiles, Range panels) const {
     for (int panel = panels.first; panel < panels.end; panel++) {
       const BlockPanel view(matrix, panel);
-      if (in.integer && !is_direct) {
-        with_integer_codes(codes, [&](auto kind) {
-          widen_panel<kind()>(view, kept);
-        });
-      }
-
       for (int tile = tiles.first; tile < tiles.end; tile++) {
-        const BlockRows rows(in, tile);
         const int height = in.rows_in(tile);
         Vec sums[kTileRows][2];
-        with_height(height, [&](auto count) {
-          start_with_minimums<count()>(rows, view, sums);
-          if (!in.integer) {
-            e4m3_tile<count()>(rows, view, sums);
-          } else if (!is_direct) {
-            widened_tile<count()>(rows, view, kept, /*fetches=*/tile == tiles.first, sums);
-          } else if constexpr (count() <= kMostDirectRows) {
-            with_integer_codes(codes, [&](auto kind) {
-              direct_tile<kind(), decltype(count)::value>(rows, view, sums);
-            });
-          }
+        with_height(height, [&](auto rows) {
+          e4m3_tile<rows()>(in.tile(tile), view, sums);
         });
-
-        const float* scales = matrix.scales + panel * kPanel;
         for (int row = 0; row < height; row++) {
-          const int index = tile * in.height + row;
-          const float unit = in.integer ? in.units()[index] : kE4M3Shortfall;
-          sums[row][0] *= load(scales) * unit;
-          sums[row][1] *= load(scales + kLanes) * unit;
+          scale(sums[row], panel, kE4M3Shortfall);
         }
         finish(out, tile * in.height, height, panel, sums);
       }
     }
   }
 
-  // Does the work of `run`, for a matrix with blocks that takes its inputs as bytes.
+  // Does the work of `run`, for a matrix of integer codes.
   void run_on_bytes(Rows out, const TiledInput& in, Range tiles, Range panels) const {
-    const auto multiply = byte_tiles_for(matrix.blocks, in.num_rows);
-    const int num_parts = ceil_div(tiles.size(), kMostByteTiles);
+    const BytePlan plan = in.plan;
+    const auto multiply = multiplier_for(matrix.blocks, plan);
+    const int first_row = tiles.first * in.height;
+    const int num_rows = std::min(in.num_rows, tiles.end * in.height) - first_row;
+    Vec sums[kMostByteRows][2];
     for (int panel = panels.first; panel < panels.end; panel++) {
       const BlockPanel view(matrix, panel);
-      const float* scales = matrix.scales + panel * kPanel;
-      for (int index = 0; index < num_parts; index++) {
-        const Range part = Range::part(tiles.size(), index, num_parts);
-        const int first = tiles.first + part.first;
-        const int end = tiles.first + part.end;
-        const int num_rows = std::min(in.num_rows, end * in.height) - first * in.height;
-        Vec sums[kMostByteTiles * kTileRows][2];
-        multiply(in, first, end, view, sums);
-        for (int row = 0; row < num_rows; row++) {
-          sums[row][0] *= load(scales);
-          sums[row][1] *= load(scales + kLanes);
+      std::fill_n(sums[0], 2 * num_rows * plan.num_passes, Vec{});
+      multiply(view, plan, in.strip(0, first_row), in.strip(1, 0) - in.strip(0, 0),
+               num_rows * plan.num_passes, sums);
+      for (int row = 0; row < num_rows; row++) {
+        if (plan.num_passes == 2) {
+          sums[row][0] = sums[2 * row][0] + sums[2 * row + 1][0];
+          sums[row][1] = sums[2 * row][1] + sums[2 * row + 1][1];
         }
-        finish(out, first * in.height, num_rows, panel, sums);
+        scale(sums[row], panel, 1);
       }
+      finish(out, first_row, num_rows, panel, sums);
     }
+  }
+
+  // Multiplies a row's sums by its own scale and by those of a panel's channels.
+  INLINE void scale(Vec (&sums)[2], int panel, float of_row) const {
+    sums[0] *= load(matrix.scales + panel * kPanel) * of_row;
+    sums[1] *= load(matrix.scales + panel * kPanel + kLanes) * of_row;
   }
 
   // Turns a panel's sums for `count` rows into their outputs.

@@ -1,6 +1,8 @@
 // The packed layout of a weight matrix.
 #pragma once
 
+#include <vector>
+
 #include "codes.h"
 #include "vector_math.h"
 
@@ -12,19 +14,20 @@ constexpr int kDepthPadding = 32;   // the inputs are padded with zeros to a mul
 
 // A core reads memory about a third faster from eight places at once than from one.
 constexpr int kStreams = 8;
-
-// Weights of type W are multiplied as 16-bit integers where this is true, and else as floats.
-template <class W>
-constexpr bool kIntegerSums =
-    std::is_same_v<W, int8_t> || (kBFloatAsIntegers && std::is_same_v<W, BFloat>);
+// Codes are read beside up to four arrays of scales, and with more streams the prefetcher loses
+// them.
+constexpr int kCodeStreams = 2;
 
 // This is the format of a matrix that is quantised in blocks, and its scales. `BlockWeight` in
-// microengine_kernels/blocks.py describes the fields. Each array is [panel][group or
-// block][column], and may be null but for `block_scales`.
+// microengine_kernels/blocks.py describes the fields. Only `block_scales` may not be null. An array
+// of blocks is [panel][block][column], and one of groups is [panel][pair of groups][column][2].
 struct Blocks {
-  Codes codes;
+  int bits;
+  bool is_e4m3;
+  bool has_table;
+  uint8_t table[16];  // what each code is replaced with, before the offset is taken from it
   int offset;
-  int group;
+  int group;  // 16 or 32; a format's larger groups are repeated
   int block;
   bool byte_inputs;
   DType scale_dtype;
@@ -33,33 +36,9 @@ struct Blocks {
   const void* block_scales;
   const void* block_mins;
 
-  // Returns how many inputs are summed before a group's scale is applied.
-  int subgroup() const {
-    return std::min(group, kUnitInputs);
-  }
-
-  // Tells whether the inputs are rounded to bytes. That needs groups whose sums fit 16 bits.
-  bool takes_bytes() const {
-    const bool has_room =
-        codes == Codes::bits4 || codes == Codes::bits5 || (bits_of(codes) < 8 && !block_mins);
-    const bool fits = has_room && group == byte_group(codes) && block % kUnitInputs == 0;
-    return kHasByteProducts && byte_inputs && fits;
-  }
-
-  // Returns the size of group that goes with a kind of code and inputs in bytes.
-  static constexpr int byte_group(Codes codes) {
-    return codes == Codes::bits6 ? kUnitInputs / 2 : kUnitInputs;
-  }
-
-  // Returns what such sums take from every code to stay small: its offset, or else its middle.
-  int centre() const {
-    return block_mins && bits_of(codes) > 4 ? 1 << (bits_of(codes) - 1) : offset;
-  }
-
-  // Returns a bound on the size of a code, less the offset, times its group's scale.
-  int largest_factor() const {
-    const int end = codes == Codes::e2m1 ? 2 * kE2M1Offset + 1 : 1 << bits_of(codes);
-    return std::max(offset, end - 1 - offset) * (group_scales ? 128 : 1);
+  // Returns the largest code, after the table.
+  int largest_code() const {
+    return has_table ? *std::max_element(table, table + 16) : (1 << bits) - 1;
   }
 };
 
@@ -67,11 +46,14 @@ struct Blocks {
 //
 // The output channels are cut into panels. A panel's channels lie across the lanes of two vectors,
 // so each sum walks its inputs in order. A slice is two inputs of one panel, stored as
-// [input][channel], or as [channel][input] in bfloat16 and int8. A panel's slices are dealt in turn
-// to kStreams streams, and a round is one slice from each stream. A stream is [panel][round],
-// padded with zeros.
+// [input][channel], or as [channel][input] as integers. A panel's slices are interleaved as
+// kStreams streams, and a round is one slice from each stream. A stream is [panel][round], padded
+// with zeros.
 //
-// The codes of a matrix with `blocks` are dealt to the streams a unit at a time: see codes.h.
+// bfloat16 weights are stored as 16-bit integers, with a scale for each channel.
+//
+// The codes of a matrix with `blocks` are interleaved as kCodeStreams, a slab at a time: see
+// codes.h.
 //
 // A gated matrix has gate channels in each panel's first vector and up channels in its second.
 struct Matrix {
@@ -90,22 +72,23 @@ struct Matrix {
     return dtype == DType::uint8;
   }
 
-  // Calls body with a value of the weights' type, for a matrix without blocks.
+  // Calls body with a value of the type that is stored, for a matrix without blocks.
   template <class Body>
   INLINE void with_type(Body body) const {
     if (dtype == DType::int8) {
       body(int8_t{});
+    } else if (dtype == DType::bfloat16) {
+      body(int16_t{});
+    } else if (dtype == DType::float16) {
+      body(Half{});
     } else {
-      with_dtype(dtype, body);
+      body(float{});
     }
   }
 
   // Tells whether the weights are multiplied as integers, in which case they need `scales`.
   bool integer_sums() const {
-    if (has_blocks()) {
-      return blocks.codes != Codes::e4m3;
-    }
-    return dtype == DType::int8 || (kBFloatAsIntegers && dtype == DType::bfloat16);
+    return has_blocks() ? !blocks.is_e4m3 : dtype == DType::int8 || dtype == DType::bfloat16;
   }
 
   // Returns the number of inputs, with their padding.
@@ -133,14 +116,14 @@ struct Matrix {
     return int64_t(num_rounds()) * slice_bytes();
   }
 
-  // Returns the number of units in each panel.
-  int num_units() const {
-    return depth() / kUnitInputs;
+  // Returns the number of slabs in each panel.
+  int num_slabs() const {
+    return depth() / kSlabInputs;
   }
 
-  // Returns the size of one unit.
-  int64_t unit_bytes() const {
-    return 2 * bits_of(blocks.codes) * sizeof(Bits);
+  // Returns the size of one slab.
+  int64_t slab_bytes() const {
+    return 2 * blocks.bits * sizeof(Bits);
   }
 
   // Returns the distance between streams. They start an eighth of a page apart, which keeps them
@@ -149,7 +132,7 @@ struct Matrix {
     constexpr int kPage = 4096;
     constexpr int kStagger = kPage / kStreams;
     const int64_t used = has_blocks()
-                             ? ceil_div(num_panels() * num_units(), kStreams) * unit_bytes()
+                             ? ceil_div(num_panels() * num_slabs(), kCodeStreams) * slab_bytes()
                              : num_panels() * panel_bytes();
     const int64_t pages = (used - kStagger + kPage - 1) / kPage;
     return pages * kPage + kStagger;
@@ -157,7 +140,7 @@ struct Matrix {
 
   // Returns the size of the memory that `data` must point to.
   int64_t bytes() const {
-    return kStreams * stream_bytes();
+    return (has_blocks() ? kCodeStreams : kStreams) * stream_bytes();
   }
 
   // Returns where a panel starts in the first stream.
@@ -179,7 +162,7 @@ struct Matrix {
   // Calls visit(input, weight) with a reference to each weight of a column.
   template <class W, class Visit>
   INLINE void for_each_weight(int column, Visit visit) const {
-    constexpr bool kPaired = std::is_same_v<W, BFloat> || std::is_same_v<W, int8_t>;
+    constexpr bool kPaired = std::is_integral_v<W>;
     constexpr int kColumnStride = kPaired ? kSliceInputs : 1;
     constexpr int kInputStride = kPaired ? 1 : kPanel;
     constexpr int kRoundInputs = kSliceInputs * kStreams;
@@ -203,43 +186,43 @@ struct Matrix {
     visit_round(input, inputs - input);
   }
 
-  // Packs `count` rows of a row-major [channels, inputs] tensor, as the channels from
-  // `first_channel` on. A matrix with blocks is filled through `BlockPanel`.
-  void fill(int first_channel, const void* rows, int count) const {
+  // Packs one channel's weights. A matrix with blocks is filled through `BlockPanel`.
+  void fill(int channel, const void* row) const {
+    const int to = column(channel);
     with_type([&](auto element) {
-      fill_as(first_channel, static_cast<const decltype(element)*>(rows), count);
+      using W = decltype(element);
+      const W* source = static_cast<const W*>(row);
+      if constexpr (std::is_same_v<W, int16_t>) {
+        thread_local std::vector<int16_t> rounded;
+        rounded.resize(depth());
+        scales[to] = round_channel(rounded.data(), static_cast<const BFloat*>(row));
+        source = rounded.data();
+      }
+      for_each_weight<W>(to, [source](int input, W& weight) {
+        weight = source[input];
+      });
     });
   }
 
  private:
-  // Does the work of `fill`, for weights of type W.
-  template <class W>
-  INLINE void fill_as(int first_channel, const W* source, int count) const {
-    for (int row = 0; row < count; row++) {
-      const int to = column(first_channel + row);
-      for_each_weight<W>(to, [source](int input, W& weight) {
-        weight = source[input];
-      });
-      if constexpr (kBFloatAsIntegers && std::is_same_v<W, BFloat>) {
-        scales[to] = unit_of(source);
-      }
-      source += inputs;
-    }
-  }
-
-  // Returns a unit in which the channel is under 2^15 long. As a power of two, it leaves all but
-  // the smallest weights exact.
-  float unit_of(const BFloat* channel) const {
+  // Writes a channel as integers whose length is under 2^15, and returns their scale. As a power of
+  // two, that leaves all but the smallest weights exact.
+  float round_channel(int16_t* to, const BFloat* channel) const {
     constexpr float kMargin = 1.001f;
     constexpr float kLeastLength = 1e-20f;
     constexpr int kLengthExponent = 14;
 
     const float length = std::sqrt(sum_of_squares(channel, inputs));
     if (!std::isfinite(length)) {
+      std::fill_n(to, inputs, 0);
       return NAN;
     }
-    const int exponent = std::ilogb(std::max(kMargin * length, kLeastLength));
-    return std::ldexp(1.f, exponent - kLengthExponent);
+    const int exponent = std::ilogb(std::max(kMargin * length, kLeastLength)) - kLengthExponent;
+    const float inverse = std::ldexp(1.f, -exponent);
+    for (int i = 0; i < inputs; i += kLanes) {
+      store(to + i, load_first(channel + i, inputs - i) * inverse);
+    }
+    return 1 / inverse;
   }
 };
 

@@ -1,9 +1,11 @@
 // The Python bindings. Tensors arrive as addresses, with 0 for none. The Python side checks their
 // layout and keeps them alive.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "fill.h"
 #include "instruction_sets.h"
 #include "program.h"
 #include "sampler.h"
@@ -27,22 +29,15 @@ T* at(Address address) {
 void bind_constants(nb::module_& module) {
   module.attr("ROW_PADDING") = kRowPadding;
   module.attr("CACHE_SLACK") = kCacheSlack;
-  module.attr("HAS_BFLOAT_DOT") = kHasBFloatDot;
   module.attr("PANEL") = kPanel;
   module.attr("RANKS_AT_ONCE") = kRanksAtOnce;
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32)
       .value("float16", DType::float16)
       .value("bfloat16", DType::bfloat16)
+      .value("int16", DType::int16)
       .value("int8", DType::int8)
       .value("uint8", DType::uint8);
-  nb::enum_<Codes>(module, "Codes")
-      .value("BITS4", Codes::bits4)
-      .value("BITS5", Codes::bits5)
-      .value("BITS6", Codes::bits6)
-      .value("BITS8", Codes::bits8)
-      .value("E2M1", Codes::e2m1)
-      .value("E4M3", Codes::e4m3);
 }
 
 // Binds the view of a buffer of activations.
@@ -102,19 +97,21 @@ void bind_matrix(nb::module_& module) {
     self.scales = at<float>(scales);
     self.bias = at<float>(bias);
   };
-  const auto fill = [](Matrix& self, int first_channel, Address rows, int count) {
-    if (self.has_blocks()) {
-      fill_blocks(self, first_channel, at<uint8_t>(rows), count);
-    } else {
-      self.fill(first_channel, at<void>(rows), count);
-    }
+  const auto fill = [](Matrix& self, ThreadPool& pool, int first_channel, Address rows, int count,
+                       const Packing& packing) {
+    FillMatrix phase(self, first_channel, at<uint8_t>(rows), count, packing);
+    pool.run({&phase});
   };
-  const auto set_blocks = [](Matrix& self, Codes codes, int offset, int group, int block,
-                             bool byte_inputs, DType scale_dtype, Address group_scales,
-                             Address group_mins, Address block_scales, Address block_mins) {
+  const auto set_blocks = [](Matrix& self, int bits, bool is_e4m3, std::vector<uint8_t> table,
+                             int offset, int group, int block, bool byte_inputs, DType scale_dtype,
+                             Address group_scales, Address group_mins, Address block_scales,
+                             Address block_mins) {
     self.blocks = {
-        .codes = codes,
-        .offset = codes == Codes::e2m1 ? kE2M1Offset : offset,
+        .bits = bits,
+        .is_e4m3 = is_e4m3,
+        .has_table = !table.empty(),
+        .table = {},
+        .offset = offset,
         .group = group,
         .block = block,
         .byte_inputs = byte_inputs,
@@ -124,6 +121,7 @@ void bind_matrix(nb::module_& module) {
         .block_scales = at<void>(block_scales),
         .block_mins = at<void>(block_mins),
     };
+    std::copy_n(table.begin(), std::min(table.size(), sizeof self.blocks.table), self.blocks.table);
   };
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", init, "dtype"_a, "outputs"_a, "inputs"_a, "gated"_a)
@@ -134,10 +132,15 @@ void bind_matrix(nb::module_& module) {
       .def("integer_sums", &Matrix::integer_sums)
       .def("bytes", &Matrix::bytes)
       .def("depth", &Matrix::depth)
-      .def("set_blocks", set_blocks, "codes"_a, "offset"_a, "group"_a, "block"_a, "byte_inputs"_a,
-           "scale_dtype"_a, "group_scales"_a, "group_mins"_a, "block_scales"_a, "block_mins"_a)
+      .def("set_blocks", set_blocks, "bits"_a, "is_e4m3"_a, "table"_a, "offset"_a, "group"_a,
+           "block"_a, "byte_inputs"_a, "scale_dtype"_a, "group_scales"_a, "group_mins"_a,
+           "block_scales"_a, "block_mins"_a)
       .def("place", place, "data"_a, "scales"_a, "bias"_a)
-      .def("fill", fill, "first_channel"_a, "rows"_a, "count"_a, WithoutGil());
+      .def("fill", fill, "pool"_a, "first_channel"_a, "rows"_a, "count"_a, "packing"_a,
+           WithoutGil());
+  nb::class_<Packing>(module, "Packing")
+      .def(nb::init<>())
+      .def(nb::init<int, int, const std::vector<Packing::Plane>&, int>());
 }
 
 // Binds the adapters of one matrix.

@@ -7,6 +7,7 @@
 
 #include "common.h"
 #include "sampling_rows.h"
+#include "scalar_math.h"
 
 namespace ISA {
 
@@ -39,7 +40,7 @@ struct Noise {
   float gumbel(uint32_t id) const {
     constexpr float kJustBelowOne = 1 - 0x1p-24f;
     const float uniform = std::min((hash(id) + 0.5f) * 0x1p-32f, kJustBelowOne);
-    return -std::log(-std::log1p(-uniform));
+    return -scalar::log(-scalar::log1p(-uniform));
   }
 };
 

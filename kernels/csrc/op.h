@@ -98,7 +98,10 @@ struct Op : Phase {
 
 // A row op treats each row by itself, and a task is a few neighbouring rows.
 struct RowOp : Op {
-  static constexpr int kRowsPerTask = 16;
+  static constexpr int kMostRowsPerTask = 16;
+  static constexpr int kLeastRowsPerTask = 2;
+
+  int rows_per_task = 0;
 
   // Returns how many rows the step has for this op.
   virtual int num_rows() const = 0;
@@ -107,12 +110,14 @@ struct RowOp : Op {
   virtual void run_row(int row) = 0;
 
   void plan() override {
-    num_tasks = ceil_div(num_rows(), kRowsPerTask);
+    const int even_share = ceil_div(num_rows(), step->num_threads);
+    rows_per_task = std::clamp(even_share, kLeastRowsPerTask, kMostRowsPerTask);
+    num_tasks = ceil_div(num_rows(), rows_per_task);
   }
 
   void run(int task, int /*thread*/) override {
-    const int end = std::min(num_rows(), (task + 1) * kRowsPerTask);
-    for (int row = task * kRowsPerTask; row < end; row++) {
+    const int end = std::min(num_rows(), (task + 1) * rows_per_task);
+    for (int row = task * rows_per_task; row < end; row++) {
       run_row(row);
     }
   }

@@ -82,16 +82,14 @@ class Program {
     if (cache.head_dim > kMaxHeadDim) {
       throw std::invalid_argument("head_dim is beyond the CPU kernels' limit");
     }
-    if (cache.dtype == DType::bfloat16 && (!kHasBFloatDot || cache.block_size % 2)) {
-      throw std::invalid_argument(
-          "a bfloat16 cache needs bfloat16 dot products and an even block size");
+    if (cache.dtype != DType::float32 && (cache.dtype != DType::int16 || cache.block_size % 2)) {
+      throw std::invalid_argument("a cache must be float32, or int16 with an even block size");
     }
     Extent& extent = scoring.window ? window_extent_ : extent_;
     extent = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
 
-    add<RotateAndStore>(qkv, rotary, cache, norms, scoring.query_scaling, scoring.window);
-    const Attend& attend = add<Attend>(out, qkv, cache, scoring, scratch_);
-    add<MergePieces>(attend);
+    add<RotateAndStore>(qkv, rotary, cache, norms, scoring);
+    add<Attend>(add<AttendByPiece>(Attention{out, qkv, cache, scoring}, scratch_));
   }
 
   void latent_attention(Rows out, Rows queries, Rows latents, Rows rotary, LatentCache cache,

@@ -3,6 +3,7 @@
 
 #include "kv_cache.h"
 #include "op.h"
+#include "scalar_math.h"
 #include "vector_math.h"
 
 namespace ISA {
@@ -27,9 +28,9 @@ struct Rotary : RowOp {
     for (int i = 0; i < half; i++) {
       const float position =
           axes ? step->rope_positions[axes[i] * step->num_tokens + row] : step->positions[row];
-      const float angle = position * frequencies[i];
-      out[row][i] = std::cos(angle) * scale;
-      out[row][half + i] = std::sin(angle) * scale;
+      const scalar::Turn turn = scalar::turn(position * frequencies[i]);
+      out[row][i] = float(turn.cos) * scale;
+      out[row][half + i] = float(turn.sin) * scale;
     }
   }
 };
@@ -73,23 +74,32 @@ struct QueryScaling {
 
   // Returns the factor of the queries at a position.
   float at(int position) const {
-    return 1 + beta * std::log(float(1 + position / period));
+    return 1 + beta * float(scalar::log(1 + position / period));
   }
 };
 
+// This says which keys a query sees and how it weighs them. Each 0 stands for the None of
+// microengine_kernels/settings.py.
+struct Scoring {
+  int window = 0;
+  float scale = 0;
+  float softcap = 0;
+  const float* sinks = nullptr;
+  QueryScaling query_scaling = {};
+};
+
 // Normalises each head and rotates the queries and keys, in place. Then it writes the keys and
-// values to the cache.
+// values to the cache, and leaves each query scaled and in the cache's type. An int16 query takes
+// the first half of its floats, and its scale the last one.
 struct RotateAndStore : RowOp {
   Rows qkv;
   Rows rotary;
   KVCache cache;
   HeadNorms norms;
-  QueryScaling scaling;
-  int window;
+  Scoring scoring;
 
-  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, QueryScaling scaling,
-                 int window)
-      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), scaling(scaling), window(window) {}
+  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, Scoring scoring)
+      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), scoring(scoring) {}
 
   int num_rows() const override {
     return step->num_tokens;
@@ -115,59 +125,64 @@ struct RotateAndStore : RowOp {
         normalize(head, dim, /*weight=*/nullptr, norms.eps);
       }
     }
-    if (scaling.beta) {
-      const float factor = scaling.at(step->positions[row]);
-      for (int i = 0; i < query_width; i++) {
-        qkv[row][i] *= factor;
-      }
-    }
     cache.with_type([&](auto element) ALWAYS_INLINE {
+      prepare_queries<decltype(element)>(row, query_width);
       write_to_cache<decltype(element)>(qkv[row] + query_width, row);
     });
   }
 
  private:
+  template <class T>
+  INLINE void prepare_queries(int row, int width) const {
+    const int dim = cache.head_dim;
+    float factor = scoring.scale ? scoring.scale : 1 / std::sqrt(float(dim));
+    if (scoring.query_scaling.beta) {
+      factor *= scoring.query_scaling.at(step->positions[row]);
+    }
+    for (float* query = qkv[row]; query < qkv[row] + width; query += dim) {
+      if constexpr (std::is_integral_v<T>) {
+        T rounded[kMaxHeadDim];
+        query[dim - 1] = factor * round_to_int16(rounded, query, dim, kMostInt16, kMostKeyLength);
+        std::memcpy(query, rounded, dim * sizeof(T));
+      } else {
+        for (int i = 0; i < dim; i++) {
+          query[i] *= factor;
+        }
+      }
+    }
+  }
+
   // Writes one token's keys, which start at `key`, and the values that follow them, as type T.
   template <class T>
   INLINE void write_to_cache(const float* key, int row) const {
     constexpr int kTerms = kTermsPerLane<T>;
-    const int32_t* slots = step->pages_for(window).slot_mapping;
-    const int slot = slots[row];
+    const int slot = step->pages_for(scoring.window).slot_mapping[row];
     const int dim = cache.head_dim;
     const int block_size = cache.block_size;
     const int block = slot / block_size;
     const int offset = slot % block_size;
 
-    // The stale half of a pair of values gets weight 0, which would not cancel a NaN. So it is
-    // cleared, unless the next row writes it.
-    const bool starts_pair = kTerms == 2 && offset % 2 == 0;
-    const bool clear_partner = starts_pair && (row + 1 == num_rows() || slots[row + 1] != slot + 1);
-
     const float* value = key + cache.kv_heads * dim;
-    for (int head = 0; head < cache.kv_heads; head++) {
-      T rounded_key[kMaxHeadDim];
-      T rounded_value[kMaxHeadDim];
-      for (int i = 0; i < dim; i += kLanes) {
-        store(rounded_key + i, load_first(key + i, dim - i));
-        store(rounded_value + i, load_first(value + i, dim - i));
+    for (int head = 0; head < cache.kv_heads; head++, key += dim, value += dim) {
+      T own_key[kMaxHeadDim];
+      T own_value[kMaxHeadDim];
+      if constexpr (std::is_integral_v<T>) {
+        float* scales = cache.scales(block, head) + offset;
+        scales[0] = round_to_int16(own_key, key, dim, kMostInt16, kMostKeyLength);
+        scales[block_size] = round_to_int16(own_value, value, dim, kMostValue);
+      } else {
+        std::copy_n(key, dim, own_key);
+        std::copy_n(value, dim, own_value);
       }
 
       T* keys = cache.keys<T>(block, head) + offset * kTerms;
       T* values = cache.values<T>(block, head) + offset / kTerms * kTerms * dim + offset % kTerms;
       for (int i = 0; i < dim; i += kTerms) {
-        std::memcpy(keys + i * block_size, rounded_key + i, kTerms * sizeof(T));
+        std::memcpy(keys + i * block_size, own_key + i, kTerms * sizeof(T));
       }
       for (int i = 0; i < dim; i++) {
-        values[i * kTerms] = rounded_value[i];
+        values[i * kTerms] = own_value[i];
       }
-      if (clear_partner) {
-        for (int i = 0; i < dim; i++) {
-          values[i * kTerms + 1] = T{};
-        }
-      }
-
-      key += dim;
-      value += dim;
     }
   }
 };

@@ -1,5 +1,6 @@
 // The vector types, and how to load, store and compare them on each instruction set.
 // The build compiles every header once for each instruction set, in a namespace that ISA names.
+// Each function gives a lane the same bits on all of them.
 #pragma once
 
 #include <algorithm>
@@ -62,7 +63,7 @@ constexpr int kHalfExponentOffset = 112 << kMantissaBits;  // the difference of 
 constexpr float kRounder = 0x1.8p23f;
 
 // Returns a vector with `x` in every lane. It copies the bits untouched, since they may be a pair
-// of bfloat16.
+// of integers.
 INLINE Vec splat(float x) {
   return (Vec)(read<uint32_t>(&x) + Bits{});
 }
@@ -96,7 +97,23 @@ INLINE Ints lane_ids() {
   return read<Ints>(ids);
 }
 
-// Returns a * b + c, with a single rounding where the CPU has such an instruction.
+// Returns a * b + c through the C library, for a CPU that has no such instruction. IEEE 754 allows
+// only one result.
+NOINLINE inline Vec mul_add_by_lane(Vec a, Vec b, Vec c) {
+  for (int lane = 0; lane < kLanes; lane++) {
+    c[lane] = std::fma(a[lane], b[lane], c[lane]);
+  }
+  return c;
+}
+
+#if defined(__x86_64__) && !defined(__AVX2__)
+// Returns a * b + c for two lanes, in double precision, where the product is exact.
+INLINE __m128d wide_mul_add(Vec a, Vec b, Vec c) {
+  return _mm_cvtps_pd(a) * _mm_cvtps_pd(b) + _mm_cvtps_pd(c);
+}
+#endif
+
+// Returns a * b + c, with a single rounding.
 INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);
@@ -104,9 +121,28 @@ INLINE Vec mul_add(Vec a, Vec b, Vec c) {
   return _mm256_fmadd_ps(a, b, c);
 #elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
+#elif defined(__x86_64__)
+  // Rounding twice errs only if the first result lies halfway between two floats.
+  const __m128d low = wide_mul_add(a, b, c);
+  const __m128d high = wide_mul_add(_mm_movehl_ps(a, a), _mm_movehl_ps(b, b), _mm_movehl_ps(c, c));
+  const Bits dropped = (Bits)_mm_shuffle_ps((Vec)low, (Vec)high, _MM_SHUFFLE(2, 0, 2, 0)) << 3;
+  if (__builtin_expect(_mm_movemask_ps((Vec)(dropped == 0x80000000)), false)) {
+    return mul_add_by_lane(a, b, c);
+  }
+  return _mm_movelh_ps(_mm_cvtpd_ps(low), _mm_cvtpd_ps(high));
 #else
-  return a * b + c;
+  return mul_add_by_lane(a, b, c);
 #endif
+}
+
+// Returns each lane as a float.
+INLINE Vec to_floats(Ints x) {
+  return __builtin_convertvector(x, Vec);
+}
+
+// Returns each lane without its sign.
+INLINE Vec magnitude(Vec x) {
+  return (Vec)((Bits)x & kMagnitudeMask);
 }
 
 // Returns a mask in which bit i is set where a[i] >= b[i].
@@ -194,17 +230,15 @@ INLINE void store(Half* to, Vec x) {
   std::memcpy(to, &half, sizeof half);
 }
 
-#if defined(__AVX512BF16__)
-// Stores a vector as bfloat16, rounded to nearest even.
-INLINE void store(BFloat* to, Vec x) {
-  const auto rounded = _mm512_cvtneps_pbh(x);
-  std::memcpy(to, &rounded, sizeof rounded);
-}
-#endif
-
-// Stores a vector as int16, rounded to nearest. Each |x| must be below 2^15.
+// Stores a vector as int16, rounded to nearest even. Each |x| must be below 2^15.
 INLINE void store(int16_t* to, Vec x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  const __m256i whole = _mm256_cvtps_epi32(x);
+  const auto rounded =
+      _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+#else
   const Shorts rounded = __builtin_convertvector((Bits)(x + kRounder), Shorts);
+#endif
   std::memcpy(to, &rounded, sizeof rounded);
 }
 

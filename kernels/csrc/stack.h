@@ -26,9 +26,7 @@ struct StackOp : Op {
     num_ranges = std::min(matrices[0].num_panels(), wanted_ranges);
     num_tasks = num_matrices * num_ranges;
 
-    const Matmul matmul{.matrix = matrices[0]};
-    tiled_words_ = TiledInput(matrices[0], block_rows()).words();
-    extra_start_ = tiled_words_ + matmul.kept_words();
+    extra_start_ = TiledInput(matrices[0], block_rows()).words();
     thread_words_ = extra_start_ + extra_words;
     scratch.reserve(step->num_threads * thread_words_ * sizeof(float));
   }
@@ -60,11 +58,10 @@ struct StackOp : Op {
     for (int row = 0; row < count; row++) {
       tiled.write(row, source(row), matmul.matrix.inputs, norm);
     }
-    matmul.run(out, tiled, {.first = 0, .end = tiled.num_tiles}, panels, room + tiled_words_);
+    matmul.run(out, tiled, {.first = 0, .end = tiled.num_tiles}, panels);
   }
 
  private:
-  int64_t tiled_words_ = 0;
   int64_t extra_start_ = 0;
   int64_t thread_words_ = 0;
 };

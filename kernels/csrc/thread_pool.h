@@ -43,6 +43,18 @@ struct FlushDenormals {
   ~FlushDenormals() {
     _mm_setcsr(saved);
   }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kControlWord = 1 << 24;  // the same, in Arm's FPCR
+  uint64_t saved;
+
+  FlushDenormals() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved));
+    asm volatile("msr fpcr, %0" : : "r"(kControlWord));
+  }
+
+  ~FlushDenormals() {
+    asm volatile("msr fpcr, %0" : : "r"(saved));
+  }
 #endif
 };
 

@@ -5,6 +5,9 @@
 
 namespace ISA {
 
+constexpr float kLeastScale = 1e-30f;  // of integers; its inverse is still finite
+constexpr float kMostInt16 = 32760;    // with room for the rounding of a scale
+
 // Combines the lanes pairwise, always in the same order.
 template <class V, class Combine>
 INLINE float fold(V x, Combine combine) {
@@ -23,7 +26,7 @@ INLINE float fold(V x, Combine combine) {
   }
 }
 
-// Returns the sum of a vector's lanes.
+// Returns the sum of a vector's lanes. Its bits depend on the vector's width; see `WideSum`.
 INLINE float sum_lanes(Vec x) {
   return fold(x, [](auto a, auto b) {
     return a + b;
@@ -35,6 +38,38 @@ INLINE float max_lanes(Vec x) {
   return fold(x, [](auto a, auto b) {
     return a > b ? a : b;
   });
+}
+
+// A float sum across lanes has this many lanes on every instruction set.
+constexpr int kSumLanes = 16;
+
+// This is such a sum. Term i goes to lane i % kSumLanes, and the lanes are then added pairwise.
+struct WideSum {
+  static constexpr int kParts = kSumLanes / kLanes;
+  Vec parts[kParts] = {};
+
+  // Returns the sum of all lanes.
+  INLINE float total() const {
+    if constexpr (kParts == 4) {
+      return sum_lanes((parts[0] + parts[2]) + (parts[1] + parts[3]));
+    } else {
+      return sum_lanes(kParts == 2 ? parts[0] + parts[kParts - 1] : parts[0]);
+    }
+  }
+};
+
+// Calls visit(i, part) for each vector that starts below `end`, with its part of a `WideSum`.
+// `first` is a multiple of kSumLanes.
+template <class Visit>
+INLINE void for_each_part(int first, int end, Visit visit) {
+  for (int i = first; i < end; i += kSumLanes) {
+    UNROLL
+    for (int part = 0; part < WideSum::kParts; part++) {
+      if (i + part * kLanes < end) {
+        visit(i + part * kLanes, part);
+      }
+    }
+  }
 }
 
 // Returns e^x for x <= 0, to about 2e-7. It is exactly 1 at 0, exactly 0 below -87, and NaN for
@@ -99,12 +134,30 @@ struct Gate {
 // Returns the sum of the squares of `width` values.
 template <class T>
 INLINE float sum_of_squares(const T* x, int width) {
-  Vec squares{};
-  for (int i = 0; i < width; i += kLanes) {
+  WideSum squares;
+  for_each_part(0, width, [&](int i, int part) ALWAYS_INLINE {
     const Vec value = load_first(x + i, width - i);
-    squares = mul_add(value, value, squares);
+    squares.parts[part] = mul_add(value, value, squares.parts[part]);
+  });
+  return squares.total();
+}
+
+// Writes `width` values as 16-bit integers, and returns what 1 stands for: NaN if any is not
+// finite. They are as fine as they can be with none above `most_peak`, and their length below
+// `most_length`.
+INLINE float round_to_int16(int16_t* to, const float* x, int width, float most_peak,
+                            float most_length = kInfinity) {
+  Vec peaks{};
+  for (int i = 0; i < width; i += kLanes) {
+    peaks = larger(magnitude(load_first(x + i, width - i)), peaks);
   }
-  return sum_lanes(squares);
+  const float for_length = std::sqrt(sum_of_squares(x, width)) / most_length;
+  const float scale = std::max(for_length, std::max(max_lanes(peaks) / most_peak, kLeastScale));
+  const float inverse = 1 / scale;
+  for (int i = 0; i < width; i += kLanes) {
+    store_first(to + i, load_first(x + i, width - i) * inverse, width - i);
+  }
+  return scale;
 }
 
 // Returns the factor by which an RMS norm scales `width` values.

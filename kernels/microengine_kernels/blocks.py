@@ -17,14 +17,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .bit_fields import PackedCodes
+
 SMALLEST_GROUP = 16
-UNIT = 32  # every larger group is a multiple of this
+GROUP_MULTIPLE = 32  # of every larger group
 E2M1_VALUES = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # doubled, to be integers
 
 
 class Codes(enum.Enum):
     """What a code is: an unsigned integer of some bits, less the format's offset, or a float."""
 
+    BITS2 = "2"
+    BITS3 = "3"
     BITS4 = "4"
     BITS5 = "5"
     BITS6 = "6"
@@ -36,13 +40,24 @@ class Codes(enum.Enum):
     def bits(self) -> int:
         return {"e2m1": 4, "e4m3": 8}.get(self.value) or int(self.value)
 
+    @property
+    def low_bits(self) -> int:
+        """How many bits are packed together. It is a power of two, as is the number of the rest."""
+        return 1 << self.bits.bit_length() - 1
+
 
 class BlockFormat(NamedTuple):
     codes: Codes
     group: int  # inputs; at most 32 if groups have scales
     block: int  # a multiple of `group`; a row's last may be short
     offset: int = 0  # which is 0 if there are minimums
-    byte_inputs: bool = False  # whether a CPU may round every 32 inputs to bytes, for speed
+    byte_inputs: bool = False  # whether a CPU may round its inputs to one byte, and not to two
+    table: tuple[int, ...] = ()  # the int8 that each code of up to 4 bits stands for, if not itself
+
+    @property
+    def values(self) -> tuple[int, ...]:
+        """What each code stands for, if that takes a table. There is then no offset."""
+        return E2M1_VALUES if self.codes is Codes.E2M1 else self.table
 
 
 class BlockScales(NamedTuple):
@@ -78,23 +93,28 @@ class BlockScales(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockWeight:
-    """A quantised matrix on its way to a backend, with a whole byte for each code."""
+    """A quantised matrix on its way to a backend."""
 
-    codes: Tensor  # uint8 [outputs, inputs]
+    stored: Tensor | PackedCodes
     format: BlockFormat
     scales: BlockScales
     dtype: torch.dtype = torch.float32  # of the inputs that a GPU multiplies it by
 
     @property
+    def codes(self) -> Tensor:
+        """A whole byte for each code, as uint8 `[outputs, inputs]`."""
+        return self.stored if isinstance(self.stored, Tensor) else self.stored.unpack()
+
+    @property
     def shape(self) -> torch.Size:
-        return self.codes.shape
+        return self.stored.shape
 
     @property
     def nbytes(self) -> int:
         """What it takes once its codes are packed."""
         tensors = {id(tensor): tensor for tensor in self.scales if tensor is not None}
         scale_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        return self.codes.numel() * self.format.codes.bits // 8 + scale_bytes
+        return self.shape.numel() * self.format.codes.bits // 8 + scale_bytes
 
     @property
     def kind(self) -> object:
@@ -108,15 +128,18 @@ class BlockWeight:
 
     def rows(self, which: slice | Tensor) -> "BlockWeight":
         scales = self.scales.map(lambda tensor: tensor[which])
-        return dataclasses.replace(self, codes=self.codes[which], scales=scales)
+        stored = self.stored[which] if isinstance(self.stored, Tensor) else self.stored.rows(which)
+        return dataclasses.replace(self, stored=stored, scales=scales)
 
     def padded(self, num_rows: int) -> "BlockWeight":
         """Returns it with rows of zeros after its own."""
+        if num_rows == self.shape[0]:
+            return self
 
         def pad(tensor: Tensor) -> Tensor:
             return torch.cat([tensor, tensor.new_zeros(num_rows - len(tensor), *tensor.shape[1:])])
 
-        return dataclasses.replace(self, codes=pad(self.codes), scales=self.scales.map(pad))
+        return dataclasses.replace(self, stored=pad(self.codes), scales=self.scales.map(pad))
 
     def columns(self, which: slice | Tensor) -> "BlockWeight | Tensor":
         """Returns some inputs. Groups and blocks are split where that is needed to keep them whole.
@@ -134,7 +157,7 @@ class BlockWeight:
         block = math.gcd(step, self.format.block)
         if group % SMALLEST_GROUP:
             return self.dequantize()[:, which]
-        if group % UNIT:
+        if group % GROUP_MULTIPLE:
             group = SMALLEST_GROUP
 
         old = self.format
@@ -162,14 +185,20 @@ def powers_of_two(exponents: Tensor, shift: int = 0) -> Tensor:
     return table[exponents.int()]
 
 
+def look_up(values: tuple[int, ...], codes: Tensor) -> Tensor:
+    """Returns each code's value. It sends no table to the device, so a CUDA graph can hold it."""
+    found = torch.zeros_like(codes, dtype=torch.int8)
+    for code, value in enumerate(values):
+        found.masked_fill_(codes == code, value)
+    return found
+
+
 def dequantize(codes: Tensor, format: BlockFormat, scales: BlockScales) -> Tensor:
     """Returns float32 weights. The tensors may have further dimensions at their front."""
     if format.codes is Codes.E4M3:
         values = codes.view(torch.float8_e4m3fn).float()
-    elif format.codes is Codes.E2M1:  # a sign, two bits of exponent and one of mantissa
-        exponents = codes >> 1 & 3
-        sizes = torch.where(exponents == 0, codes & 1, (2 + (codes & 1) << exponents) >> 1).int()
-        values = torch.where(codes < 8, sizes, -sizes).float()
+    elif format.values:
+        values = look_up(format.values, codes).float()
     else:
         values = codes.float() - format.offset
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .blocks import BlockFormat, BlockScales, BlockWeight, Codes
+from .blocks import BlockFormat, BlockScales, BlockWeight, Codes, look_up
 
 _ROWS_AT_ONCE = 1024  # so that no float32 copy of a large matrix is made
 _LARGEST_INT8 = 127
@@ -74,9 +74,8 @@ def runs_of_one_kind(
 
 def _in_a_common_format(weights: Sequence[Weight]) -> list[Weight]:
     """Returns the same values, with 8-bit codes if they all have integer codes, or as float32."""
-    floats = (Codes.E2M1, Codes.E4M3)
     blocks = [each for each in weights if isinstance(each, BlockWeight)]
-    if len(blocks) < len(weights) or any(each.format.codes in floats for each in blocks):
+    if len(blocks) < len(weights) or any(each.format.codes is Codes.E4M3 for each in blocks):
         return [
             each.float() if isinstance(each, Tensor) else each.dequantize().float()
             for each in weights
@@ -96,11 +95,16 @@ def _with_plain_groups(weight: BlockWeight) -> BlockWeight:
 
     given = weight.scales
     steps = for_each_group(given.block_scales, given.group_scales)
-    minimums = steps * old.offset
+    codes = weight.codes
+    offset = old.offset
+    if old.values:
+        offset = 128
+        codes = look_up(old.values, codes).view(torch.uint8) ^ offset
+    minimums = steps * offset
     if given.block_mins is not None:
         minimums = for_each_group(given.block_mins, given.group_mins)
     scales = BlockScales(given.row_scales, steps, minimums)
-    return BlockWeight(weight.codes, BlockFormat(Codes.BITS8, group, group), scales, weight.dtype)
+    return BlockWeight(codes, BlockFormat(Codes.BITS8, group, group), scales, weight.dtype)
 
 
 def split_scales(weights: Sequence[Weight]) -> tuple[list[Tensor], Tensor | None]:
@@ -111,3 +115,9 @@ def split_scales(weights: Sequence[Weight]) -> tuple[list[Tensor], Tensor | None
         return dense, None
     scales = torch.cat([weight.scales for weight in quantized])
     return [weight.values for weight in quantized], scales
+
+
+def kv_token_bytes(kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
+    """Returns the size of a token's keys and values in one layer. Integer heads have a scale."""
+    scale_bytes = 0 if dtype.is_floating_point else torch.float32.itemsize
+    return 2 * kv_heads * (head_dim * dtype.itemsize + scale_bytes)

@@ -278,6 +278,10 @@ class Backend(Protocol):
     device: torch.device
     exact: bool  # whether a row's result is the same, to the bit, in any batch
 
+    @property
+    def arithmetic(self) -> str:
+        """A name that is equal wherever the same inputs give the same bits."""
+
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> Matrix:

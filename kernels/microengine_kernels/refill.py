@@ -7,8 +7,7 @@ from torch import Tensor
 
 from .blocks import BlockWeight
 from .cpu.backend import CpuBackend
-from .cpu.layouts import PackedMatrix
-from .cpu.native import address
+from .cpu.layouts import PackedMatrix, as_entries, fill
 from .formats import Weight, split_scales
 from .interface import Backend, Matrix, Stack
 from .reference.matrices import RowMatrix
@@ -27,7 +26,7 @@ def refill(target: Target, first_channel: int, weight: Weight) -> None:
     matrix = _matrix(target)
     channels = torch.arange(first_channel, first_channel + weight.shape[0])
     if isinstance(matrix, PackedMatrix):
-        _refill_packed(matrix, first_channel, _columns(target, matrix, channels), weight)
+        _refill_packed(target, matrix, channels, weight)
         return
 
     (new,) = RowMatrix.parts_of([weight], None, False, target.backend.device)
@@ -93,9 +92,9 @@ def _columns(target: Target, matrix: PackedMatrix, channels: Tensor) -> Tensor:
     return outputs + (outputs // lanes + channels // num_outputs) * lanes
 
 
-def _refill_packed(
-    matrix: PackedMatrix, first_channel: int, columns: Tensor, weight: Weight
-) -> None:
+def _refill_packed(target: Target, matrix: PackedMatrix, channels: Tensor, weight: Weight) -> None:
+    assert isinstance(target.backend, CpuBackend)
+    columns = _columns(target, matrix, channels)
     *of_blocks, channel_scales, _ = matrix.by_column
     if isinstance(weight, BlockWeight):
         values = weight.codes
@@ -103,12 +102,11 @@ def _refill_packed(
         for by_panel, new in zip(of_blocks[1:], weight.scales[1:], strict=True):
             if by_panel is not None and new is not None:
                 panel = by_panel.shape[-1]
-                by_panel[columns // panel, : new.shape[1], columns % panel] = new.cpu()
+                entries = as_entries(new.cpu(), weight.format, matrix.layout.depth())
+                by_panel[columns // panel, :, columns % panel] = entries
     else:
         (values,), scales = split_scales([weight])
 
     if scales is not None and channel_scales is not None:
         channel_scales[columns] = scales.cpu()
-    values = values.cpu().contiguous()
-    rows = address(values, values.dtype)
-    matrix.layout.fill(first_channel=first_channel, rows=rows, count=len(values))
+    fill(target.backend.kernels, matrix.layout, int(channels[0]), values)

@@ -27,15 +27,23 @@ def _quantize_rows(rows: Tensor) -> tuple[Tensor, BlockScales]:
 
     # Fit a line from the codes of a first rounding to the weights. It errs less than their range.
     codes = _round(groups, (highest - lowest) / _LARGEST_CODE, -lowest)
-    centred = codes - codes.mean(-1, keepdim=True)
-    steps = ((centred * groups).sum(-1) / centred.square().sum(-1)).nan_to_num_()
-    minimums = steps * codes.mean(-1) - groups.mean(-1)
+    mean_codes = _mean(codes)
+    centred = codes - mean_codes[..., None]
+    steps = (_mean(centred * groups) / _mean(centred.square())).nan_to_num_()
+    minimums = steps * mean_codes - _mean(groups)
 
     block_scales, group_scales, steps = _in_two_levels(steps)
     block_mins, group_mins, minimums = _in_two_levels(minimums)
     codes = _round(groups, steps, minimums).flatten(1)[:, :num_inputs].to(torch.uint8)
     row_scales = rows.new_ones(len(rows))
     return codes, BlockScales(row_scales, block_scales, block_mins, group_scales, group_mins)
+
+
+def _mean(groups: Tensor) -> Tensor:
+    """Adds pairwise, since the order of torch's own sums follows the CPU's vector width."""
+    while groups.shape[-1] > 1:
+        groups = torch.add(*groups.chunk(2, dim=-1))
+    return groups[..., 0] / _FORMAT.group
 
 
 def _round(groups: Tensor, steps: Tensor, minimums: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from ..chat.encoder import ChatOptions
 from ..chat.messages import Medium, Message
 from ..chat.reply import ReplyPlan
 from ..chat.tools import read_choice, read_tools
-from ..config import checked
 from ..core.sampling.params import SamplingParams
 from ..errors import ContextLengthError, InvalidInputError
 from ..lora.registry import Adapter
+from ..options import checked
 from ..startup.load import LoadedModel
 from ..threads import raise_if_cancelled
 from .inputs import EncodedPrompt, InputProcessor

@@ -15,10 +15,11 @@ import torch
 
 from ..chat.encoder import ChatEncoder, read_template
 from ..chat.messages import Medium
-from ..config import EngineConfig, checked, reject_unknown
+from ..config import EngineConfig
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
 from ..lora.registry import Adapter, LoraChoice, LoraChoices
+from ..options import checked, reject_unknown
 from ..outputs import CompletionOutput, RequestOutput, TokenLogprob
 from ..startup.devices import resolve_device
 from .arguments import as_batch, for_each_prompt

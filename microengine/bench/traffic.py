@@ -12,8 +12,8 @@ from typing import Annotated, Literal, NamedTuple
 import httpx2
 from msgspec import Meta
 
-from ..config import Options
 from ..errors import InvalidInputError, one_line
+from ..options import Options
 from ..server.options import API_KEY_VARIABLE
 from .client import Client, Json, Timing
 

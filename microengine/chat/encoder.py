@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from ..config import checked
 from ..core.sampling.params import StructuredOutputsParams
 from ..errors import InvalidInputError, one_line
+from ..options import checked
 from ..structured_output.schemas import Json
 from ..text.encoding import decode_text
 from ..text.tokenizer import Tokenizer, require_unicode

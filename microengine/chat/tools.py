@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from ..config import checked
 from ..errors import InvalidInputError
+from ..options import checked
 from ..structured_output.schemas import Json
 
 

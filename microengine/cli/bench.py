@@ -11,8 +11,9 @@ from msgspec import Meta
 
 from ..bench.traffic import LoadOptions, LoadReport, send_load
 from ..bench.workloads import WORKLOADS
-from ..config import EngineConfig, Options, pick
+from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
+from ..options import Options, pick
 
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from ..config import EngineConfig, Options, pick
+from ..config import EngineConfig
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
+from ..options import Options, pick
 from .console import escape_unprintable, print_delta, print_error
 
 if TYPE_CHECKING:

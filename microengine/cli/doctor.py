@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ..config import CpuKernelsOption, DeviceOption, EngineConfig, Options, SamplerDeviceOption
+from ..config import CpuKernelsOption, DeviceOption, EngineConfig, SamplerDeviceOption
 from ..errors import describe
+from ..options import Options
 
 if TYPE_CHECKING:
     from ..core.worker.runner import Placement

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from ..config import Options, pick, reject_unknown
 from ..errors import InvalidInputError
+from ..options import Options, pick, reject_unknown
 from ..text.encoding import decode_text
 
 

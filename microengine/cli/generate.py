@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ..config import EngineConfig, Options, pick
+from ..config import EngineConfig
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
+from ..options import Options, pick
 from ..outputs import CompletionOutput
 from ..text.encoding import decode_text
 from .console import escape_unprintable, print_delta, print_error

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ..bench.traffic import LoadOptions
-from ..config import EngineConfig, Options, pick, reject_unknown
+from ..config import EngineConfig
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
+from ..options import Options, pick, reject_unknown
 from ..server.options import ServeOptions
 from .bench import (
     SamplerBenchOptions,

@@ -8,8 +8,9 @@ import signal
 import socket
 from typing import Any
 
-from ..config import EngineConfig, pick
+from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
+from ..options import pick
 from ..server.heap import limit_arenas
 from ..server.options import (
     ServeOptions,

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
 
-from ..config import EngineConfig, Options, pick
+from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
+from ..options import Options, pick
 
 if TYPE_CHECKING:
     from microengine_kernels import Backend

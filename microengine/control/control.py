@@ -14,13 +14,14 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from ..config import checked
 from ..core.engine import EngineCore
 from ..core.request import Request
 from ..errors import EngineUnavailableError, InvalidInputError, RequestFailedError
+from ..options import checked
 from .commands import TAGS, Rewrite, Sleep, Tag, Wake
 from .config import require_same_config
 from .given import NewWeights, read_given
+from .identity import Identity
 from .weights import refuse
 from .worker import Worker, WorkerCommand
 
@@ -47,6 +48,7 @@ class Control:
     def __init__(self, core: EngineCore, worker: Worker) -> None:
         self.core = core
         self.weights_version = 0  # how often they have been updated
+        self.identity = Identity(worker)
         self.is_paused = False
         self.on_pause: Callable[[], None] = lambda: None
         self.has_thread = False  # whether a thread of the engine's own runs the steps
@@ -89,7 +91,8 @@ class Control:
         if given.folder:
             require_same_config(worker.checkpoint, given.folder)
         tensors = worker.weights.checked(given.tensors, whole=given.folder is not None)
-        return self._after_replies(functools.partial(self._rewrite, tensors))
+        update = self.identity.digest_update(given, tensors)
+        return self._after_replies(functools.partial(self._rewrite, tensors, update))
 
     def reset_prefix_cache(self) -> Future[None]:
         return self.core.call(self.core.scheduler.pool.reset_cache)
@@ -252,9 +255,10 @@ class Control:
         while self._when_awake and not self.is_sleeping:
             self._when_awake.pop()()
 
-    def _rewrite(self, tensors: Mapping[str, Tensor]) -> int:
+    def _rewrite(self, tensors: Mapping[str, Tensor], update: tuple[str, bool]) -> int:
         self._restore(["weights"])
         self.core.scheduler.pool.reset_cache()
+        self.identity.record_update(self.core.scheduler.pool.epoch, *update)
         self.weights_version += 1
         dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in tensors.items()}
         self.apply(Rewrite(dtypes), tensors)

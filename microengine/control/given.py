@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..weights.digests import FileVersion
 from ..weights.folder import weight_file_names
 from ..weights.safetensors import FLOAT_TYPES, SafetensorsSource, plain_name
 from .weights import refuse
@@ -19,16 +20,19 @@ NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str,
 class Given(NamedTuple):
     tensors: dict[str, Tensor]  # by the names that a checkpoint of the decoder alone would have
     folder: Path | None = None  # if they claim to be a whole checkpoint
+    files: tuple[FileVersion, ...] = ()  # that they come from
 
 
 def read_given(weights: NewWeights) -> Given:
     """Copies nothing: a file's tensors are mapped, and a trainer's stay where they are."""
     if isinstance(weights, str | os.PathLike):
         path = Path(weights).expanduser()
-        source = SafetensorsSource(files_at(path))
+        files = tuple(map(FileVersion.of, files_at(path)))
+        source = SafetensorsSource([file.path for file in files])
         source.check_nothing_is_quantized()
         floats = [name for name, entry in source.entries.items() if entry.type in FLOAT_TYPES]
-        return Given({name: source.load(name) for name in floats}, path if path.is_dir() else None)
+        loaded = {name: source.load(name) for name in floats}
+        return Given(loaded, path if path.is_dir() else None, files)
 
     if not isinstance(weights, Iterable):
         refuse(f"weights must be named tensors or a path, got {reprlib.repr(weights)}")

@@ -18,21 +18,21 @@ class Weights:
     """The weights of a decoder and any MTP head, on one rank."""
 
     def __init__(self, models: Sequence[Model]) -> None:
-        self._models = models
+        self.models = models
         self._answers: dict[str, bool] = {}
         for model in models:
             if model.inventory:
                 self._answers |= model.inventory.answers
 
     def require_writable(self) -> None:
-        model = self._models[0]
+        model = self.models[0]
         if model.inventory is None:
             refuse("a model that runs on transformers' modules cannot take new weights")
         if model.precision.scheme or model.precision.as_stored:
             refuse("a model from GGUF or quantised files cannot take new weights")
 
     def as_loaded(self) -> WeightMap:
-        return WeightMap(self._models, lambda name: self._answers.get(name, False))
+        return WeightMap(self.models, lambda name: self._answers.get(name, False))
 
     def map_for(self, names: Collection[str]) -> WeightMap:
         """Returns the map that knows the most of these names. Experts have several layouts."""
@@ -43,7 +43,7 @@ class Weights:
         ]
         maps = []
         for has in layouts:
-            maps.append(WeightMap(self._models, has))
+            maps.append(WeightMap(self.models, has))
             if maps[-1].shapes.keys() >= set(names):
                 break
         return max(maps, key=lambda weight_map: len(weight_map.shapes.keys() & names))

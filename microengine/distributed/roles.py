@@ -34,7 +34,6 @@ _Command = (
     | commands.Wake
     | forward.AddLora
     | forward.RemoveLora
-    | copier.HashWeights
     | copier.ReadBlocks
     | copier.WriteBlocks
 )

@@ -116,7 +116,7 @@ class Consumer:
         num_blocks, rest = divmod(offer.num_tokens, cache.pool.block_size)
         if offer.num_tokens >= request.prompt_length or rest:
             raise TransferError("mismatch", f"this prompt cannot go on from {offer.num_tokens}")
-        identity = await cache.identity(request, offer.num_tokens)
+        identity = cache.identity(request, offer.num_tokens)
         await self._wait_for_room(pinned, keys[:num_blocks], request.cache_epoch)
 
         began_at = time.perf_counter()

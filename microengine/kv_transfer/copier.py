@@ -1,6 +1,5 @@
-"""Treats a model's cache and weights as bytes, so that another process can take or compare them."""
+"""Treats a model's cache as bytes, so that another process can take it."""
 
-import hashlib
 from collections import defaultdict
 
 import numpy
@@ -12,11 +11,6 @@ from microengine_kernels.refill import tensors_in
 from ..control.worker import Tensors, Worker, WorkerCommand
 from ..models.cache import SequenceState
 from .messages import BlockKind
-
-
-class HashWeights(WorkerCommand, frozen=True):
-    def apply(self, worker: Worker, tensors: Tensors) -> str:
-        return BlockCopier(worker).hash_weights()
 
 
 class ReadBlocks(WorkerCommand, frozen=True):
@@ -42,7 +36,6 @@ class BlockCopier:
     """
 
     def __init__(self, worker: Worker) -> None:
-        self._model = worker.runner.model
         self._ranks = worker.ranks
         self._shard = worker.ranks.collectives.shard
         self._layers: dict[BlockKind, list[Tensor]] = defaultdict(list)  # each is [blocks, bytes]
@@ -87,17 +80,6 @@ class BlockCopier:
                 layer.numpy()[blocks] = rows.numpy()
             else:
                 layer[blocks] = rows.to(layer.device)
-
-    def hash_weights(self) -> str:
-        """Returns a digest of the weights as they are packed, on all ranks."""
-        inventory = self._model.inventory
-        assert inventory
-        digest = hashlib.sha256(repr(inventory.constants).encode())
-        for tensor in tensors_in(inventory.made):
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        own = torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
-        of_all = torch.cat(self._ranks.collectives.all_gather(own))
-        return hashlib.sha256(bytes(of_all.tolist())).hexdigest()
 
     def _beside_layers(
         self, kind: BlockKind, content: Tensor, num_blocks: int

@@ -1,29 +1,24 @@
 """An engine's cache, as the two ends of a transfer see it from the server's event loop."""
 
 import asyncio
-import hashlib
-import json
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any, TypeVar, get_args
 
-from microengine_kernels import cuda
-
 from ..control.control import Control
+from ..control.identity import digest_of
 from ..control.worker import Tensors
 from ..core.request import Request
 from ..core.scheduler import sequence
 from ..errors import InvalidInputError
 from ..hybrid_cache.snapshots import SnapshotPool
 from ..threads import ThreadPools
-from .copier import BlockCopier, HashWeights, ReadBlocks, WriteBlocks
+from .copier import BlockCopier, ReadBlocks, WriteBlocks
 from .messages import BlockKind, TransferError
 from .pinning import BlockPinner, PinnedBlocks
 
 # The most that one read asks for. A copy between steps waits for a step, so it takes more at once.
 _PIECE_BYTES_BESIDE_STEPS = 8 << 20
 _PIECE_BYTES_BETWEEN_STEPS = 128 << 20
-_UNIMPORTANT_CONFIG_KEYS = ("_name_or_path", "transformers_version")
 
 T = TypeVar("T")
 
@@ -47,10 +42,11 @@ class LocalCache:
         # Ranks exchange bytes only between steps, and a GPU's copies would queue behind a step.
         is_alone = model.collectives.shard.size == 1
         self._copies_beside_steps = is_alone and model.backend.device.type == "cpu"
-        self._setting = self._describe_setting()
-        self._hashed_version = -1
-        self._weights_digest = ""
-        control.wait(self.core.call(self._hash_weights))
+        control.identity.track()
+        self._setting = control.identity.setting | {
+            "block_size": digest_of(self.pool.block_size),
+            "cache layout": digest_of(list(self.block_bytes.values())),
+        }
 
     async def between_steps(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self.core.call(work))
@@ -58,12 +54,10 @@ class LocalCache:
     async def on_thread(self, work: Callable[[], T]) -> T:
         return await self._threads.run("kv-transfer", work)
 
-    async def identity(self, request: Request, num_tokens: int) -> dict[str, str]:
+    def identity(self, request: Request, num_tokens: int) -> dict[str, str]:
         """Returns all that the cache of a prompt's first tokens depends on, by name."""
-        if self._hashed_version != self._control.weights_version:
-            await self.between_steps(self._hash_weights)
         return self._setting | {
-            "weights": self._weights_digest,
+            "weights": self._control.identity.weights(),
             "adapter": request.lora_digest.hex(),
             "prompt": self.pool.keys(prompt_of(request, num_tokens))[-1].hex(),
         }
@@ -105,32 +99,6 @@ class LocalCache:
         if pinned.cache_epoch != self.pool.epoch:
             raise TransferError("not_held", "the cache was emptied")
 
-    def _hash_weights(self) -> None:
-        version = self._control.weights_version
-        worker = self._control.worker
-        if self._hashed_version != version and not (worker.offloaded or worker.dropped):
-            self._weights_digest = self._control.apply(HashWeights())
-            self._hashed_version = version
-
-    def _describe_setting(self) -> dict[str, str]:
-        """Returns what decides a cache's bits, apart from the weights and the request."""
-        model = self._control.worker.runner.model
-        config = self._control.worker.checkpoint.text_config.to_dict()
-        for key in _UNIMPORTANT_CONFIG_KEYS:
-            config.pop(key, None)
-        device = model.backend.device
-        gpu = cuda.card_name(device) if device.type == "cuda" else device.type
-        setting = {
-            "version": metadata.version("microengine"),
-            "config": config,
-            "dtype": model.precision,
-            "kernels": [model.backend.name, model.backend.exact, gpu],
-            "tensor_parallel_size": model.collectives.shard.size,
-            "block_size": self.pool.block_size,
-            "cache layout": list(self.block_bytes.values()),
-        }
-        return {name: _digest(value) for name, value in setting.items()}
-
 
 def prompt_of(request: Request, num_tokens: int) -> sequence.Sequence:
     """Returns a sequence with the start of a request's prompt, whose keys any server agrees on."""
@@ -140,7 +108,3 @@ def prompt_of(request: Request, num_tokens: int) -> sequence.Sequence:
     )
     prompt.cache_epoch = 0
     return prompt
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()

@@ -39,7 +39,7 @@ class Producer:
         if num_tokens == 0:
             return Offer(handle="", num_tokens=0)
         handle = secrets.token_urlsafe(_HANDLE_BYTES)
-        self._leases[handle] = _Lease(pinned, await self._cache.identity(request, num_tokens))
+        self._leases[handle] = _Lease(pinned, self._cache.identity(request, num_tokens))
         self._renew(handle)
         return Offer(handle, num_tokens)
 

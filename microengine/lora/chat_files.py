@@ -6,9 +6,9 @@ from typing import NamedTuple
 import msgspec
 
 from ..chat.encoder import ChatEncoder, Sources, check_template, read_template
-from ..config import checked
 from ..errors import InvalidInputError, ModelLoadError
 from ..models.generation import read_eos_token_ids
+from ..options import checked
 from ..text.tokenizer import Tokenizer
 from ..weights.files import Json, read_json
 from ..weights.folder import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from microengine_kernels import Backend
+from microengine_kernels.formats import kv_token_bytes
 
 
 # Specs compare by identity: equal layers get caches of their own, and one spec can be shared.
@@ -23,7 +24,7 @@ class PagedKV:
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return kv_token_bytes(self.kv_heads, self.head_dim, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,6 @@
 """Reads what a model's files declare, and refuses a model that cannot run before it is fetched."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ from transformers import AutoConfig, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..errors import ModelLoadError, one_line
+from ..weights.digests import FileVersion
 from ..weights.files import Json, ModelFiles
 from .decoder import DecoderSpec
 from .families.positions import longrope_context, max_positions, use_long_factors
@@ -32,6 +33,7 @@ class Checkpoint:
     vocab_size: int
     max_positions: int
     generation: GenerationConfig
+    weight_files: tuple[FileVersion, ...] = ()  # as they were before they were read
 
     @property
     def folder(self) -> Path:
@@ -90,8 +92,7 @@ def open_checkpoint(
     )
     if checkpoint.lora_folder and why_not_native:
         raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_not_native}")
-    files.fetch_weights()
-    return checkpoint
+    return replace(checkpoint, weight_files=tuple(map(FileVersion.of, files.fetch_weights())))
 
 
 def _read_config(

@@ -5,10 +5,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from ..config import checked
 from ..core.sampling.masks import BannedTokens
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError, ModelLoadError
+from ..options import checked
 from ..weights.files import Json, ModelFiles
 
 _Ids = list[Annotated[int, msgspec.Meta(ge=0)]]

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow
 from ray.data import ActorPoolStrategy, Dataset
 
-from ..config import DEFAULT_MODEL, Count, EngineConfig, checked
+from ..config import DEFAULT_MODEL, EngineConfig
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError
+from ..options import Count, checked
 from ..outputs import CompletionOutput, join_deltas
 from ..server.options import check_adapter_names
 from .resources import reserve

@@ -16,8 +16,9 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Scope
 
-from ..config import Count, EngineConfig, checked, pick, reject_unknown
+from ..config import EngineConfig
 from ..errors import InvalidInputError
+from ..options import Count, checked, pick, reject_unknown
 from ..server.options import ServeOptions, check_adapter_names, check_peers, serving_defaults
 from ..server.wire import END_OF_STREAM, error_event, error_response
 from .prefill import PrefillPool

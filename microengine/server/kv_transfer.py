@@ -14,13 +14,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..api.internals import Internals
-from ..config import checked
 from ..kv_transfer import messages
 from ..kv_transfer.connector import RemoteConnector
 from ..kv_transfer.consumer import Consumer
 from ..kv_transfer.local_cache import LocalCache
 from ..kv_transfer.peers import HttpPeers, Peers
 from ..kv_transfer.producer import Producer
+from ..options import checked
 from .options import ServeOptions
 from .transport import read_body
 from .wire import decode_body, error_response, json_response

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ..config import Options
 from ..errors import InvalidInputError
+from ..options import Options
 
 API_KEY_VARIABLE = "MICROENGINE_API_KEY"
 

@@ -48,6 +48,8 @@ def load_cpu_kernels(name: str, num_threads: int) -> CpuKernels | None:
     if name == "reference":
         return None
     available = available_instruction_sets()
+    if name == "avx512_bf16" and "avx512_vnni" in available:  # such a CPU runs the same kernels
+        name = "avx512_vnni"
     if name in available:
         return CpuKernels(name, num_threads)
     if name != "auto":

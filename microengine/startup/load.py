@@ -15,7 +15,7 @@ from ..core.sampling.sampler import Sampler
 from ..core.worker.graphs import GraphLimits, Graphs
 from ..core.worker.kv_cache import KVCache, bytes_per_sequence
 from ..core.worker.ranks import Ranks
-from ..core.worker.runner import ModelRunner, RecordGraphs
+from ..core.worker.runner import ModelRunner, RecordGraphs, using_threads
 from ..diagnostics import exactness
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.build import build_models
@@ -26,6 +26,7 @@ from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
 from . import memory, profile_run
 from .devices import place
+from .imports import paused_collector
 from .limits import Limits, summary
 from .pools import Pools, PoolSizes
 
@@ -67,7 +68,8 @@ class _RunnerSetup(NamedTuple):
 
 def start(config: EngineConfig, ranks: Ranks) -> LoadedModel:
     """Starts this rank. Every rank of a split model calls it at the same time."""
-    startup = _Startup(config, ranks)
+    with paused_collector():  # transformers imports a family's modules when they are first used
+        startup = _Startup(config, ranks)
     try:
         return startup.run()
     except torch.OutOfMemoryError as error:
@@ -207,7 +209,12 @@ class _Startup:
                 self.placement, precision.dtype, self.config.exact, collectives
             )
             with_mtp = self.config.speculation == "mtp"
-            return build_models(checkpoint, source, precision, backend, collectives, with_mtp)
+            # Our threads convert a GGUF file, and torch's would only spin against them.
+            is_native = (
+                source.mixes_types and self.device.type == "cpu" and not precision.quantization
+            )
+            with using_threads(1 if is_native else torch.get_num_threads()):
+                return build_models(checkpoint, source, precision, backend, collectives, with_mtp)
 
         models = build(precision)
         fault = self._logit_fault(models[0], checkpoint)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
-from transformers import AutoTokenizer, PreTrainedConfig
+import transformers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from ..errors import ContextLengthError, InvalidInputError, ModelLoadError, one_line
@@ -18,10 +18,10 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _ALWAYS_TOKENIZED = 1 << 20  # characters, which take too little time to be worth refusing
 
 
-def load_pretrained(folder: Path, config: PreTrainedConfig | None = None) -> Any:
+def load_pretrained(folder: Path, config: Any = None) -> Any:
     """Returns transformers' tokenizer for the files in a folder."""
     try:
-        pretrained = AutoTokenizer.from_pretrained(
+        pretrained = transformers.AutoTokenizer.from_pretrained(
             folder,
             config=config,
             trust_remote_code=False,

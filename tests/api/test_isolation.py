@@ -26,11 +26,11 @@ def test_an_error_in_detokenising_or_parsing_fails_one_request(engine, monkeypat
     (expected,) = engine.chat(HI, greedy(9))
     push, victims = owner.push, []
 
-    def fail_the_first(self, *arguments):
+    def fail_the_first(self, *arguments, **options):
         victims.append(self)
         if self is victims[0]:
             raise ValueError("injected")
-        return push(self, *arguments)
+        return push(self, *arguments, **options)
 
     monkeypatch.setattr(owner, "push", fail_the_first)
     failed, other = engine.chat([HI, HI], greedy(9))

@@ -94,11 +94,13 @@ def assert_no_field_adds_a_marker(name, special=True):
         assert found == honest[field], (field, start, end)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", [REAL_MODEL, *REAL_TEMPLATES])
 def test_no_added_token_of_a_real_vocabulary_becomes_a_marker(name):
     assert_no_field_adds_a_marker(name)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("special", [True, False])
 @pytest.mark.parametrize(
     "name", ["gemma4", "gptoss", "qwen3", "qwen3_coder", "glm4moe", "llama3_1", "mistral_large_4"]
@@ -112,6 +114,7 @@ def some_prompts():
     return [encoder(REAL_MODEL).encode(*FIELDS[field](start, end)) for field, start, end in chosen]
 
 
+@pytest.mark.slow
 def test_the_prompt_is_the_same_in_another_process():
     code = "import json, test_markers; print(json.dumps(test_markers.some_prompts()))"
     paths = os.pathsep.join([os.path.dirname(__file__), *sys.path])

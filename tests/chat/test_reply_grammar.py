@@ -85,6 +85,7 @@ def random_arguments(form, parameters, count, strict=True):
         yield json.loads(call.arguments)
 
 
+@pytest.mark.grid
 @every_form
 def test_a_strict_call_fits_what_pydantic_wrote(form):
     schema = Berth.model_json_schema()

@@ -110,6 +110,7 @@ def test_there_are_108():
     assert len(TEMPLATES) == 108
 
 
+@pytest.mark.grid
 @every_template
 def test_every_text_is_kept(name):
     for messages in CONVERSATIONS.values():
@@ -134,6 +135,7 @@ def whole_conversations():
     yield looped, TOOLS
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", [*TEMPLATES, *REAL_TEMPLATES])
 def test_the_ids_are_transformers_wherever_that_keeps_everything(name):
     own = tokenizer_of(name)

@@ -108,6 +108,7 @@ def test_an_output_file_is_never_overwritten_or_mixed(generate, run, tiny, tmp_p
     assert notes.read_text() == "no newline"
 
 
+@pytest.mark.slow
 def test_resuming_after_a_kill_loses_and_doubles_nothing(run, tiny, tmp_path):
     source = tmp_path / "in.txt"
     target = tmp_path / "out"

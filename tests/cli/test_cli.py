@@ -140,6 +140,7 @@ def test_bench_throughput(run, tiny):
     assert counts == dict.fromkeys(WORKLOADS, 2)
 
 
+@pytest.mark.slow
 def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
     flags = ["--port", "0", "--served-model-name", "m"]
     command = [sys.executable, "-m", "microengine", "serve", tiny(), *flags]
@@ -173,6 +174,7 @@ def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
             process.kill()
 
 
+@pytest.mark.slow
 def test_serve_ends_without_a_warning_with_a_media_model(family):
     command = [sys.executable, "-m", "microengine", "serve", family("qwen3_5"), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

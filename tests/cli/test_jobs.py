@@ -88,6 +88,7 @@ def sampled_text(model, prompt, seed):
         return engine.generate(prompt, params)[0].outputs[0].text
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused_until_the_first_dies(job, tmp_path, monkeypatch):
     job.input = Path("/dev/stdin")  # the first run waits for more input, so it cannot end
     arguments = job.arguments("--resume", "--max-num-seqs", "1")

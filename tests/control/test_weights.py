@@ -49,6 +49,7 @@ def trained(model, out, only=lambda name: True):
     return moved
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -99,6 +100,7 @@ def test_a_part_of_a_fused_matrix_changes_alone(tiny, tmp_path, kernels):
         assert answers(engine) == fresh(tmp_path / "new", cpu_kernels=kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_the_layouts_of_a_card_are_rewritten_too(interpreted_engine, tiny, family, tmp_path, name):
     model = tiny() if name == "llama" else family(name)
@@ -308,6 +310,7 @@ def test_resetting_the_prefix_cache_makes_a_prompt_start_again(engine):
     assert cached_after_a_reply() == 0
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("options", [{}, {"tensor_parallel_size": 2}, MTP])
 def test_sleep_keeps_the_answers(family, tmp_path, options):
     model = family("qwen3_next")

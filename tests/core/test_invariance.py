@@ -30,6 +30,7 @@ EXACT_KERNELS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize(
     ("family", "stored", "dtype"),
@@ -48,6 +49,7 @@ def test_budgets_preemption_and_threads(tiny, family, stored, dtype, kernels):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize(
     "name", ["qwen3_5_moe", "deepseek_v3", "gemma4", "gpt_oss", "olmo2", "ministral3"]
@@ -60,6 +62,7 @@ def test_each_kind_of_layer_on_each_set_of_kernels(family, name, kernels):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize("weights", ["K types", "experts", "AWQ", "int4"])
 def test_quantised_weights(tiny, family, tmp_path, weights, kernels):
@@ -80,6 +83,7 @@ def test_quantised_weights(tiny, family, tmp_path, weights, kernels):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("place", [{}, pytest.param(ON_A_CARD["graphs"], marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("name", "speculation"),
@@ -113,6 +117,7 @@ def test_each_family_with_drafts_cached_or_cold(family, monkeypatch, name, specu
             assert stats["preemptions"] if index == 1 else stats["cached_tokens"]
 
 
+@pytest.mark.slow
 def test_budgets_preemption_and_threads_on_the_real_model():
     prompts = random_prompts([3, 6, 1, 9], 49152)
     assert_equal_under_every_schedule(
@@ -120,6 +125,7 @@ def test_budgets_preemption_and_threads_on_the_real_model():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
 def test_a_batch_of_300_rows(tiny, kernels):
     rng = random.Random(1)
@@ -139,6 +145,7 @@ def test_a_batch_of_300_rows(tiny, kernels):
         assert together == alone(engine, prompts, params)
 
 
+@pytest.mark.slow
 def test_a_batch_of_300_rows_on_the_real_model():
     prompts, params = (
         random_prompts([1 + index % 5 for index in range(300)], 49152),
@@ -150,6 +157,7 @@ def test_a_batch_of_300_rows_on_the_real_model():
         assert together[::7] == alone(engine, prompts[::7], params[::7])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", EXACT_KERNELS)
 @pytest.mark.parametrize("window", [None, 301])
 def test_block_size_and_many_threads_on_a_long_context(tiny, window, kernels):

@@ -41,6 +41,7 @@ def cannot_compile(result):
     raise RuntimeError("ptxas is missing")
 
 
+@pytest.mark.slow
 def test_the_triton_path_is_exact_and_drafts_by_default(start):
     engine, log = start(max_num_batched_tokens=16)
     assert "triton kernels" in log and ", exact" in log and "speculation=ngram" in log
@@ -52,6 +53,7 @@ def test_the_triton_path_is_exact_and_drafts_by_default(start):
     assert together == alone(plain, prompts, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -69,6 +71,7 @@ def test_a_faulty_matmul_gives_way_to_the_vendors(start, monkeypatch, spoil, cau
     assert reply(engine, [1, 2, 3], greedy(2, logprobs=1)) == expected
 
 
+@pytest.mark.slow
 def test_attention_that_follows_the_batch_is_reported(start, monkeypatch):
     plant(monkeypatch, "ops", "attend", follows_the_batch)
     engine, log = start()
@@ -76,6 +79,7 @@ def test_attention_that_follows_the_batch_is_reported(start, monkeypatch):
     assert not engine.internals.core.speculator
 
 
+@pytest.mark.slow
 def test_a_tall_attention_tile_that_differs_gives_way_to_the_short_one(start, monkeypatch):
     backend = pytest.importorskip("microengine_kernels.cuda.ops")
     attend = backend.attend

@@ -23,6 +23,7 @@ with microengine.Engine(sys.argv[1], tensor_parallel_size=2) as engine:
 IN_A_FILE = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--rdzv-endpoint=rendezvous"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store_owner", ["torchrun", "the first rank"])
 def test_ranks_listen_on_loopback_alone(tiny, tmp_path, store_owner):
     (tmp_path / "script.py").write_text(SCRIPT)

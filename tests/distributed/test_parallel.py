@@ -107,6 +107,7 @@ def logprobs(result):
     ]
 
 
+@pytest.mark.grid
 def test_ranks_give_one_ranks_tokens_and_logprobs(ranks, alone):
     for name, result in ranks[0].items():
         tokens = [[each["token_ids"] for each in run["replies"]] for run in (result, alone[name])]
@@ -170,6 +171,7 @@ def test_a_rank_that_cannot_start_is_reported(tiny, monkeypatch):
         Engine(tiny(), tensor_parallel_size=2)
 
 
+@pytest.mark.slow
 def test_four_ranks_are_exact_and_private_and_all_end_when_one_is_killed(tiny):
     earlier = listening(psutil.Process())
     with Engine(
@@ -207,6 +209,7 @@ def test_an_idle_server_that_loses_a_rank_is_unhealthy(tiny):
         wait_until(lambda: server.http.get("/health").status_code == 503)
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard_and_its_death_ends_the_other_ranks(tiny, tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import microengine\n"

@@ -1,5 +1,7 @@
 """Matrices that are quantised in blocks: the kernels against decoded weights, and int4 rounding."""
 
+import math
+
 import pytest
 import torch
 
@@ -36,6 +38,7 @@ def run_decoded(table, parts, bias, gated):
     return run_layer(ReferenceBackend(HOST), table.dequantize(), dense, bias, gated, batch)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
 @pytest.mark.parametrize("name", FORMATS)
 def test_embedding_and_linear_match_the_decoded_weights(kernels, name):
@@ -55,6 +58,7 @@ def test_embedding_and_linear_match_the_decoded_weights(kernels, name):
             torch.testing.assert_close(actual, run_decoded(*layer), atol=5e-3, rtol=1e-3)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_triton_kernels_match_the_decoded_weights(subject, name):
     backend, dtype = subject
@@ -82,15 +86,16 @@ def test_the_parts_of_a_matrix_may_differ_in_format(request, kernels, gated):
         torch.testing.assert_close(actual, run_decoded(*layer), atol=2e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("kernels", [name for name in INSTRUCTION_SETS if name != "portable"])
+@pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 @pytest.mark.parametrize("name", BYTE_FORMATS)
-def test_byte_inputs_are_the_nearest_127ths_of_their_units_peak(kernels, name):
+def test_byte_inputs_are_the_nearest_127ths_of_their_spans_peak(kernels, name):
     backend = cpu_backend(kernels)
     for count, inputs, outputs in [(1, 32, 1), (5, 75, 17), (110, 1056, 70)]:
         weight = random_blocks(name, outputs, inputs, byte_inputs=True)
         whole = torch.randint(-127, 128, (count, inputs)).float()
-        whole[:, ::32] = 127
-        steps = torch.randn(count, inputs // 32 + 1).repeat_interleave(32, 1)[:, :inputs]
+        span = math.gcd(weight.format.block, 256)
+        whole[:, ::span] = 127
+        steps = torch.randn(count, inputs // span + 1).repeat_interleave(span, 1)[:, :inputs]
         errors = (torch.rand(count, inputs) - 0.5) * 0.9 * (whole.abs() < 127)
         actual = backend.multiply((whole + errors) * steps / 127, backend.pack([weight]))
         expected = whole * steps / 127 @ weight.dequantize().T
@@ -100,7 +105,6 @@ def test_byte_inputs_are_the_nearest_127ths_of_their_units_peak(kernels, name):
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 @pytest.mark.parametrize(("name", "byte_inputs"), WITH_EITHER_INPUTS)
 def test_a_row_has_the_same_bits_in_any_company(kernels, name, byte_inputs):
-    """A few rows are multiplied straight from the codes, and more from a widened copy."""
     backend = cpu_backend(kernels)
     matrix = backend.pack([random_blocks(name, 50, 1056, byte_inputs=byte_inputs)])
     x = torch.randn(70, 1056) * torch.randn(1056).mul(2).exp()
@@ -128,6 +132,16 @@ def test_sums_cannot_overflow_and_nan_stays_in_its_row(kernels, name, byte_input
     for copies in (1, 9):
         actual = backend.multiply(x.repeat(copies, 1), backend.pack([weight]))[:4]
         torch.testing.assert_close(actual, expected, atol=0, rtol=2e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize(("name", "byte_inputs"), WITH_EITHER_INPUTS)
+def test_every_instruction_set_gives_the_portable_bits(name, byte_inputs):
+    torch.manual_seed(0)
+    weight = random_blocks(name, 50, 1056, byte_inputs=byte_inputs)
+    x = torch.randn(20, 1056) * torch.randn(1056).mul(2).exp()
+    backends = map(cpu_backend, INSTRUCTION_SETS)
+    *others, portable = (backend.multiply(x, backend.pack([weight])) for backend in backends)
+    assert all(torch.equal(each, portable) for each in others)
 
 
 @pytest.mark.parametrize("name", FORMATS)

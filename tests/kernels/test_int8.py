@@ -55,6 +55,7 @@ def test_sums_cannot_overflow_and_nan_stays_in_its_row(kernels):
     torch.testing.assert_close(result, x[:, :1] * 30_000, atol=0, rtol=2e-3, equal_nan=True)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_scheduling_changes_nothing(tiny, kernels):
     prompts = random_prompts([240, 5, 1, 17, 30, 16, 300, 33])
@@ -65,6 +66,7 @@ def test_scheduling_changes_nothing(tiny, kernels):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", [ALL_KERNELS[0], "reference", "triton"])
 @pytest.mark.parametrize("name", ["native", "gpt2", "qwen3_moe"])
 def test_every_path_and_backend_stays_near_the_unquantised_model(

@@ -15,8 +15,6 @@ from microengine_kernels.settings import GELU, SILU, Gate, HeadNorms, QueryScali
 CPU = torch.device("cpu")
 REFERENCE = select_backend(CPU, None)
 
-# These instruction sets round what multiplies a bfloat16 weight to 16 bits.
-BFLOAT16_TOLERANCES = {"avx512_bf16": 2e-2, "avx512_vnni": 5e-3, "avx2": 5e-3}
 
 GATES = {"SiLU": SILU, "GELU": GELU, "clamped": Gate(slope=1.702, limit=1.5, offset=1.0)}
 
@@ -33,6 +31,7 @@ def test_the_extension_is_built_for_every_set_that_the_cpu_has():
         flags = set(Path("/proc/cpuinfo").read_text().split())
         assert ("avx2" in INSTRUCTION_SETS) == ("avx2" in flags)
         assert ("avx512_vnni" in INSTRUCTION_SETS) == ("avx512_vnni" in flags)
+        assert ("avx_vnni" in INSTRUCTION_SETS) <= ("avx_vnni" in flags)  # it needs a new compiler
         assert ("avx512" in INSTRUCTION_SETS) == ("avx512vl" in flags)
 
 
@@ -60,9 +59,7 @@ def test_linear(backend, dtype, count, inputs, outputs, fused):
 
         return backend.compile(forward)(rows(count))
 
-    tolerance = 2e-5
-    if dtype == torch.bfloat16:
-        tolerance = BFLOAT16_TOLERANCES.get(backend.name, tolerance)
+    tolerance = 5e-3 if dtype == torch.bfloat16 else 2e-5  # which is multiplied as 16-bit integers
     expected = run(REFERENCE, [part.float() for part in parts])
     torch.testing.assert_close(run(backend, parts), expected, atol=tolerance, rtol=tolerance)
 
@@ -90,11 +87,23 @@ def test_a_broken_weight_or_input_shows_in_its_own_outputs(backend, broken):
     assert torch.equal(sums.isfinite(), (x @ weight.float().T).isfinite())
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_every_sixteen_bit_value_widens_exactly(backend, dtype):
-    table = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(256, 256)
-    widened = backend.compile(lambda ops: ops.embed(backend.pack([table])))(rows(256))
-    torch.testing.assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
+def embedded(backend, table):
+    return backend.compile(lambda ops: ops.embed(backend.pack([table])))(rows(len(table)))
+
+
+def test_every_float16_value_widens_exactly(backend):
+    table = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(256, 256)
+    torch.testing.assert_close(
+        embedded(backend, table), table.float(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+def test_a_bfloat16_weight_moves_only_if_it_is_tiny_beside_its_channel(backend):
+    table = (torch.randn(50, 576) * torch.logspace(-12, 12, 50)[:, None]).bfloat16()
+    lengths = table.float().norm(dim=1, keepdim=True)
+    errors = (embedded(backend, table) - table).abs() / lengths
+    assert errors.max() <= 1.001 * 2**-15
+    assert errors[table.abs() > lengths * 2**-6].max() == 0
 
 
 def attend(backend, cache, qkv, batch, head_dim, **options):
@@ -107,7 +116,7 @@ def attend(backend, cache, qkv, batch, head_dim, **options):
     return backend.compile(forward)(batch)
 
 
-@pytest.mark.parametrize("weights", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_size", "window"),
     [
@@ -120,15 +129,14 @@ def attend(backend, cache, qkv, batch, head_dim, **options):
     ],
 )
 def test_attention_over_scattered_blocks_of_a_dirty_cache(
-    backend, weights, heads, kv_heads, head_dim, block_size, window
+    backend, dtype, heads, kv_heads, head_dim, block_size, window
 ):
-    dtype = weights if weights == torch.float32 else backend.half_cache_dtype(weights)
     per_sequence = 600 // block_size + 1
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
-    shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
-    ours = backend.new_cache(*shape)
-    theirs = REFERENCE.new_cache(*shape)
-    ours.memory.fill_(torch.nan)
+    shape = 3 * per_sequence, block_size, kv_heads, head_dim
+    ours = backend.new_cache(*shape, dtype)
+    theirs = REFERENCE.new_cache(*shape, torch.float32)
+    ours.memory.view(torch.float32).fill_(torch.nan)
     theirs.fill_(torch.nan)
     options = {}
     if window:
@@ -139,7 +147,7 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
         norms = [Norm(torch.rand(count * head_dim) + 0.5, 1e-6) for count in (heads, kv_heads)]
         scoring = Scoring(scale=0.08, query_scaling=QueryScaling(beta=0.2, period=100))
         options = {"scoring": scoring, "norms": HeadNorms(*norms, across_heads=True)}
-    tolerance = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 4e-2}[dtype]
+    tolerance = {torch.float32: 2e-5, torch.int16: 2e-3}[dtype]
     for spans in (
         [(0, 0, 255), (1, 0, 1)],
         [(0, 255, 531), (1, 1, 2), (2, 0, 17)],
@@ -153,17 +161,56 @@ def test_attention_over_scattered_blocks_of_a_dirty_cache(
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
-def test_the_float16_cache_rounds_to_nearest_even_and_saturates(backend):
-    halves = torch.arange(0x7C00).to(torch.int16).view(torch.float16).float()
-    edges = torch.tensor([65519.0, 65520.0, 1e9, torch.inf, 1e-9])
-    values = torch.cat([halves, (halves[1:] + halves[:-1]) / 2, edges, torch.randn(2044).abs()])
-    values = torch.cat([values, -values]).view(-1, 512)
+def test_a_cached_value_has_13_bits_at_any_size(backend):
+    values = torch.randn(40, 512) * torch.logspace(-12, 12, 40)[:, None]
     # A sequence of one token attends to that token alone, so the output is the cached value.
     batch = batch_of([([block], 0, 1) for block in range(len(values))], 2)
     qkv = torch.cat([torch.zeros(len(values), 1024), values], dim=1)
-    cache = backend.new_cache(len(values), 2, 1, 512, torch.float16)
-    cached = attend(backend, cache, qkv, batch, 512)
-    assert torch.equal(cached, values.clamp(-65504, 65504).half().float())
+    cached = attend(backend, backend.new_cache(40, 2, 1, 512, torch.int16), qkv, batch, 512)
+    assert ((cached - values).abs() / values.abs().amax(1, keepdim=True)).max() < 1.01 * 2**-13
+
+
+@pytest.mark.parametrize("head_dim", [2, 64, 512])
+def test_the_largest_sums_of_attention_do_not_overflow(backend, head_dim):
+    """Every key lies along every query, so the weights are even, and all values are the largest."""
+    qkv = torch.full((300, 3 * head_dim), 3.0)
+    cache = backend.new_cache(19, 16, 1, head_dim, torch.int16)
+
+    def forward(ops):
+        no_turn = ops.rotary(torch.zeros(head_dim // 2), 1.0)
+        return ops.attention(ops.embed(backend.pack([qkv])), no_turn, cache)
+
+    attended = backend.compile(forward)(rows(300))
+    torch.testing.assert_close(attended, qkv[:, :head_dim], atol=0, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16])
+def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(backend, dtype):
+    heads, head_dim, block_size = 3, 20, 16
+    cache = backend.new_cache(200, block_size, 2, head_dim, dtype)
+
+    def run(spans, qkv):
+        return attend(backend, cache, qkv, batch_of(spans, block_size), head_dim).clone()
+
+    width = 2 * (heads + 2) * head_dim
+    run([(list(range(50)), 0, 800)], torch.randn(800, width))
+    spans = []
+    for index, (shared, length) in enumerate([(50, 1), (50, 3), (33, 1), (16, 2), (2, 1), (50, 1)]):
+        start = shared * block_size
+        spans.append(([*range(shared), 60 + index], start, start + length))
+    parts = [torch.randn(end - start, width) for _, start, end in spans]
+    alone = [run([span], qkv) for span, qkv in zip(spans, parts, strict=True)]
+    assert torch.equal(run(spans, torch.cat(parts)), torch.cat(alone))
+
+
+def test_rotation_is_right_to_the_last_bit_or_so_at_any_position(backend):
+    frequencies = 1e6 ** -torch.linspace(0, 1, 64)
+    for start in (0, 1_000_000):
+        batch = batch_of([([0] * (start // 4096 + 1), start, start + 50)], 4096)
+        found = backend.compile(lambda ops: ops.rotary(frequencies, 1.0))(batch)
+        angles = (batch.positions[:, None] * frequencies).double()
+        expected = torch.cat([angles.cos(), angles.sin()], dim=1)
+        assert (found - expected).abs().max() < 2**-24
 
 
 def test_an_index_out_of_range_is_an_exception(backend):

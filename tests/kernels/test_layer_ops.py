@@ -54,6 +54,7 @@ def random_matrix(outputs, inputs):
     return torch.randn(outputs, inputs) / inputs**0.5
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("tokens", "count", "routing", "gate", "quantized"),
     [
@@ -123,6 +124,7 @@ def test_a_matrix_for_each_head(backend, heads, inputs, outputs):
     assert_close(actual, x @ torch.block_diag(*matrices).T, torch.float32)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("key_dim", "value_dim", "taps"), [(19, 37, 4), (16, 8, 1)])
 def test_delta_net_over_dirty_states_with_drafts(backend, key_dim, value_dim, taps):
     tensors = [torch.randn(taps, 2 * key_dim + 2 * value_dim), torch.rand(2) / 4, torch.randn(2)]
@@ -147,6 +149,7 @@ def test_delta_net_over_dirty_states_with_drafts(backend, key_dim, value_dim, ta
     assert_close(torch.cat(list(results(backend))), expected, torch.float32, roundings=200)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("heads", "rank", "rope_dim", "dtype"), [(3, 21, 6, torch.float32), (35, 32, 16, torch.float16)]
 )

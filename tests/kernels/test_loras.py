@@ -116,11 +116,13 @@ def test_the_cpu_kernels(name, dtype, form):
     assert_is_right_and_exact(select_backend(HOST, CpuKernels(name, 2)), dtype, form)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
 def test_the_triton_kernels(subject, form):
     assert_is_right_and_exact(*subject, form)
 
 
+@pytest.mark.slow
 def test_the_vendors_matmul(subject):
     backend, dtype = subject
     case = Case(dtype)

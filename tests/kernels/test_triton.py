@@ -44,6 +44,7 @@ def two_mlps(backend, dtype, width, inner):
     return backend.compile(forward)(batch_of([([0], 0, 5, 5)], 16, backend.device)).cpu()
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize(("width", "inner"), MLP_SIZES)
 def test_add_norm_and_silu_gate(subject, width, inner, exact):
@@ -104,6 +105,7 @@ def test_a_tensor_is_copied_only_if_it_is_not_aligned():
         assert copy.data_ptr() % ALIGNMENT == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["odd_sizes", "qwen3"])
 def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
     prompts = [[1, 2, 3] * 4, *random_prompts([5])]
@@ -120,6 +122,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
         assert engine.stats()["steps"]["SPEC_DECODE"]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
 def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_memory):
     """Consumer GPUs of the sm_80 family have 99 KiB."""

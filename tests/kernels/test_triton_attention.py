@@ -39,6 +39,7 @@ def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **op
     return backend.compile(forward)(batch_of(spans, block_size, backend.device)).cpu().float()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_size", "options"),
     [
@@ -201,6 +202,7 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("options", [{}, {"window": 5}, {"window": 150, "softcap": 2.0}], ids=str)
 def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, options):
     device, dtype = exact_subject
@@ -232,6 +234,7 @@ def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, o
     assert len(allocated) == 4
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("group_size", "kv_heads", "head_dim"),
     [(3, 2, 2), (5, 1, 18), (71, 1, 64), (4, 2, 128), (2, 1, 200), (17, 1, 512)],

@@ -19,6 +19,7 @@ SMALL = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)
 PERSISTENT = SMALL._replace(persistent=True)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("tile", "tokens", "channels", "inputs"),
     [
@@ -73,6 +74,7 @@ def mlp_weights(dtype, width=40, inner=50):
     return [(torch.randn(size) / size[1] ** 0.5).to(dtype) for size in sizes]
 
 
+@pytest.mark.grid
 def test_a_row_has_the_same_bits_alone_as_in_a_batch(subject):
     backend, dtype = subject
     weights = mlp_weights(dtype)

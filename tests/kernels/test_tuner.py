@@ -216,6 +216,7 @@ def test_only_the_exact_matmul_can_be_tuned(card):
             tuner.tune(backend, seconds=1)
 
 
+@pytest.mark.slow
 def test_the_command_tunes_a_models_shapes_and_says_what_is_left(card, run, tiny):
     status, output, _ = run("tune", tiny(dtype=torch.bfloat16), "--seconds", 40)
     assert status == 0
@@ -225,6 +226,7 @@ def test_the_command_tunes_a_models_shapes_and_says_what_is_left(card, run, tiny
     assert "Run the command again" in output
 
 
+@pytest.mark.slow
 def test_the_command_reports_a_folder_that_it_cannot_write(card, run, tiny, tmp_path):
     (tmp_path / "microengine").write_text("a file in the way")
     status, _, errors = run("tune", tiny(dtype=torch.bfloat16))

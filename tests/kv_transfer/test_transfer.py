@@ -32,6 +32,7 @@ def dense(tiny):
         yield servers
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("name", "engine"),
     [
@@ -138,6 +139,7 @@ def test_a_scored_prompt_is_read_by_the_consumer(dense):
     assert_all_free(dense.producer, dense.consumer)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_next"])
 def test_a_crowd_that_does_not_fit_in_either_pool(tiny, family, name):
     model = tiny() if name == "llama" else family(name)

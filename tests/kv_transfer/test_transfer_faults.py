@@ -61,6 +61,7 @@ def send_nothing(handler, content):
     pass
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("send", [cut, flip_a_bit, send_nothing])
 def test_a_spoiled_body(servers, expected, send, caplog):
     servers.relay.send = send
@@ -155,6 +156,7 @@ def flipped(folder):
     return {name: tensors[name].flip(0)}
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("engine", "cause"),
     [
@@ -210,6 +212,7 @@ def test_a_producer_that_slept_between_the_legs(servers, expected):
     assert_all_free(servers.producer, servers.consumer)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "changes", [completion(2), completion(1, length=50), {"cache_salt": "a"}, {"model": "tuned"}]
 )

@@ -37,6 +37,7 @@ def started(model, log, *flags):
             process.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "speculation"), [("llama", "ngram"), ("qwen3_next", "mtp"), ("deepseek_v3", "off")]
 )

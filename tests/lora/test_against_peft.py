@@ -98,6 +98,7 @@ def test_a_tied_output_layer_changes_without_the_embedding(tiny, lora):
     assert_matches(base, lora(base, target_modules=["lm_head"]))
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", FAMILY_TARGETS)
 def test_each_family(family, lora, name):
     base = family(name)
@@ -148,6 +149,7 @@ def assert_stays_close(base, adapter, model, **options):
     assert gaps(tuned, base, adapter).mean() < allowed < gaps(tuned, base, None).mean() / 3
 
 
+@pytest.mark.slow
 def test_the_triton_kernels(tiny, lora, interpreted_engine):
     assert_matches(tiny(), lora(tiny()), speculation="off")
 

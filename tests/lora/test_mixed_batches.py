@@ -44,6 +44,7 @@ def assert_exact(model, modules, schedules=({}, TIGHT | DRAFTS), **fixed):
     return stats
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("kernels", INSTRUCTION_SETS)
 def test_every_schedule(tiny, modules, kernels, dtype):

@@ -120,6 +120,7 @@ def test_it_stops_in_a_download_that_has_no_end(family):
         left.set()
 
 
+@pytest.mark.slow
 def test_tiles_are_kept_as_bytes_and_encoded_one_at_a_time(tmp_path):
     folder = shutil.copytree(open_checkpoint(SMOLVLM, None).folder, tmp_path / "m")
     edit_json(folder / "preprocessor_config.json", size={"longest_edge": 1024})

@@ -98,6 +98,7 @@ def test_qwen3_5_serves_text_without_its_encoder(family, tmp_path, monkeypatch, 
         Engine(folder, limit_mm_per_prompt={"image": 1})
 
 
+@pytest.mark.slow
 def test_smolvlm_on_the_native_decoder(tmp_path):
     """In one tile and not seventeen, to be quick. The chunks end inside the image."""
     folder = shutil.copytree(open_checkpoint(SMOLVLM, None).folder, tmp_path / "m")
@@ -140,6 +141,7 @@ def test_smolvlm_on_the_native_decoder(tmp_path):
             assert engine.chat(messages, params)[0].outputs[0].token_ids == [token]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", tiny_families.OMNI)
 def test_the_server_batches_media_with_text_and_refuses_bad_media_alone(family, name):
     asks = [ask(kinds, seed) for kinds in MEDIA_ASKS for seed in (0, 1)]

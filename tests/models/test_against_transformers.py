@@ -70,6 +70,7 @@ def assert_matches_oracle(model, prompts, **options):
             )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", ALL_KERNELS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_families_in_float32(tiny, family, kernels):
@@ -101,10 +102,12 @@ def test_sixteen_bit_modes_stay_close(tiny, dtype, kernels):
         )
 
 
+@pytest.mark.slow
 def test_real_model_in_float32():
     assert_matches_oracle(REAL_MODEL, REAL_PROMPTS)
 
 
+@pytest.mark.slow
 def test_real_model_equals_transformers_generate():
     messages = [
         {"role": "user", "content": "What is the capital of France? Answer in one sentence."}
@@ -130,6 +133,7 @@ def real_text_oracle():
 
 
 # The portable kernels compute what the AVX2 ones do, too slowly for this much text.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kernels", [name for name in ALL_KERNELS[:-1] if name != "portable"] or ["auto"]
 )

@@ -20,6 +20,7 @@ from tiny_checkpoints import edit_json
 from tiny_families import ADAPTED, MTP, NATIVE, VARIANTS
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("name", "speculation"),
     [(name, "ngram") for name in [*NATIVE, *VARIANTS, *ADAPTED]] + [(name, "mtp") for name in MTP],
@@ -35,6 +36,7 @@ def test_with_chunks_preemption_a_warm_cache_and_drafts(family, name, speculatio
     assert speculation != "mtp" or 0 < stats["accepted_tokens"] < stats["draft_tokens"]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", [*NATIVE, *VARIANTS])
 def test_transformers_own_layout_of_the_weights_gives_the_same_bits(family, tmp_path, name):
     """It stacks the experts that most published checkpoints store one by one."""
@@ -48,6 +50,7 @@ def test_transformers_own_layout_of_the_weights_gives_the_same_bits(family, tmp_
     assert reply(Engine(folder), PROMPTS[0], params) == reply(engine, PROMPTS[0], params)
 
 
+@pytest.mark.slow
 def test_every_family_on_a_second_device(family):
     """The device counts hidden waits, and refuses to mix its tensors with the host's."""
     cases = [(family(name), "ngram") for name in ("gpt2", "gemma4", "gpt_oss", "qwen3_next")]
@@ -71,6 +74,7 @@ def test_every_family_on_a_second_device(family):
         assert waits == 0 or case[0] == family("gpt2"), case
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "granite4_moe", "olmo3", "ministral3"],
@@ -89,6 +93,7 @@ def test_the_triton_kernels_give_the_cpus_replies(family, request, name):
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     "name",
     [

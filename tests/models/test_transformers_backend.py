@@ -18,6 +18,7 @@ from microengine.startup import load as startup
 from tiny_checkpoints import edit_json
 
 
+@pytest.mark.slow
 def test_real_gpt2():
     prompts, model = (
         ["The capital of France is", "a b a b a b a b"],
@@ -117,6 +118,7 @@ def ministral(tmp_path):
     return folder
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 def test_rounding_is_not_held_against_an_untested_family(ministral, monkeypatch, quantization):
     """The tolerance is one that int4 meets only once it stops rounding its inputs too."""

@@ -12,6 +12,7 @@ NAMES = ["granite", "granite4", "granite4_moe", "smollm3", "phi3", "olmo3", "glm
 NAMES += ["glm4_moe_lite", "ministral3", "gemma4_unified"]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", NAMES)
 @torch.no_grad()
 def test_updated_weights_give_the_bits_of_a_new_engine(family, tmp_path, name):

@@ -77,6 +77,7 @@ def served(request, cluster, tiny, adapter):
 class TestServe:
     config_file = "ray-serve.yaml"
 
+    @pytest.mark.slow
     def test_the_openai_client_gets_one_engines_replies(self, served):
         (result,) = Engine(served.model).chat(HI, SamplingParams(temperature=0, max_tokens=20))
         expected = result.outputs[0].text
@@ -86,6 +87,7 @@ class TestServe:
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
         assert [model.id for model in served.client.models.list()] == ["tiny", "tuned"]
 
+    @pytest.mark.slow
     def test_model_picks_the_adapter_on_every_replica(self, served, adapter):
         prompts = list("abcdefgh")  # which the router spreads
         params = SamplingParams(temperature=0, max_tokens=16)
@@ -96,6 +98,7 @@ class TestServe:
             )
             assert (got.model, got.choices[0].text) == ("tuned", result.outputs[0].text)
 
+    @pytest.mark.slow
     def test_the_servers_refusals_come_through(self, served):
         post = served.http.post
         assert post("/v1/completions", content=b"[" * 5000).status_code == 400
@@ -104,6 +107,7 @@ class TestServe:
         assert keyless.status_code == 401
         assert served.http.get("/metrics").status_code == 404
 
+    @pytest.mark.slow
     def test_a_common_prefix_goes_to_one_replica(self, served):
         def cached(text):
             usage = served.client.completions.create(prompt=text, **GREEDY).usage
@@ -112,6 +116,7 @@ class TestServe:
         counts = [cached(letter * 320 + end) for letter in "abcd" for end in "123"]
         assert counts == [0, 320, 320] * 4
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("streamed", [True, False])
     def test_a_client_that_leaves_gives_up_its_seat(self, served, streamed):
         """More leave than both replicas have seats, and their replies would run for minutes."""
@@ -129,6 +134,7 @@ class TestServe:
             list(pool.map(leave, range(32)))
         assert served.client.completions.create(prompt="a", **GREEDY).choices[0].finish_reason
 
+    @pytest.mark.slow
     def test_a_killed_replica_fails_its_own_requests_aloud(self, served):
         """Twelve streams of one prompt pass Ray's usual limit of 5, and reach both replicas."""
         started = threading.Semaphore(0)
@@ -183,6 +189,7 @@ class TestPrefillPool:
         ) as one:
             yield one.http
 
+    @pytest.mark.slow
     def test_the_replies_are_one_servers(self, served, alone):
         bodies = [completion(1), completion(2, stream=True, n=2), chat(3), chat(4, stream=True)]
         for body in [*bodies, completion(5, model="tuned")]:
@@ -190,6 +197,7 @@ class TestPrefillPool:
             assert got.bits == ask(alone, body).bits
             assert got.cached >= 96
 
+    @pytest.mark.slow
     def test_the_agents_routes_use_the_pool_too(self, served):
         messages = chat(6)["messages"]
         usage = served.client.responses.create(
@@ -200,12 +208,14 @@ class TestPrefillPool:
         usage = served.http.post("/v1/messages", json=body).json()["usage"]
         assert usage["cache_read_input_tokens"] >= 96
 
+    @pytest.mark.slow
     def test_refusals_come_through_and_the_cache_stays_inside(self, served):
         post = served.http.post
         assert post("/v1/completions", json={"prompt": "a", "top_q": 1}).status_code == 400
         assert post("/v1/completions", json={}, headers={"Authorization": ""}).status_code == 401
         assert post("/v1/kv/read", json={}).status_code == 404
 
+    @pytest.mark.slow
     def test_a_lost_prefill_pool_loses_no_request(self, served, alone):
         (replica,) = descendants("ServeReplica:default:Prefill")
         replica.kill()
@@ -218,6 +228,7 @@ class TestPrefillPool:
         wait_until(lambda: ask(served.http, completion(next(seeds))).cached)
 
 
+@pytest.mark.slow
 def test_a_data_job_answers_each_row_once_though_an_actor_is_killed(cluster, tiny):
     rows = [
         {"id": index, "prompt": f"row {index}", "sampling_params": {"seed": index}}

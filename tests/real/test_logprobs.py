@@ -10,6 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from helpers import GRANITE_3, GRANITE_4, REAL_MODEL, SMOLLM3, greedy, reply
 from microengine import Engine, SamplingParams
 
+pytestmark = pytest.mark.slow
+
 PROSE = " ".join(pydoc_data.topics.topics["execmodel"].split())
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 NUM_TOKENS = 384

@@ -14,6 +14,8 @@ from microengine import Engine, SamplingParams
 from microengine.outputs import join_deltas
 from serving import GREEDY
 
+pytestmark = pytest.mark.slow
+
 CITY = {
     "type": "object",
     "properties": {"city": {"type": "string", "description": "The name of the city"}},

@@ -36,14 +36,17 @@ def test_public_names_and_signatures(release):
     assert missing(release / "python.txt", surface.python_api()) == []
 
 
+@pytest.mark.grid
 def test_flags(release, flags):
     assert missing(release / "flags.txt", flags) == []
 
 
+@pytest.mark.grid
 def test_routes_and_reply_fields(release, routes):
     assert missing(release / "routes.txt", routes) == []
 
 
+@pytest.mark.slow
 def test_an_unfinished_batch_output_resumes_under_its_config_file(release, tiny, tmp_path):
     job = shutil.copytree(release, tmp_path / "job")
     output = job / "output.jsonl"

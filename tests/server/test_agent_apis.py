@@ -429,6 +429,7 @@ def places_in(value):
             yield from places_in(value[key])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("route", RICH_BODIES)
 def test_a_body_with_any_value_replaced_gets_a_200_or_a_400(server, route):
     rng = random.Random(0)

@@ -318,6 +318,26 @@ class TestWeights:
         later.result()
         assert (logprobs(slow.result()), logprobs(between.result())) == (bits["old"], bits["new"])
 
+    def test_the_fingerprint_names_the_weights_that_a_reply_ran_on(self, server, pool, root):
+        def of(response):
+            return response.json()["system_fingerprint"]
+
+        old = of(ask(server))
+        with in_first_step(server, pool) as earlier:
+            queued(server, pool, do, RELOAD, weights_path="new")
+            later = queued(server, pool, ask)
+        new = of(later.result())
+        assert of(earlier.result()) == old != new
+        assert f'"system_fingerprint":"{new}"' in ask(server, stream=True).text
+        do(server, LOAD, lora_name="a", lora_path="red")
+        assert of(ask(server, model="a")) not in (old, new)
+        for options, is_same in [
+            ({"cpu_kernels": "portable"}, True),
+            ({"dtype": "float16"}, False),
+        ]:
+            with serving(root / "new", options) as other:
+                assert (of(ask(other)) == new) == is_same
+
     def test_reloads_that_overlap_get_a_version_each(self, server, pool):
         with in_first_step(server, pool):
             reloads = [queued(server, pool, do, RELOAD, weights_path="new") for _ in range(3)]

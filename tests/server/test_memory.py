@@ -86,6 +86,7 @@ def test_pieces_add_up_to_the_json_and_copy_nothing_raw():
     assert json.loads(b"".join(pieces))["é"][0]["raw"] == [7, 2]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("fields", [SCORED, {"user": "a" * 50_000}, {"guided_regex": "a"}])
 def test_memory_is_given_back_after_a_costly_call_only(tiny, monkeypatch, fields):
     threads = []

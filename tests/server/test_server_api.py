@@ -164,6 +164,7 @@ def test_tokenize_and_detokenize(server):
     assert server.http.post("/detokenize", json={"tokens": [-1]}).status_code == 400
 
 
+@pytest.mark.slow
 def test_response_format_and_a_required_tool_on_the_real_model():
     class Capital(pydantic.BaseModel):
         city: str
@@ -181,6 +182,7 @@ def test_response_format_and_a_required_tool_on_the_real_model():
         assert result == ("", "", [("weather", {"city": "Oslo"})], "tool_calls")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", ["server", "thinker"])
 def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which):
     server = request.getfixturevalue(which)
@@ -202,6 +204,7 @@ def test_a_required_call_fits_its_schema_whatever_the_model_wants(request, which
     assert names == {"weather", "time"}
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("which", ["server", "thinker"])
 def test_calls_that_the_model_chooses(request, script, which):
     server = request.getfixturevalue(which)

@@ -163,6 +163,7 @@ def random_value(rng, depth=0):
     return rng.choice(SHAPED if kind == "shaped" else ATOMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("route", "kind", "base"),
     [

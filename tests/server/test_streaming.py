@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry, Histogram
 
-from helpers import greedy, is_idle, wait_until
+from helpers import greedy, is_idle, make_requests, wait_until
 from microengine import CompletionOutput, EngineConfig
 from microengine.api.serving import ServingEngine
 from microengine.server import metrics, transport
@@ -77,12 +77,17 @@ def test_writes_go_at_once_and_keep_their_order_behind_a_full_buffer():
     assert sent == [b"a", b"b", b"cd", b"e"]
 
 
+async def run(engine, requests, receive):
+    with engine.thread.running(requests, receive) as ended:
+        await ended
+
+
 def test_a_loop_that_fell_behind_gets_the_steps_together(engine):
-    requests = engine.inputs.requests([1, 2], greedy(8))
+    requests = make_requests(engine, [1, 2], greedy(8))
     updates = []
 
     async def fall_behind():
-        running = asyncio.create_task(engine.run(requests, updates.append))
+        running = asyncio.create_task(run(engine, requests, updates.append))
         await asyncio.sleep(0)
         wait_until(lambda: requests[0].finished)
         await running
@@ -92,12 +97,12 @@ def test_a_loop_that_fell_behind_gets_the_steps_together(engine):
 
 
 def test_an_error_in_one_receiver_ends_only_its_own_requests(engine):
-    failing = engine.inputs.requests([1, 2], greedy(2000))
-    sound = engine.inputs.requests([3], greedy(8))
+    failing = make_requests(engine, [1, 2], greedy(2000))
+    sound = make_requests(engine, [3], greedy(8))
     received = []
 
     async def run_both():
-        runs = [engine.run(failing, lambda _: 1 / 0), engine.run(sound, received.extend)]
+        runs = [run(engine, failing, lambda _: 1 / 0), run(engine, sound, received.extend)]
         return await asyncio.gather(*runs, return_exceptions=True)
 
     error, result = asyncio.run(run_both())
@@ -108,10 +113,10 @@ def test_an_error_in_one_receiver_ends_only_its_own_requests(engine):
 
 
 def test_a_loop_that_closes_with_a_delivery_due_aborts_its_requests(engine):
-    (request,) = engine.inputs.requests([1, 2], greedy(2000))
-    deltas = engine.deltas([request])
+    deltas = engine.stream([1, 2], greedy(2000))
     with contextlib.closing(asyncio.new_event_loop()) as loop:
         loop.run_until_complete(anext(deltas))
+        (request,) = engine.core.scheduler.running
         delivered = len(request.sampling.output)
         wait_until(lambda: len(request.sampling.output) > delivered + 1)
     wait_until(lambda: request.finished)

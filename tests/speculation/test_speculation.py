@@ -39,6 +39,7 @@ EVERY_OPTION = [
 ]
 
 
+@pytest.mark.slow
 def test_on_the_real_model():
     prompts = [REPETITIVE] * len(EVERY_OPTION)
     with Engine(REAL_MODEL, **PLAIN) as engine:

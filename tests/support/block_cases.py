@@ -6,6 +6,8 @@ import torch
 
 from microengine_kernels.blocks import BlockFormat, BlockScales, BlockWeight, Codes
 
+WIDE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
 # Each is a format, the type of its blocks' scales, and the other factors that it has.
 FORMATS = {
     "Q4_0": (BlockFormat(Codes.BITS4, 32, 32, 8), torch.float16, ""),
@@ -22,6 +24,19 @@ FORMATS = {
         torch.float32,
         "block_mins group_scales group_mins",
     ),
+    "Q2_K": (
+        BlockFormat(Codes.BITS2, 16, 256),
+        torch.float16,
+        "block_mins group_scales group_mins",
+    ),
+    "Q3_K": (BlockFormat(Codes.BITS3, 16, 256, 4), torch.float16, "group_scales"),
+    "IQ4_NL": (BlockFormat(Codes.BITS4, 32, 32, table=WIDE_TABLE), torch.float16, ""),
+    "IQ4_XS": (BlockFormat(Codes.BITS4, 32, 256, table=WIDE_TABLE), torch.float16, "group_scales"),
+    "IQ2_XS": (
+        BlockFormat(Codes.BITS3, 16, 256, table=WIDE_TABLE[4:12]),
+        torch.float16,
+        "group_scales",
+    ),
     "Q6_K": (BlockFormat(Codes.BITS6, 16, 256, 32), torch.float16, "group_scales"),
     "AWQ": (BlockFormat(Codes.BITS4, 128, 128), torch.float16, "zero_points"),
     "a cut AWQ": (BlockFormat(Codes.BITS4, 16, 48), torch.bfloat16, "zero_points"),
@@ -33,7 +48,7 @@ FORMATS = {
 }
 
 
-BYTE_FORMATS = ["Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+BYTE_FORMATS = [name for name in FORMATS if name != "FP8"]
 
 
 def random_blocks(name, outputs, inputs, dtype=torch.float32, byte_inputs=False):

@@ -43,6 +43,7 @@ PERMUTED = (Arch.LLAMA, Arch.MISTRAL3, Arch.SMOLLM3, Arch.GRANITE, Arch.GRANITE_
 FAST_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
 # Where the float16 scales are in a block of each type that the package cannot quantise to.
 SCALE_PLACES = {"Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "Q3_K": [108], "IQ4_XS": [0]}
+SCALE_PLACES |= {"Q2_K": [80, 82], "IQ4_NL": [0], "IQ2_XS": [0], "IQ3_S": [0]}
 MTP_NAMES = {
     "fc": "eh_proj",
     "pre_fc_norm_embedding": "enorm",
@@ -62,7 +63,7 @@ def quantize(weights, kind, seed=0):
     def set_scales(scales):
         for index, place in enumerate(SCALE_PLACES[kind]):
             # The second scale is that of the minimums, which should cancel the mean code.
-            factor = {"Q4_K": 7.5, "Q5_K": 15.5}[kind] if index else 1
+            factor = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}[kind] if index else 1
             blocks[:, place : place + 2] = (scales * factor).astype("<f2").view(numpy.uint8)
 
     scales = rng.uniform(0.5, 1, (len(blocks), 1))

@@ -1,7 +1,6 @@
 """GGUF files against the `gguf` package, and against transformers on the same weights."""
 
 import functools
-import logging
 import random
 import shutil
 import sys
@@ -19,7 +18,7 @@ from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.weights.gguf import source
 from microengine.weights.gguf.block_types import tensor_type
 from tiny_checkpoints import edit_json
-from tiny_gguf import FAST_TYPES, Type
+from tiny_gguf import Type
 
 (PROMPT,) = random_prompts([40])
 WIDE = {"hidden_size": 256, "intermediate_size": 512}  # so that K types fit
@@ -78,27 +77,33 @@ def transformers_logprobs(folder, prompt=PROMPT):
     return scores[torch.arange(len(scores)), prompt[1:]]
 
 
+# The types that take more than 1.04 times their stored size.
+SIZES = {"Q2_K": 1.2, "TQ1_0": 1.23, "MXFP4": 1.06, "NVFP4": 1.12, "IQ1_M": 2.04}
+SIZES |= dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], 1.61)
+
+
 def assert_refused(model, cause):
     with pytest.raises(ModelLoadError, match=cause) as raised:
         Engine(model)
     assert "\n" not in str(raised.value)
 
 
-@pytest.mark.parametrize("kind", [*FAST_TYPES, "F32", "F16", "BF16", "Q3_K", "IQ4_XS"])
+@pytest.mark.parametrize("kind", ["F32", "F16", *(kind.name for kind in gguf.quants._type_traits)])
 def test_every_type_decodes_to_the_bits_of_the_gguf_package(kind):
     ours = tensor_type(Type[kind].value)
     assert (ours.block_weights, ours.block_bytes) == gguf.GGML_QUANT_SIZES[Type[kind]]
-    assert ours.is_widened == (kind in ("Q3_K", "IQ4_XS"))
     raw = numpy.random.default_rng(0).integers(0, 256, (200, 8, ours.block_bytes), numpy.uint8)
     with numpy.errstate(all="ignore"):
         expected = torch.from_numpy(gguf.dequantize(raw.reshape(200, -1), Type[kind]))
         decoded = ours.decode(torch.from_numpy(raw))
-    actual = decoded.dequantize() if kind in FAST_TYPES else decoded.float()
+    actual = decoded.dequantize() if ours.is_quantized else decoded.float()
+    assert decoded.nbytes < SIZES.get(kind, 1.04) * raw.size + 4 * len(raw)
     numbers = ~expected.isnan()
     assert torch.equal(actual.isnan(), ~numbers) and numbers.float().mean() > 0.8
     assert torch.equal(actual.view(torch.int32)[numbers], expected.view(torch.int32)[numbers])
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", [*LLAMA_LIKE, *OTHERS, *VARIANTS])
 def test_each_family_matches_transformers(original, tmp_path, name):
     expected = transformers_logprobs(original(name))
@@ -115,6 +120,7 @@ def test_a_long_context_takes_longropes_long_factors(original, tmp_path):
     torch.testing.assert_close(actual, expected, atol=2e-3, rtol=0)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("name", ["llama3", "qwen2", *OTHERS])
 def test_each_family_in_mixed_types_matches_its_decoded_weights(original, tmp_path, name):
     quantized = tiny_gguf.write(original(name), tmp_path / "q.gguf", SMALL_TYPES)
@@ -127,6 +133,7 @@ def test_each_family_in_mixed_types_matches_its_decoded_weights(original, tmp_pa
     assert (logprobs(quantized, dtype="auto") - expected).abs().median() < 0.02
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("kernels", [*ALL_KERNELS, "triton"])
 def test_k_types_on_every_backend(request, tiny, tmp_path, kernels):
     kinds = ["Q4_K", "Q6_K", "Q5_K", "Q4_K", "Q6_K"]
@@ -176,14 +183,16 @@ def test_weights_stay_as_small_as_the_file(tiny, tmp_path):
     assert Engine(path).internals.core.runner.model.weight_bytes < 1.1 * path.stat().st_size
 
 
-def test_other_types_are_widened_with_a_note(tiny, tmp_path, caplog, monkeypatch):
-    kinds = ["Q3_K", "IQ4_XS", "Q4_K"]
+@pytest.mark.parametrize("kinds", [["Q3_K", "IQ4_XS", "Q2_K", "IQ4_NL"], ["IQ2_XS", "IQ3_S"]])
+def test_only_the_types_with_grids_need_the_gguf_package(tiny, tmp_path, monkeypatch, kinds):
     expected = logprobs(tiny_gguf.write(tiny(**WIDE), tmp_path / "d.gguf", kinds, decoded=True))
     path = tiny_gguf.write(tiny(**WIDE), tmp_path / "q.gguf", kinds)
-    with caplog.at_level(logging.WARNING):
-        torch.testing.assert_close(logprobs(path), expected, atol=2e-3, rtol=0)
-    assert "widened" in caplog.text and "Q3_K" in caplog.text and "IQ4_XS" in caplog.text
+    torch.testing.assert_close(logprobs(path), expected, atol=2e-3, rtol=0)
     monkeypatch.setitem(sys.modules, "gguf", None)
+    monkeypatch.delitem(sys.modules, "microengine.weights.gguf.grid_types", raising=False)
+    if "Q3_K" in kinds:
+        Engine(path).close()
+        return
     assert_refused(path, r"tensor '.+weight' .* pip install 'microengine\[gguf\]'")
 
 
@@ -316,6 +325,7 @@ def test_a_damaged_tensor_table_names_the_tensor(write):
     assert_refused(path, "does not start as a GGUF file does")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama3", "qwen3_5_moe", "gemma4", "gpt_oss", "glm4_moe_lite"])
 def test_a_cut_or_corrupted_file_loads_or_is_refused(original, tmp_path, name):
     """Time is capped by counting what is read, and memory by tracing what Python allocates."""

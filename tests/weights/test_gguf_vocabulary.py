@@ -90,6 +90,7 @@ def with_rule_of(kind):
     return original.backend_tokenizer
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("rule", "make"),
     [

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from microengine.models.checkpoint import open_checkpoint
 from microengine.models.collectives import Collectives
 from microengine.models.decoder import Decoder
+from microengine.models.weight_map import WeightMap
 from microengine.weights.loader import Loader
 from microengine.weights.precision import Precision
 from microengine.weights.shard import Shard
@@ -20,13 +21,17 @@ def test_each_matrix_is_where_the_loader_says(tiny, shard, quantization):
     source = checkpoint.files.open_weights()
     backend = select_backend(torch.device("cpu"), None)
     loader = Loader(source, Precision(torch.float32, quantization), backend, shard)
-    Decoder(checkpoint.spec, loader, Collectives())
+    collectives = Collectives()
+    collectives.shard = shard
+    decoder = Decoder(checkpoint.spec, loader, collectives)
+    decoder.inventory = loader.inventory
+    destinations = WeightMap([decoder], source.__contains__).destinations
 
     stored = load_file(checkpoint.folder / "model.safetensors")
-    assert loader.destinations.keys() == {name for name in stored if stored[name].dim() == 2}
-    for name, (place,) in loader.destinations.items():
-        expected = place.cut.of(stored[name])
-        (matrix,) = place.matrix
+    assert destinations.keys() == {name for name in stored if stored[name].dim() == 2}
+    for name, (place,) in destinations.items():
+        expected = place.part.of(stored[name])
+        (matrix,) = place.target.packed
         actual = matrix.weight[place.first_channel :][: len(expected)]
         half_a_step = float(expected.abs().max()) / 250 if quantization else 0
         torch.testing.assert_close(actual, expected, atol=half_a_step, rtol=0)

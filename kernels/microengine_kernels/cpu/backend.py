@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import Weight, runs_of_one_kind
+from ..formats import Weight, kv_token_bytes, runs_of_one_kind
 from ..interface import Attender, Batch, Loras, Ops, Projection
 from .eager import EagerAttender, EagerOps
 from .layouts import PackedMatrix, PackedParts, PagedCache, pack_matrix
@@ -24,10 +24,11 @@ class CpuBackend:
 
     device = torch.device("cpu")
     exact = True
+    arithmetic = "cpu-1"  # for every instruction set; a change to any result's bits needs a new one
 
     def __init__(self, kernels: CpuKernels) -> None:
         self.name = kernels.instruction_set
-        self._kernels = kernels
+        self.kernels = kernels
         self.panel: int = kernels.module.PANEL  # the columns that a matrix stores together
         self._arena = Arena()
         self._eager = EagerOps(kernels)
@@ -37,7 +38,7 @@ class CpuBackend:
     ) -> PackedParts:
         """Joins `[outputs, inputs]` weights into one matrix, in the kernels' layout."""
         runs = runs_of_one_kind(weights, bias, gated)
-        return [pack_matrix(self._kernels, self._arena, *run, gated=gated) for run in runs]
+        return [pack_matrix(self.kernels, self._arena, *run, gated=gated) for run in runs]
 
     def pack_stack(
         self, projections: Iterable[Projection], *, gated: bool = False
@@ -46,23 +47,22 @@ class CpuBackend:
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         """Returns the 16-bit type of the KV cache that goes with such weights."""
-        # float16 is 8 times finer, but bfloat16 dot products double the speed of attention.
-        if weights == torch.bfloat16 and self._kernels.module.HAS_BFLOAT_DOT:
-            return torch.bfloat16
-        return torch.float16
+        return torch.int16
 
     def new_cache(
         self, blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> PagedCache:
         """Allocates one layer's keys and values, which take no room until they are written."""
-        module = self._kernels.module
+        module = self.kernels.module
         kv_width = kv_heads * head_dim
-        elements = blocks * block_size * 2 * kv_width + module.CACHE_SLACK
-        memory = reserve(elements * dtype.itemsize, huge_from=_CACHE_BYTES_ON_SMALL_PAGES)
+        size = blocks * block_size * kv_token_bytes(kv_heads, head_dim, dtype)
+        memory = reserve(
+            size + module.CACHE_SLACK * dtype.itemsize, huge_from=_CACHE_BYTES_ON_SMALL_PAGES
+        )
 
         layout = module.KVCache(
             data=memory.data_ptr(),
-            dtype=self._kernels.dtypes[dtype],
+            dtype=self.kernels.dtypes[dtype],
             num_blocks=blocks,
             kv_heads=kv_heads,
             block_size=block_size,
@@ -77,13 +77,13 @@ class CpuBackend:
 
     def attender(self, batch: Batch) -> Attender:
         """Returns a function that attends over `batch`, on plain tensors."""
-        return EagerAttender(self._kernels, self._eager, batch)
+        return EagerAttender(self.kernels, self._eager, batch)
 
     def new_loras(self) -> Loras:
-        return CpuLoras(self._kernels)
+        return CpuLoras(self.kernels)
 
     def compile(
         self, forward: Callable[[Ops], Buffer], loras: Loras | None = None
     ) -> Callable[[Batch], Tensor]:
         """Records `forward`, and returns a function that replays it on a batch."""
-        return Replay(self._kernels, forward, loras)
+        return Replay(self.kernels, forward, loras)

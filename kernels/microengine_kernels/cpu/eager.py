@@ -38,7 +38,9 @@ class EagerOps:
         self, step: NativeObject, qkv: Tensor, rotary: Tensor, cache: PagedCache, scoring: Scoring
     ) -> Tensor:
         """Rotates queries and keys, writes keys and values to the cache, and attends over it."""
-        qkv = qkv.float().contiguous()
+        qkv = qkv.to(
+            torch.float32, memory_format=torch.contiguous_format, copy=True
+        )  # it is changed
         num_rows, width = qkv.shape
 
         out = self._new_output(num_rows, width - 2 * cache.kv_width)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ..blocks import BlockScales, BlockWeight
+from ..bit_fields import PackedCodes
+from ..blocks import GROUP_MULTIPLE, BlockFormat, BlockScales, BlockWeight, Codes
 from ..formats import Weight, split_scales
 from ..interface import Batch, Pages, pages_of
 from ..settings import DeltaNet, HeadNorms, Norm, Routing, Scoring
@@ -52,15 +54,16 @@ def pack_matrix(
         raise ValueError("the parts of a matrix must have the same number of inputs")
 
     blocks = [weight for weight in weights if isinstance(weight, BlockWeight)]
+    parts: Sequence[Tensor | PackedCodes]
     if blocks:
-        parts = [weight.codes.contiguous() for weight in blocks]
+        parts = [weight.stored for weight in blocks]
         block_scales = BlockScales.join([weight.scales for weight in blocks], torch.cat)
         channel_scales: Tensor | None = block_scales.row_scales
     else:
         parts, channel_scales = split_scales(weights)
 
-    channels = sum(len(part) for part in parts)
-    dtype = parts[0].dtype
+    channels = sum(part.shape[0] for part in parts)
+    dtype = parts[0].dtype if isinstance(parts[0], Tensor) else torch.uint8
     layout = kernels.module.Matrix(
         dtype=kernels.dtypes[dtype],
         outputs=channels // 2 if gated else channels,
@@ -84,9 +87,22 @@ def pack_matrix(
     layout.place(data=memory.data_ptr(), scales=floats(scales), bias=floats(bias))
     first_channel = 0
     for part in parts:
-        layout.fill(first_channel=first_channel, rows=address(part, dtype), count=len(part))
-        first_channel += len(part)
+        fill(kernels, layout, first_channel, part)
+        first_channel += part.shape[0]
     return PackedMatrix(layout, memory, by_column=[*by_column, scales, bias])
+
+
+def fill(
+    kernels: CpuKernels, layout: NativeObject, first_channel: int, part: Tensor | PackedCodes
+) -> None:
+    """Writes some of a matrix's channels, on all the kernels' threads."""
+    rows = (part if isinstance(part, Tensor) else part.blocks).cpu().contiguous()
+    packing = kernels.module.Packing()
+    if isinstance(part, PackedCodes):
+        packing = kernels.module.Packing(
+            part.block_weights, rows.shape[2], part.planes, part.flipped
+        )
+    layout.fill(kernels.pool, first_channel, address(rows, rows.dtype), len(rows), packing)
 
 
 class Columns:
@@ -121,28 +137,42 @@ def _set_blocks(
     def by_panel(values: Tensor) -> Tensor:
         if values.dim() == 1:
             return values
-        span = like.format.group if values.dtype == torch.int8 else like.format.block
-        shape = (layout.num_panels(), math.ceil(layout.depth() / span), columns.panel)
-        size = math.prod(shape) * values.element_size()
-        packed = arena.take(size + -size % _CACHE_LINE)[:size].view(values.dtype).view(shape)
-        packed[:, : values.shape[1]] = columns.arrange(values).unflatten(0, (-1, columns.panel)).mT
-        return packed
+        entries = as_entries(values, like.format, layout.depth())
+        shape = (layout.num_panels(), entries.shape[1], columns.panel)
+        size = math.prod(shape) * entries.element_size()
+        packed = arena.take(size + -size % _CACHE_LINE)[:size].view(entries.dtype).view(shape)
+        return packed.copy_(columns.arrange(entries).unflatten(0, (-1, columns.panel)).mT)
 
     packed = scales.map(by_panel)
     dtype = packed.block_scales.dtype
+    offset = -min(
+        like.format.values, default=-like.format.offset
+    )  # the kernels' codes are unsigned
     layout.set_blocks(
-        codes=kernels.module.Codes[like.format.codes.name],
-        offset=like.format.offset,
-        group=like.format.group,
+        bits=like.format.codes.bits,
+        is_e4m3=like.format.codes is Codes.E4M3,
+        table=[value + offset for value in like.format.values],
+        offset=offset,
+        group=min(like.format.group, GROUP_MULTIPLE),
         block=like.format.block,
         byte_inputs=like.format.byte_inputs,
         scale_dtype=kernels.dtypes[dtype],
-        group_scales=address(packed.group_scales, torch.int8),
-        group_mins=address(packed.group_mins, torch.int8),
+        group_scales=address(packed.group_scales, torch.int16),
+        group_mins=address(packed.group_mins, torch.int16),
         block_scales=address(packed.block_scales, dtype),
         block_mins=address(packed.block_mins, dtype),
     )
     return packed
+
+
+def as_entries(values: Tensor, format: BlockFormat, depth: int) -> Tensor:
+    """Returns rows of scales as the kernels count them: by block, or as int16 by pair of groups."""
+    if values.dtype != torch.int8:
+        return functional.pad(values, (0, math.ceil(depth / format.block) - values.shape[1]))
+    group = min(format.group, GROUP_MULTIPLE)
+    values = values[..., None].expand(-1, -1, format.group // group).flatten(1)
+    padding = 2 * math.ceil(depth / (2 * group)) - values.shape[1]
+    return functional.pad(values, (0, padding)).contiguous().view(torch.int16)
 
 
 def padded_width(module: ModuleType, width: int) -> int:

@@ -6,15 +6,16 @@ rounded.
 """
 
 import math
+import struct
+from array import array
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ..blocks import Codes
-from ..reference.matrices import CODE_PADDING, LOW_BITS, PackedBlocks
+from ..reference.matrices import CODE_PADDING, PackedBlocks
 
-_LOW_BITS = tl.constexpr(LOW_BITS)
 _CODE_PADDING = tl.constexpr(CODE_PADDING)
 _MOST_DEPTH = 128
 
@@ -23,6 +24,10 @@ class Layout(NamedTuple):
     """A format as the kernel sees it."""
 
     bits: int
+    low_bits: int
+    # A table of 16 int8 values, as two words that each hold eight. They are 0 without one.
+    first_values: int
+    last_values: int
     is_e2m1: bool
     is_e4m3: bool
     offset: int
@@ -34,8 +39,14 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, blocks: PackedBlocks) -> "Layout":
         format = blocks.format
+        first_values, last_values = struct.unpack(
+            "<2q", array("b", format.table).tobytes().ljust(16, b"\0")
+        )
         return cls(
             bits=format.codes.bits,
+            low_bits=format.codes.low_bits,
+            first_values=first_values,
+            last_values=last_values,
             is_e2m1=format.codes is Codes.E2M1,
             is_e4m3=format.codes is Codes.E4M3,
             offset=format.offset,
@@ -78,6 +89,10 @@ def _values_of(codes: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     elif LAYOUT.is_e4m3:
         halves = (codes & 127) << 7 | (codes & 128) << 8
         values = halves.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+    elif LAYOUT.first_values != 0:
+        first = tl.full(codes.shape, LAYOUT.first_values, tl.int64)
+        words = tl.where(codes < 8, first, tl.full(codes.shape, LAYOUT.last_values, tl.int64))
+        values = (words >> (codes & 7).to(tl.int64) * 8).to(tl.int8)
     else:
         values = codes - LAYOUT.offset
     return values
@@ -109,15 +124,12 @@ def block_products(
         groups = group_rows + first // LAYOUT.group
         blocks = block_rows + first // LAYOUT.block
 
-        if LAYOUT.bits == 8:
-            codes = _load_bits(low_bits, channels, first, num_inputs, 8, DEPTH)
-        else:
-            codes = _load_bits(low_bits, channels, first, num_inputs, _LOW_BITS, DEPTH)
+        codes = _load_bits(low_bits, channels, first, num_inputs, LAYOUT.low_bits, DEPTH)
         if high_bits is not None:
             high = _load_bits(
-                high_bits, channels, first, num_inputs, LAYOUT.bits - _LOW_BITS, DEPTH
+                high_bits, channels, first, num_inputs, LAYOUT.bits - LAYOUT.low_bits, DEPTH
             )
-            codes |= high << _LOW_BITS
+            codes |= high << LAYOUT.low_bits
         if LAYOUT.zero_points:
             codes -= tl.load(group_mins + groups).to(tl.int32)[:, None]
         values = _values_of(codes, LAYOUT).to(x.dtype)

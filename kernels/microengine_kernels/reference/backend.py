@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .. import cuda
 from ..cuda import launching_on
 from ..formats import Weight
 from ..interface import AllReduce, Attender, Batch, Loras, Ops, Projection, pages_of
@@ -238,6 +239,12 @@ class ReferenceBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._most_drafts = 0  # of one sequence, in any batch so far
+
+    @property
+    def arithmetic(self) -> str:
+        is_cuda = self.device.type == "cuda"
+        device = cuda.card_name(self.device) if is_cuda else self.device.type
+        return f"{self.name} on {device}, torch {torch.__version__}, exact={self.exact}"
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False

@@ -10,7 +10,6 @@ from torch.nn import functional
 from ..blocks import BlockFormat, BlockScales, BlockWeight, dequantize
 from ..formats import Weight, runs_of_one_kind, split_scales
 
-LOW_BITS = 4  # of a code that is not a whole byte
 CODE_PADDING = 32  # a row of codes is padded to a multiple of this
 
 
@@ -20,7 +19,7 @@ class PackedBlocks(NamedTuple):
     format: BlockFormat
     inputs: int
     scales: BlockScales
-    high_bits: Tensor | None  # uint8, for codes of 5 or 6 bits
+    high_bits: Tensor | None  # uint8, for codes of 3, 5 or 6 bits
 
 
 class RowMatrix(NamedTuple):
@@ -103,10 +102,10 @@ class RowMatrix(NamedTuple):
         return [tensor for tensor in tensors if tensor is not None]
 
     def _codes(self, blocks: PackedBlocks) -> Tensor:
-        bits = blocks.format.codes.bits
-        codes = self.stored if bits == 8 else _unpack_bits(self.stored, LOW_BITS)
+        kind = blocks.format.codes
+        codes = _unpack_bits(self.stored, kind.low_bits)
         if blocks.high_bits is not None:
-            codes = codes | _unpack_bits(blocks.high_bits, bits - LOW_BITS) << LOW_BITS
+            codes |= _unpack_bits(blocks.high_bits, kind.bits - kind.low_bits) << kind.low_bits
         return codes[..., : blocks.inputs]
 
 
@@ -123,10 +122,10 @@ def _joined(weights: Sequence[Weight], bias: Tensor | None, gated: bool) -> RowM
     inputs = blocks[0].shape[1]
     codes = functional.pad(torch.cat([each.codes for each in blocks]), (0, -inputs % CODE_PADDING))
     high_bits = None
-    if LOW_BITS < format.codes.bits < 8:
-        high_bits = _pack_bits(codes >> LOW_BITS, format.codes.bits - LOW_BITS)
-    if format.codes.bits < 8:
-        codes = _pack_bits(codes, LOW_BITS)
+    low_bits = format.codes.low_bits
+    if format.codes.bits > low_bits:
+        high_bits = _pack_bits(codes >> low_bits, format.codes.bits - low_bits)
+    codes = _pack_bits(codes, low_bits)
     joined = BlockScales.join([each.scales for each in blocks], torch.cat)
     return RowMatrix(
         codes, None, dtype, bias, gated, PackedBlocks(format, inputs, joined, high_bits)

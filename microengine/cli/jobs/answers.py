@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable
 
 from ...api.serving import ServingEngine
-from ...config import reject_unknown
 from ...errors import InvalidInputError
+from ...options import reject_unknown
 from ...server.errors import failure_of
 from ...server.protocols import chat as chat_protocol
 from ...server.protocols import completions as completions_protocol

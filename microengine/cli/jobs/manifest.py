@@ -40,10 +40,12 @@ class Manifest(_Versioned, frozen=True):
 
     def check_options(self, options: dict[str, Any]) -> None:
         """Refuses options that differ from the job's, and names all of them."""
+        before = _with_bearing(self.options)
+        now = _with_bearing(options)
         differences = [
             f"{flag_of(name)} was {_shown(self.options, name)} and is now {_shown(options, name)}"
-            for name in sorted({*self.options, *options})
-            if self.options.get(name) != options.get(name)
+            for name in sorted({*before, *now})
+            if before.get(name) != now.get(name)
         ]
         if differences:
             raise InvalidInputError(f"cannot resume: {'; '.join(differences)}", "resume")
@@ -98,6 +100,13 @@ def save_manifest(manifest: Manifest, path: Path) -> None:
         if os.path.lexists(path):  # it would pass for this job's
             raise InvalidInputError(f"cannot write {path}: {error.strerror}", "output") from None
         log.warning("cannot write %s (%s), so --resume cannot check options", path, error.strerror)
+
+
+def _with_bearing(options: dict[str, Any]) -> dict[str, Any]:
+    """Every instruction set gives the same bits, so only the references count as other kernels."""
+    return {
+        name: each for name, each in options.items() if name != "cpu_kernels" or each == "reference"
+    }
 
 
 def _shown(options: dict[str, Any], name: str) -> str:

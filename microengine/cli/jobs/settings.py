@@ -2,20 +2,20 @@
 
 import hashlib
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from ...chat.encoder import read_template
-from ...config import EngineConfig, Options, fields
+from ...config import EngineConfig
 from ...core.sampling.params import SamplingParams
-from ...errors import ModelLoadError
 from ...models.find import find_files
 from ...models.generation import read_generation_config
+from ...options import Options, fields
 from ...startup.devices import resolve_device
 from ...weights import peft_files
+from ...weights.digests import FileVersion, digest_files, file_digest
 from ...weights.folder import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, FolderFiles
 
 # These change how fast a job runs, and not its results. A new option counts until it is listed.
@@ -65,9 +65,7 @@ class ModelDigest(msgspec.Struct, frozen=True):
 def describe_model(config: EngineConfig) -> ModelDigest:
     files = find_files(config.model, config.revision)
     base = files.base if isinstance(files, peft_files.AdaptedFiles) else files
-    with ThreadPoolExecutor() as pool:
-        weights = "".join(pool.map(_file_digest, files.fetch_weights()))
-    digests = {"weights": _text_digest(weights)}
+    digests = {"weights": digest_files(map(FileVersion.of, files.fetch_weights()))}
     if isinstance(base, FolderFiles):  # a GGUF file holds everything itself
         digests |= _digests_in(base.folder, _MODEL_FILE_PATTERNS)
     if files.lora_folder:
@@ -124,16 +122,8 @@ def _changed(options: Options) -> dict[str, Any]:
 
 def _digests_in(folder: Path, patterns: Sequence[str], owner: str = "") -> dict[str, str]:
     paths = [path for pattern in patterns for path in folder.glob(pattern)]
-    return {path.name + owner: _file_digest(path) for path in paths if path.is_file()}
+    return {path.name + owner: file_digest(path) for path in paths if path.is_file()}
 
 
 def _text_digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
-
-
-def _file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise ModelLoadError(f"cannot read {path}: {error.strerror}", "model") from None

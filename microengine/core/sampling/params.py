@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import astuple, force_setattr
 
-from ...config import Options
 from ...errors import InvalidInputError
+from ...options import Options
 
 # A processor is called as (output ids, logits) or as (prompt ids, output ids, logits).
 # It returns new logits, or edits them in place.

@@ -74,14 +74,13 @@ class RowPacker:
                 if mask is not None:
                     cells[first + _MASK_INDEX] = masks.setdefault(mask, len(masks))
 
-        changed_rows, changed_entries = self.penalties.take_changes()
         arrays = {
             "settings": settings.reshape(-1),
             "recent": numpy.array(recent_tokens, numpy.int32),
             "masks": numpy.frombuffer(bytearray().join(masks), numpy.int32),
-            "changed_rows": changed_rows,
-            "changed_entries": changed_entries,
         }
+        if with_extras:  # or else no row reads the table, and its changes can wait
+            arrays["changed_rows"], arrays["changed_entries"] = self.penalties.take_changes()
         return PackedRows(
             arrays,
             with_extras,
@@ -91,7 +90,8 @@ class RowPacker:
 
     def unpack(self, packed: PackedRows, uploaded: Mapping[str, Tensor]) -> SamplingRows:
         """Returns the kernels' inputs, given the packed arrays on the sampler's device."""
-        self.penalties.write(uploaded["changed_rows"], uploaded["changed_entries"])
+        if packed.with_extras:
+            self.penalties.write(uploaded["changed_rows"], uploaded["changed_entries"])
         return SamplingRows(
             settings=uploaded["settings"],
             entries=self.penalties.tensor,

@@ -156,7 +156,7 @@ class ModelRunner:
 
     def _copy_states(self, pairs: tuple[tuple[int, int], ...]) -> None:
         if pairs:
-            with _using_threads(self._torch_threads or 1):  # more would spin against the kernels'
+            with using_threads(self._torch_threads or 1):  # more would spin against the kernels'
                 self.cache.copy_states(pairs)
 
     def _logits(self, batch: Batch) -> Tensor:
@@ -167,7 +167,7 @@ class ModelRunner:
                 return logits
         if self._torch_threads is None:
             return chosen.forward(batch)
-        with _using_threads(self._torch_threads):
+        with using_threads(self._torch_threads):
             return chosen.forward(batch)
 
 
@@ -201,7 +201,7 @@ def _torch_threads(model: Model, placement: Placement) -> int | None:
 
 
 @contextlib.contextmanager
-def _using_threads(count: int) -> Iterator[None]:
+def using_threads(count: int) -> Iterator[None]:
     """Sets torch's thread count for a while only, since it belongs to the whole process."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)

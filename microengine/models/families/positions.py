@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from ...weights.elementary import PortablePowers, power
 from ..layers.rope import NUM_AXES, Rope
 from .support import require
 
@@ -35,10 +36,11 @@ def rope_of(
         _check_longrope(parameters, num_pairs=(width + 1) // 2)
     if rope_type == "default":
         exponents = torch.arange(0, width, 2).float() / width
-        frequencies = 1 / parameters["rope_theta"] ** exponents
+        frequencies = 1 / power(parameters["rope_theta"], exponents)
         scale = 1.0
     else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
+        with PortablePowers():
+            frequencies, scale = ROPE_INIT_FUNCTIONS[rope_type](config, layer_type=layer_type)
     # A GGUF file stores the effect of Llama 3's scaling or Gemma 4's, and not their settings.
     if hasattr(config, "rope_divisors") and layer_type != "sliding_attention":
         frequencies = frequencies / torch.tensor(config.rope_divisors)

@@ -8,6 +8,7 @@ from torch import Tensor
 from microengine_kernels.interface import Activation
 from microengine_kernels.settings import DeltaNet
 
+from ...weights.elementary import exp
 from ...weights.loader import Fused, Loader, NormStyle
 from ...weights.shard import Channels
 from ..cache import SequenceState
@@ -50,7 +51,7 @@ class GatedDeltaNet:
             key_dim=keys.group_size,
             value_dim=values.group_size,
             convolution=load.to_device(convolution[mixed_rows, 0].T),
-            decay_rates=load.to_device(log_rates[own_heads].exp()),
+            decay_rates=load.to_device(exp(log_rates[own_heads])),
             decay_biases=load.to_device(decay_biases[own_heads]),
             norm=load.norm(f"{name}.norm", values.group_size, NormStyle(config.norms.eps)),
         )

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Meta
 from starlette.datastructures import QueryParams
 
-from ...config import checked, fields, reject_unknown
 from ...errors import InvalidInputError
+from ...options import checked, fields, reject_unknown
 
 _Name = Annotated[str, Meta(min_length=1, max_length=1024)]
 _Path = Annotated[str, Meta(min_length=1, max_length=4096)]

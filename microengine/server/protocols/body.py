@@ -6,8 +6,8 @@ from typing import ClassVar, TypeVar
 
 import msgspec
 
-from ...config import checked, fields, reject_unknown
 from ...errors import InvalidInputError
+from ...options import checked, fields, reject_unknown
 from ..limits import MAX_FIELDS, check_limits
 from ..wire import Json
 

@@ -56,12 +56,16 @@ class OpenAIReply(Reply):
         self._opening = opening or {}
         self._stream_options = body.stream_options or StreamOptions()
         self._templates: dict[int, list[bytes]] = {}  # by choice, once its first event is written
-        self._envelope: Json = {
+        self._names: Json = {
             "id": f"{id_prefix}-{uuid.uuid4().hex}",
             "object": object_name,
             "created": int(time.time()),
             "model": model_name,
         }
+
+    @functools.cached_property
+    def _envelope(self) -> Json:
+        return self._names | {"system_fingerprint": self.generation.fingerprint()}
 
     async def whole(self) -> Json:
         choices: list[Json] = []

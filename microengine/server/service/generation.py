@@ -11,6 +11,7 @@ import msgspec
 from ...api.dispatcher import Deltas, Observer, Receiver
 from ...api.inputs import EncodedPrompt
 from ...api.serving import ServingEngine
+from ...control.identity import digest_of
 from ...core.request import Request
 from ...kv_transfer.connector import RemoteConnector
 from ...kv_transfer.messages import TransferParams
@@ -19,6 +20,7 @@ from .cost import Cost
 from .events import Event, Usage
 
 _DELTAS_IN_A_RUN = 64
+_FINGERPRINT_CHARS = 16
 
 
 class Generation:
@@ -86,6 +88,12 @@ class Generation:
         await self._run(lambda _: None)
         params: dict[str, Any] = msgspec.to_builtins(self.offered)
         return params
+
+    def fingerprint(self) -> str:
+        """Names its weights and its arithmetic, which are known once it has begun."""
+        epochs = (each.cache_epoch for each in self._requests if each.cache_epoch is not None)
+        model = self._engine.internals.control.identity.fingerprint(next(epochs, None))
+        return "fp_" + digest_of([model, self._requests[0].lora_digest.hex()])[:_FINGERPRINT_CHARS]
 
     def usage(self) -> Usage:
         first_choices = self._first_choices()

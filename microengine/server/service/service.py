@@ -49,6 +49,7 @@ class Service:
         self._observer = observer
         self._connector = connector or RemoteConnector()
         self._max_request_bytes = max_request_bytes
+        engine.internals.control.identity.track()
 
     def check_model(self, name: str | None) -> None:
         """Refuses a name that is not served, for a call that generates nothing."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from microengine_kernels.blocks import BlockWeight
 
+from ..elementary import log
 from ..source import Stored
 
 _NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
@@ -48,7 +49,7 @@ def _restore_delta_net(name: str, stored: Stored, config: dict[str, Any]) -> Sto
     channels = (heads[:, None] * head_dim + torch.arange(head_dim)).flatten()
 
     if name.endswith("A_log"):  # which is stored as -exp(A_log)
-        stored = as_floats(stored).neg().log()
+        stored = log(-as_floats(stored))
     if name.endswith(_BY_VALUE_HEAD):
         return _rows(stored, heads)
     if name.endswith(_BY_VALUE_CHANNEL):  # any queries and keys come first

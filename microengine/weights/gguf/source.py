@@ -1,7 +1,7 @@
 """Presents a GGUF file's tensors as transformers has them."""
 
-import logging
 import math
+import mmap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,8 +16,6 @@ from ..source import Source, Stored
 from .conversion import as_floats, restore
 from .header import TensorInfo, damaged
 from .names import Share, TensorLocation, places_of
-
-_log = logging.getLogger(__name__)
 
 ROPE_DIVISORS = "rope_freqs.weight"
 LONGROPE_FACTORS = {
@@ -37,12 +35,16 @@ class _Rows(NamedTuple):
 
 
 def read_rows(tensor: TensorInfo, first: int, count: int) -> Stored:
-    """Returns `[count, width]` weights. They are read and not mapped, so they take room once."""
-    raw = torch.empty(count * tensor.row_bytes, dtype=torch.uint8)
+    """Returns `[count, width]` weights. Only they are mapped, and only while they are in use."""
+    start = tensor.start + first * tensor.row_bytes
+    skipped = start % mmap.ALLOCATIONGRANULARITY
+    size = skipped + count * tensor.row_bytes
     with tensor.path.open("rb") as file:
-        file.seek(tensor.start + first * tensor.row_bytes)
-        if file.readinto(raw.numpy().data) != len(raw):
-            raise damaged(tensor.path, f"tensor {tensor.name!r} ends after the file does")
+        try:
+            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=start - skipped)
+        except ValueError:
+            raise damaged(tensor.path, f"tensor {tensor.name!r} ends after the file does") from None
+    raw = torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped)
     return tensor.type.decode(raw.view(count, -1, tensor.type.block_bytes))
 
 
@@ -66,13 +68,6 @@ class GgufSource(Source):
         self.dtype = torch.bfloat16 if commonest.is_quantized else commonest.dense_dtype
         quantized = [kind.name for kind, _ in weights.most_common() if kind.is_quantized]
         self.quantization = "+".join(quantized) or None
-        if widened := [kind.name for kind in weights if kind.is_widened]:
-            _log.warning(
-                "%s has tensors of type %s, which are widened to floats: "
-                "they will take more memory and time than in a Q4_K_M file",
-                self._path,
-                ", ".join(widened),
-            )
 
     def __contains__(self, name: str) -> bool:
         return self._place(name) is not None

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from microengine_kernels.blocks import (
+    GROUP_MULTIPLE,
     SMALLEST_GROUP,
-    UNIT,
     BlockFormat,
     BlockScales,
     BlockWeight,
@@ -74,9 +74,10 @@ class StoredMatrix(abc.ABC):
         """Returns how many inputs share a scale."""
         size = self.span(part, num_groups, self.inputs)
         if num_groups == 1:
-            return size + -size % UNIT
-        if size != SMALLEST_GROUP and size % UNIT:
-            problem = f"has groups of {size}, and not of {SMALLEST_GROUP} or a multiple of {UNIT}"
+            return size + -size % GROUP_MULTIPLE
+        if size != SMALLEST_GROUP and size % GROUP_MULTIPLE:
+            allowed = f"{SMALLEST_GROUP} or a multiple of {GROUP_MULTIPLE}"
+            problem = f"has groups of {size}, and not of {allowed}"
             raise self.fault(part, problem)
         return size
 

@@ -102,6 +102,7 @@ SETTINGS = [
 ]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(("size", "spread"), [(37, 1), (SEVERAL_SLICES, 3), (SEVERAL_SLICES, 0.3)])
 def test_the_distribution_is_that_of_transformers_processors(subject, size, spread):
     logits = torch.randn(len(SETTINGS), size, generator=torch.Generator().manual_seed(1)) * spread
@@ -115,6 +116,7 @@ def test_the_distribution_is_that_of_transformers_processors(subject, size, spre
         assert_reports(sample.logprob, row, 20)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("size", [1, 17, 257, 2500])
 def test_random_options_with_ties_match_the_scalar_statement(subject, size):
     rng = random.Random(size)
@@ -181,6 +183,7 @@ def test_ties_and_numeric_edges_leave_out_what_cannot_be_drawn(subject, logits, 
     assert sample.logprob.logprob == sample.logprob.top_logprobs[sample.token]
 
 
+@pytest.mark.grid
 def test_a_token_on_the_very_edge_of_top_p_has_a_finite_logprob(subject):
     logits = torch.randn(60, generator=torch.Generator().manual_seed(0)) * 0.1
     edges = logits.double().softmax(-1).sort(descending=True).values.cumsum(-1)[:4].tolist()

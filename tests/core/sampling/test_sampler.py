@@ -91,6 +91,7 @@ FORMS = {
 }
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("size", [1, 2, 15, 17, 33, 257, 1001, 4999])
 def test_random_options_match_the_scalar_statement(subject, size):
     rng = random.Random(size)
@@ -112,6 +113,7 @@ def test_random_options_match_the_scalar_statement(subject, size):
         assert torch.equal(logits, before)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("spread", "settings"),
     [
@@ -159,6 +161,7 @@ def test_negative_recent_tokens_are_ignored(subject):
     assert [sample.token for sample in subject.samples(logits, draws)] == [0, 3, 2, 1]
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("tail", [-14, -11, -8])
 def test_top_p_is_exact_when_a_light_tail_decides_it(subject, tail):
     logits = torch.randn(3001, generator=torch.Generator().manual_seed(0)) + tail
@@ -276,6 +279,7 @@ def test_sample_refuses_bad_input(arguments, message):
         microengine.sample(*arguments)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("top_k", "top_p", "min_p"),
     [(37, 1.0, 0), (9, 1.0, 0), (37, 0.8, 0), (12, 0.7, 0), (37, 1.0, 0.2), (20, 0.8, 0.1)],
@@ -303,6 +307,7 @@ def test_draws_follow_transformers_distribution(quick, top_k, top_p, min_p):
     )
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("top_p", [1, 0.95])
 def test_a_flat_tail_of_a_large_vocabulary_gets_its_tenth(top_p):
     size, head = 151_936, [0.5, 0.3, 0.1]
@@ -319,6 +324,7 @@ def test_a_flat_tail_of_a_large_vocabulary_gets_its_tenth(top_p):
     assert len(set(tail)) > 0.98 * len(tail)  # coarse noise would favour a few ids
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("first", "second"),
     [
@@ -350,6 +356,7 @@ def test_one_sequences_draws_are_independent_whatever_its_key(key):
     assert_drawn_from([6 * x.token + y.token for x, y in pairs], [1 / 36] * 36)
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("logits", "settings", "support"),
     [

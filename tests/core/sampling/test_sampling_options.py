@@ -172,6 +172,7 @@ SCHEMAS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schema", SCHEMAS)
 def test_a_hundred_replies_fit_their_schema(real_engine, schema):
     params = [

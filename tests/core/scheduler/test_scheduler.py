@@ -30,6 +30,7 @@ def test_random_arrivals_aborts_drafts_and_tiny_pools():
     assert min(sum(run.num_blocked for run in runs), sum(run.num_large for run in runs)) > 100
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize(
     ("module", "right", "wrong"),
     [

@@ -70,6 +70,7 @@ def with_aborts(engine):
     return outputs
 
 
+@pytest.mark.grid
 @pytest.mark.parametrize("limits", [{}, TIGHT, {"max_num_seqs": 3}])
 @pytest.mark.parametrize(
     "mode", ["overlap", "graphs", "both", "graphs with drafts", "both with drafts"]

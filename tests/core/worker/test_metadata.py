@@ -65,6 +65,7 @@ def test_a_tensor_on_the_wrong_device_is_refused_by_name(batch):
             dataclasses.replace(holder, **{name: getattr(holder, name).to("meta")})
 
 
+@pytest.mark.slow
 def test_the_whole_engine_on_a_second_device(tiny):
     models = [str(tiny(family)) for family in ("odd_sizes", "mistral", "qwen2", "qwen3")]
     script = Path(__file__).parents[2] / "support/on_simulated_device.py"

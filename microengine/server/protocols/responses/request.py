@@ -8,8 +8,8 @@ from msgspec import Meta, field
 from ....chat.encoder import ChatOptions
 from ....chat.repairs import joined
 from ....chat.tools import ToolChoice, read_tools
-from ....config import checked
 from ....errors import InvalidInputError
+from ....options import checked
 from ...service.specs import ChatSpec
 from ...wire import Json
 from ..body import Body, function_tool, kind_of, past_call
