@@ -1,9 +1,10 @@
 """Measures speed away from the standard workloads.
 
-The cases are a long context, a deep queue, AVX2 alone, and a cold start.
+The cases are a long context, a deep queue, a small batch, and a cold start.
 """
 
 import argparse
+import itertools
 import statistics
 import subprocess
 import sys
@@ -12,28 +13,25 @@ import time
 from pathlib import Path
 
 from bench.support import roofline
-from microengine import Engine
+from microengine import Engine, SamplingParams
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import GREEDY, WORKLOADS, Workload
 from microengine.config import DEFAULT_MODEL
-from microengine.models.checkpoint import open_checkpoint
 
 LONG_PROMPT_TOKENS = 8000
+SHARED_PROMPT_TOKENS = 4096
 DECODE_STEPS = 64
 QUEUE_DEPTH = 10  # in multiples of the `batch` workload
 
-# Each prints the time at which it has its first token.
+# Each prints the time at which it is done.
 OUR_FIRST_TOKEN = """
 import sys, time
 import microengine
 microengine.Engine(sys.argv[1]).generate("Hello", microengine.SamplingParams(max_tokens=1))
 print(time.time())
 """
-TRANSFORMERS_FIRST_TOKEN = """
-import sys, time
-import transformers
-inputs = transformers.AutoTokenizer.from_pretrained(sys.argv[1])("Hello", return_tensors="pt")
-transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]).generate(**inputs, max_new_tokens=1)
+IMPORT_TORCH = """
+import time, torch
 print(time.time())
 """
 
@@ -88,37 +86,41 @@ def deep_queue(model: str, repeats: int) -> None:
     report("ten times `batch`, as a multiple of its time", multiples)
 
 
-def avx2(model: str, repeats: int) -> None:
-    """Compares the AVX2 kernels with the best that this CPU runs."""
-    with (
-        Engine(model, speculation="off") as best,
-        Engine(model, speculation="off", cpu_kernels="avx2") as narrow,
-    ):
-        for name, workload in WORKLOADS.items():
-            shares = []
-            for repeat in range(1 + repeats):
-                narrow_speed = tokens_per_second(narrow, workload, repeat)
-                shares.append(narrow_speed / tokens_per_second(best, workload, repeat))
-            report(f"`{name}` with AVX2, as a share of its speed", shares)
+def step_seconds(engine: Engine, prompt: list[int], rows: int) -> float:
+    """Returns the median time of a decode step of `rows` replies to one prompt."""
+    params = SamplingParams(n=rows, max_tokens=DECODE_STEPS, ignore_eos=True, temperature=0)
+    times = [time.perf_counter() for delta in engine.stream(prompt, params) if delta.index == 0]
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
 
 
-def seconds_to_first_token(script: str, folder: Path) -> float:
+def small_batch(model: str, repeats: int) -> None:
+    """Compares a step of 16 rows with a step of one, after a short prompt and a long one."""
+    with Engine(model, speculation="off") as engine:
+        for length in (32, SHARED_PROMPT_TOKENS):
+            (prompt,) = Workload([(length, 1)], GREEDY).prompts(engine.vocab_size, repeat=0)
+            multiples = [
+                step_seconds(engine, prompt, rows=16) / step_seconds(engine, prompt, rows=1)
+                for _ in range(1 + repeats)
+            ]
+            report(f"16 replies to {length} tokens, as a multiple of one's step", multiples)
+
+
+def seconds_until_done(script: str, model: str) -> float:
     started = time.time()
-    output = subprocess.check_output([sys.executable, "-c", script, folder], stderr=subprocess.PIPE)
+    output = subprocess.check_output([sys.executable, "-c", script, model], stderr=subprocess.PIPE)
     return float(output) - started
 
 
 def cold_start(model: str, repeats: int) -> None:
-    """Times a new process from its start to its first token, against transformers."""
-    folder = open_checkpoint(model, None).folder
+    """Times a new process from its start to its first token, against a bare `import torch`."""
     ratios = []
     for _ in range(1 + repeats):
-        ours = seconds_to_first_token(OUR_FIRST_TOKEN, folder)
-        ratios.append(ours / seconds_to_first_token(TRANSFORMERS_FIRST_TOKEN, folder))
-    report("a new process's first token, against transformers' time", ratios)
+        ours = seconds_until_done(OUR_FIRST_TOKEN, model)
+        ratios.append(ours / seconds_until_done(IMPORT_TORCH, model))
+    report("a new process's first token, against `import torch`", ratios)
 
 
-CASES = {"context": long_context, "queue": deep_queue, "avx2": avx2, "start": cold_start}
+CASES = {"context": long_context, "queue": deep_queue, "rows": small_batch, "start": cold_start}
 
 
 def main() -> None:

@@ -58,7 +58,7 @@ def check(path: Path, peers: Path, num_tokens: int) -> bool:
     texts = varied_texts(tokenizer)
     prompt = tokenizer.encode(PROSE[:PROSE_CHARACTERS])[:num_tokens]
 
-    command = [peers / "bin/python", "-m", "bench.peers.gguf_oracle", path]
+    command: list[str | Path] = [peers / "bin/python", "-m", "bench.peers.gguf_oracle", path]
     job = json.dumps({"texts": texts, "prompt": prompt})
     theirs = json.loads(subprocess.check_output(command, input=job, text=True))
 
@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument(
-        "--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt"
+        "--peers", type=Path, default=Path(".peers"), help="the environment of requirements.txt"
     )
     parser.add_argument("--scored-tokens", type=int, default=1000, help="of prose")
     arguments = parser.parse_args()

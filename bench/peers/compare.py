@@ -59,7 +59,7 @@ class Peer:
         python = environment / "bin/python"
         if setting.name == "transformers":  # the peers' environment pins an older one
             python = Path(sys.executable)
-        command = [python, "-m", "bench.peers.peer"]
+        command: list[str | Path] = [python, "-m", "bench.peers.peer"]
         source = Path(model) if Path(model).is_file() else find_files(model).folder
         cache = environment / "models" / model.replace("/", "--")
         threads = str(usable_cores())
@@ -196,7 +196,7 @@ def markdown_table(races: dict[str, Race]) -> str:
 
 
 def save_chart(races: dict[str, Race], path: Path) -> None:
-    """Samples a bar chart for each race, with the machine's limit as a dotted line."""
+    """Draws a bar chart for each race, with the machine's limit as a dotted line."""
     rows = math.ceil(len(races) / CHART_COLUMNS)
     figure = Figure(figsize=(10, 2.2 * rows), layout="constrained")
     for index, (name, race) in enumerate(races.items(), start=1):
@@ -217,7 +217,7 @@ def parse_arguments() -> argparse.Namespace:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--peers", type=Path, default=Path(".peers"), help="the environment of bench/peers.txt"
+        "--peers", type=Path, default=Path(".peers"), help="the environment of requirements.txt"
     )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a SmolLM2 model")
     parser.add_argument("--workloads", nargs="+", choices=workloads, default=workloads)

@@ -61,21 +61,27 @@ class LlamaCpp:
         api.llama_backend_init()
         self._api = api
         self._threads = threads
-        self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        options = api.llama_model_default_params()
+        options.use_extra_bufts = weights != "as stored"  # whether it repacks quantised matrices
+        self._model = api.llama_model_load_from_file(bytes(path), options)
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._contexts: dict[tuple[int, int], Any] = {}  # by their sequences and tokens
+        self._last_job: Job | None = None
 
     def run(self, job: Job) -> float:
         if job.scores:
             return math.exp(-statistics.mean(map(self._mean_logprob, job.prompts)))
         sequences = len(job.prompts)
         prompt_tokens = sum(len(prompt) for prompt in job.prompts)
-        context = self._empty_context(sequences, prompt_tokens + sum(job.lengths))
+        # A lone prompt that comes again is cached, as it would be in llama.cpp's server.
+        cached = prompt_tokens - 1 if sequences == 1 and job == self._last_job else 0
+        self._last_job = job
+        context = self._context(sequences, prompt_tokens + sum(job.lengths), cached)
         samplers = [self._new_sampler(job.sampling, seed) for seed in range(sequences)]
         batch = self._api.llama_batch_init(prompt_tokens, 0, 1)
 
         started = time.perf_counter()
-        self._generate(job, context, samplers, batch)
+        self._generate(job, cached, context, samplers, batch)
         seconds = time.perf_counter() - started
 
         self._api.llama_batch_free(batch)
@@ -87,7 +93,7 @@ class LlamaCpp:
         import numpy
 
         api = self._api
-        context = self._empty_context(1, len(prompt))
+        context = self._context(1, len(prompt), cached=0)
         batch = api.llama_batch_init(len(prompt), 0, 1)
         self._fill(batch, {0: prompt}, [0])
         for row in range(len(prompt)):
@@ -103,11 +109,14 @@ class LlamaCpp:
         api.llama_batch_free(batch)
         return float(statistics.mean(logprobs))
 
-    def _generate(self, job: Job, context: Any, samplers: list[Any], batch: Any) -> None:
+    def _generate(
+        self, job: Job, cached: int, context: Any, samplers: list[Any], batch: Any
+    ) -> None:
         """Reads all prompts in one step, then decodes the unfinished sequences together."""
         api = self._api
-        pending = dict(enumerate(job.prompts))  # the tokens that each sequence reads next
-        positions = [0] * len(job.prompts)
+        # The tokens that each sequence reads next.
+        pending = {sequence: prompt[cached:] for sequence, prompt in enumerate(job.prompts)}
+        positions = [cached] * len(job.prompts)
         remaining = list(job.lengths)
 
         while pending:
@@ -120,7 +129,8 @@ class LlamaCpp:
                 remaining[sequence] -= 1
                 if remaining[sequence] == 0:
                     del pending[sequence]
-                    api.llama_memory_seq_rm(api.llama_get_memory(context), sequence, -1, -1)
+                    if pending:  # it frees cells that the others would attend over
+                        api.llama_memory_seq_rm(api.llama_get_memory(context), sequence, -1, -1)
 
     @staticmethod
     def _fill(batch: Any, pending: dict[int, list[int]], positions: list[int]) -> dict[int, int]:
@@ -141,8 +151,8 @@ class LlamaCpp:
         batch.n_tokens = row
         return last_rows
 
-    def _empty_context(self, sequences: int, tokens: int) -> Any:
-        """Returns a context of this size with nothing in its cache. Each size is made once."""
+    def _context(self, sequences: int, tokens: int, cached: int) -> Any:
+        """Returns a context of this size that keeps `cached` tokens. Each size is made once."""
         api = self._api
         if (sequences, tokens) not in self._contexts:
             params = api.llama_context_default_params()
@@ -156,7 +166,7 @@ class LlamaCpp:
             self._contexts[sequences, tokens] = api.llama_init_from_model(self._model, params)
 
         context = self._contexts[sequences, tokens]
-        api.llama_memory_clear(api.llama_get_memory(context), False)
+        api.llama_memory_seq_rm(api.llama_get_memory(context), -1, cached, -1)
         return context
 
     def _new_sampler(self, sampling: dict[str, float], seed: int) -> Any:

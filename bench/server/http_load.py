@@ -18,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+import httpx2
 import psutil
 
 from bench.support.random_model import TOY, save_model
@@ -187,8 +188,7 @@ def visit(url: str, expected: list[str], index: int) -> str:
 
 
 def read_metrics(url: str) -> dict[str, float]:
-    with Client(url.removesuffix("/v1")).open("/metrics") as response:
-        lines = response.read().decode().splitlines()
+    lines = httpx2.get(url.removesuffix("/v1") + "/metrics", trust_env=False).text.splitlines()
 
     metrics: dict[str, float] = {}
     for line in lines:

@@ -7,7 +7,6 @@ ordinary replica that holds fewer.
 import argparse
 import contextlib
 import itertools
-import json
 import os
 import random
 import statistics
@@ -19,6 +18,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import httpx2
 import numpy as np
 
 from bench.server.http_load import Server, read_metrics, running_server
@@ -79,8 +79,10 @@ def in_two_legs(producer: Server, consumer: Server) -> Send:
     def send(call: Json) -> Timing:
         due = time.perf_counter()
         first_leg = call | {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-        with Client(producer.url).open("/completions", first_leg) as response:
-            offered = json.load(response)["kv_transfer_params"]
+        reply = httpx2.post(
+            f"{producer.url}/completions", json=first_leg, timeout=None, trust_env=False
+        )
+        offered = reply.raise_for_status().json()["kv_transfer_params"]
         second_leg = call | {"kv_transfer_params": offered}
         return Client(consumer.url).stream("/completions", second_leg, due)
 

@@ -1,6 +1,5 @@
 // Measures the limits of this machine, on the number of threads that its argument gives.
-// It prints the read bandwidth in bytes/s, and then the peak operations/s in float32, in bfloat16
-// (0 if the CPU has no such products) and in int16.
+// It prints the read bandwidth in bytes/s, and then the peak operations/s in float32 and in int16.
 #include <sys/mman.h>
 
 #include <chrono>

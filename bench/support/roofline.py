@@ -17,7 +17,6 @@ class Machine(NamedTuple):
 
     bytes_per_second: float
     float32_flops: float
-    bfloat16_flops: float
     int16_ops: float
 
 
@@ -97,16 +96,15 @@ def _step_work(workload: Workload, step: int) -> StepWork:
 
 
 def _arithmetic_seconds(sizes: ModelSizes, work: StepWork, machine: Machine) -> float:
-    """Returns the time that a step's matmuls and attention take at the machine's best peaks."""
-    float_peak = max(machine.float32_flops, machine.bfloat16_flops)
-    matmul_peak = max(float_peak, machine.int16_ops)
+    """Returns the time that a step's matmuls and attention take at the machine's best peak."""
+    peak = max(machine.float32_flops, machine.int16_ops)
 
     # A product counts as two operations, and attention has one for the key and one for the value.
     products = work.tokens * _layer_weights(sizes) + work.sequences * _output_weights(sizes)
     attention_products = (
         2 * work.query_key_pairs * sizes.num_layers * sizes.num_heads * sizes.head_dim
     )
-    return 2 * products / matmul_peak + 2 * attention_products / float_peak
+    return 2 * (products + attention_products) / peak
 
 
 def _layer_weights(sizes: ModelSizes) -> int:

@@ -71,7 +71,7 @@ async def play(engine, rng, calls, weights):
                 async with contextlib.aclosing(engine.stream(*call)) as stream:
                     async for delta in stream:
                         deltas.append(delta)
-                        if len(deltas) == abort_after:
+                        if len(deltas) == abort_after and not delta.error:
                             return deltas, False, set(versions)
                 if not any("asleep" in (delta.error or "") for delta in deltas):
                     return deltas, True, set(versions)

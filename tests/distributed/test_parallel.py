@@ -92,7 +92,11 @@ def torchrun(folder, nodes, ranks_each):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(nodes * ranks_each)]
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (1, 4)], ids=["2 ranks on 2 nodes", "4 ranks"])
+@pytest.fixture(
+    scope="module",
+    params=[(2, 1), pytest.param((1, 4), marks=pytest.mark.slow)],
+    ids=["2 ranks on 2 nodes", "4 ranks"],
+)
 def ranks(request, cases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "cases.json").write_text(json.dumps(cases))
@@ -107,7 +111,6 @@ def logprobs(result):
     ]
 
 
-@pytest.mark.grid
 def test_ranks_give_one_ranks_tokens_and_logprobs(ranks, alone):
     for name, result in ranks[0].items():
         tokens = [[each["token_ids"] for each in run["replies"]] for run in (result, alone[name])]

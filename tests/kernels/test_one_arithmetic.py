@@ -52,4 +52,5 @@ def test_a_real_reply_has_these_bits_on_every_machine():
         output = reply(engine, "The three longest rivers in the world are", params)
         name = engine.internals.core.runner.model.backend.arithmetic
     bits = [(entry.token_id, entry.logprob.hex()) for entry in output.logprobs]
-    assert (name, hashlib.sha256(repr(bits).encode()).hexdigest()[:16]) == ("cpu-1", "PINNED")
+    digest = hashlib.sha256(repr(bits).encode()).hexdigest()[:16]
+    assert (name, digest) == ("cpu-1", "830d6fe9bb005edf")

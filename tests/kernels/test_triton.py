@@ -122,7 +122,7 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
         assert engine.stats()["steps"]["SPEC_DECODE"]
 
 
-@pytest.mark.grid
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
 def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_memory):
     """Consumer GPUs of the sm_80 family have 99 KiB."""

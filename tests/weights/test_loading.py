@@ -112,7 +112,7 @@ def test_the_older_spelling_of_rope_scaling(folder, tiny):
 
 
 def test_the_pool_follows_free_memory(tiny, monkeypatch):
-    monkeypatch.setattr(memory, "available_memory", lambda: 4096 * 400)  # a block is 4096 bytes
+    monkeypatch.setattr(memory, "available_memory", lambda: 4608 * 400)  # a block is 4608 bytes
     assert Engine(tiny()).stats()["total_blocks"] == 200
     monkeypatch.setattr(memory, "available_memory", lambda: 100_000)
     with pytest.raises(

@@ -146,7 +146,10 @@ void run_model(ThreadPool& pool, DType dtype) {
   const Norm rms{.weight = norm.data(), .eps = 1e-6f};
   program.linear(qkv, embedded, matrix, rms, Gate{}, /*add_to_out=*/false, &loras);
   program.linear(activated, qkv, gated, Norm{}, Gate{}, /*add_to_out=*/false);
-  program.attention(attended, qkv, rotary, cache, HeadNorms{},
+  std::vector<float> overwritten(kTokens * kStride);  // by attention, with integers
+  const Rows heads{.data = overwritten.data(), .width = kWidth, .stride = kStride};
+  program.norm(heads, qkv, rms, /*add_to_out=*/false);
+  program.attention(attended, heads, rotary, cache, HeadNorms{},
                     Scoring{.softcap = 3, .sinks = norm.data()});
 
   // Like experts, whose first matrix is the gated one.
