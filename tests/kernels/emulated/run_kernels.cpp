@@ -193,13 +193,14 @@ void run_model(ThreadPool& pool, DType dtype) {
   Scratch state;
   state.reserve(kStateSize * sizeof(float));
   const std::vector<float> rates(1, 0.1f);
+  const std::vector<float> taps = random_floats(4 * kWidth, 1);
   const DeltaNet layer{
       .key_heads = 1,
       .value_heads = 1,
       .key_dim = 6,
       .value_dim = 19,
       .num_taps = 4,
-      .convolution = norm.data(),
+      .convolution = taps.data(),
       .decay_rates = rates.data(),
       .decay_biases = rates.data(),
       .norm = rms,
