@@ -28,6 +28,12 @@ CpuKernelsOption = Annotated[
     ],
     Meta(description="the instruction set of the C++ kernels, or reference for plain torch"),
 ]
+GpuKernelsOption = Annotated[
+    Literal["auto", "reference"],
+    Meta(
+        description="auto takes each Triton kernel that passes its check; reference is plain torch"
+    ),
+]
 SamplerDeviceOption = Annotated[
     Literal["auto", "model", "cpu"],
     Meta(
@@ -123,6 +129,7 @@ class EngineConfig(Options, frozen=True, kw_only=True):
         int, Meta(ge=1, le=1024, description="the devices or CPU processes to split the model over")
     ] = 1
     cpu_kernels: CpuKernelsOption = "auto"
+    gpu_kernels: GpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
     exact: Annotated[
         bool, Meta(description="keep replies the same under any schedule; off, a GPU takes cuBLAS")

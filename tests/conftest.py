@@ -15,7 +15,7 @@ import tiny_families
 from helpers import REAL_MODEL
 from microengine import Engine
 from microengine.cli import main as cli
-from microengine.diagnostics import exactness
+from microengine.diagnostics import self_check
 from microengine_kernels import cuda
 from ordered_dot import use_ordered_dot
 
@@ -79,12 +79,16 @@ def interpreted_triton(monkeypatch):
 @pytest.fixture
 def interpreted_engine(interpreted_triton, monkeypatch):
     """The same without the trial at start-up, which takes the interpreter a minute."""
-    monkeypatch.setattr(exactness, "share_that_differs", lambda *arguments: 0)
+    monkeypatch.setattr("microengine.diagnostics.kernel_check.check_kernels", lambda *_: {})
+    monkeypatch.setattr(self_check, "sampler_fault", lambda *_: None)
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--gpu", action="store_true", help="run the tests that need a CUDA card, and only those"
+    )
+    parser.addoption(
+        "--compile", action="store_true", help="also compile the CUDA kernels for each kind of card"
     )
     parser.addoption("--rounds", type=int, default=6, help="of the differential test")
     parser.addoption(
@@ -109,8 +113,9 @@ def pytest_itemcollected(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--large-models"):
-        items[:] = [item for item in items if not item.get_closest_marker("large_model")]
+    for flag, marker in (("--large-models", "large_model"), ("--compile", "compiles")):
+        if not config.getoption(flag):
+            items[:] = [item for item in items if not item.get_closest_marker(marker)]
     on_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if config.getoption("--gpu"):
         items[:] = on_gpu

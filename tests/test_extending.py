@@ -18,7 +18,7 @@ from microengine.core import batch
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
 from microengine.core.worker import batch_builder
-from microengine.diagnostics import self_check
+from microengine.diagnostics import trial
 from microengine.models import registry
 from microengine.server import protocols
 from serving import GREEDY, HI, serving
@@ -60,7 +60,7 @@ def test_a_field_is_a_change_to_one_file(module, monkeypatch):
     source = source.replace("        seq_lens=ends,\n", f"        seq_lens=ends,\n        {VALUE}")
     module("microengine.core.batch", source)
     module("microengine.core.worker.batch_builder", Path(batch_builder.__file__).read_text())
-    builder = module("microengine.diagnostics.self_check", Path(self_check.__file__).read_text())
+    builder = module("microengine.diagnostics.trial", Path(trial.__file__).read_text())
 
     sequence = Sequence([1, 2, 3], 9)
     sequence.blocks = [0]

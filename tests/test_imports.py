@@ -22,6 +22,7 @@ ORDER = [
     "config",
     "threads",
     "core.scheduler",
+    "core.batch_media",
     "core.batch",
     "core.sampling",
     "text",
@@ -30,6 +31,7 @@ ORDER = [
     "weights",
     "models",
     "core",
+    "cuda_graphs",
     "hybrid_cache",
     "structured_output",
     "speculation",
@@ -51,7 +53,7 @@ ORDER = [
     "__main__",
 ]
 OPTIONAL = {"structured_output", "hybrid_cache", "speculation", "control", "kv_transfer", "lora"}
-OPTIONAL |= {"media", "distributed", "diagnostics", "server", "ray", "cli", "bench"}
+OPTIONAL |= {"media", "distributed", "diagnostics", "server", "ray", "cli", "bench", "cuda_graphs"}
 
 
 def part_of(module):

@@ -7,7 +7,7 @@ import torch
 
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
-from microengine.diagnostics.self_check import build_batch
+from microengine.diagnostics.trial import build_batch
 from microengine.startup.host import usable_cores
 from microengine_kernels import CpuKernels, available_instruction_sets, select_backend
 

@@ -21,13 +21,14 @@ __all__ = [
 
 
 def select_backend(
-    device: torch.device, cpu_kernels: CpuKernels | None, exact: bool = True
+    device: torch.device, cpu_kernels: CpuKernels | None, exact: bool = True, triton: bool = True
 ) -> Backend:
     """Returns the fastest backend for weights on `device`.
 
-    On a CUDA GPU, `exact=False` takes the vendor's matmul in place of ours.
+    On a CUDA GPU, `exact=False` takes the vendor's matmul in place of ours, and
+    `triton=False` takes the references.
     """
-    if cuda.runs_triton(device):
+    if triton and cuda.runs_triton(device):
         from .cuda.backend import TritonBackend
 
         return TritonBackend(device, exact)

@@ -71,10 +71,6 @@ class PagedAttention(Protocol):
         """`lora_slots` on the host."""
 
     @property
-    def one_token_each(self) -> bool:
-        """Whether every sequence has exactly one token in the batch."""
-
-    @property
     def short_queries(self) -> bool:
         """Whether every sequence has one token in the batch, or one and its drafts."""
 
@@ -277,6 +273,7 @@ class Backend(Protocol):
     name: str
     device: torch.device
     exact: bool  # whether a row's result is the same, to the bit, in any batch
+    on_reference: dict[str, str]  # the ops whose kernels have failed their check, and why
 
     @property
     def arithmetic(self) -> str:

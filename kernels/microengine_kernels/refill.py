@@ -72,13 +72,11 @@ def _matrix(target: Target) -> PackedMatrix | RowMatrix:
 
 
 def _rows(target: Target, matrix: RowMatrix, channels: Tensor) -> Tensor:
-    """Returns the rows that store these channels. Our Triton matmuls take gates and ups in turn."""
-    backend = target.backend
-    on_our_matmul = backend.exact or target.place_in_stack is not None
-    if matrix.gated and backend.name == "triton" and on_our_matmul:
+    """Returns the rows that store these channels. Gates and ups come in turn."""
+    if matrix.gated:
         half = len(matrix.stored) // 2
         channels = channels % half * 2 + channels // half
-    return channels.to(backend.device)
+    return channels.to(target.backend.device)
 
 
 def _columns(target: Target, matrix: PackedMatrix, channels: Tensor) -> Tensor:

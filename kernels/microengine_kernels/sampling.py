@@ -1,4 +1,7 @@
-"""The sampling ops. Each call picks C++, Triton or the torch reference from the logits' device."""
+"""The sampling ops. Each call picks C++, Triton or the torch reference from the logits' device.
+
+Without `triton`, a GPU runs the reference.
+"""
 
 import torch
 from torch import Tensor
@@ -15,14 +18,16 @@ def has_kernel(device: torch.device, kernels: CpuKernels | None) -> bool:
     return cuda.runs_triton(device) or (device.type == "cpu" and kernels is not None)
 
 
-def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Tensor:
+def sample(
+    logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None, triton: bool = True
+) -> Tensor:
     """Samples an int32 token for each row of `logits`, which it does not change.
 
     A row that holds NaN or +inf, or that allows no token, gets NO_TOKEN. Negative ids among a
     row's recent tokens are ignored.
     """
     _check_rows(logits, rows.settings.numel() // NUM_SETTINGS)
-    if cuda.runs_triton(logits.device):
+    if triton and cuda.runs_triton(logits.device):
         from .cuda import sampler
 
         return sampler.sample(logits, rows)
@@ -32,7 +37,7 @@ def sample(logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None) -> Te
 
 
 def sample_and_process(
-    logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None
+    logits: Tensor, rows: SamplingRows, kernels: CpuKernels | None, triton: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Returns the tokens of `sample`, and float32 logits whose softmax they were sampled from.
 
@@ -40,7 +45,7 @@ def sample_and_process(
     masks, biases and penalties, but no temperature or filter. A row with no token is undefined.
     """
     _check_rows(logits, rows.settings.numel() // NUM_SETTINGS)
-    if cuda.runs_triton(logits.device):
+    if triton and cuda.runs_triton(logits.device):
         from .cuda import sampling_processed
 
         return sampling_processed.sample_and_process(logits, rows)
@@ -50,7 +55,7 @@ def sample_and_process(
 
 
 def logprobs(
-    logits: Tensor, tokens: Tensor, count: int, kernels: CpuKernels | None
+    logits: Tensor, tokens: Tensor, count: int, kernels: CpuKernels | None, triton: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Returns the log-probabilities of each row's token and best tokens, and the best tokens' ids.
 
@@ -59,7 +64,7 @@ def logprobs(
     """
     _check_rows(logits, tokens.numel())
     count = min(count, logits.shape[1])
-    if cuda.runs_triton(logits.device):
+    if triton and cuda.runs_triton(logits.device):
         from .cuda import logprobs as cuda_logprobs
 
         return cuda_logprobs.logprobs(logits, tokens, count)

@@ -50,9 +50,9 @@ def upload(arrays: Mapping[str, numpy.ndarray], device: torch.device) -> dict[st
 
 
 class Download:
-    """Starts to copy tensors of 32-bit values to the host, all in one copy.
+    """Starts to copy tensors to the host, all in one copy.
 
-    Those that are not on the host already must share one device.
+    Those that are not on the host already must share one device, and one size of element.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -61,12 +61,13 @@ class Download:
         self._done = None
         if not self._remote:
             return
-        words = torch.cat([tensor.flatten().view(torch.int32) for tensor in self._remote.values()])
-        pinned = can_pin(words.device)
-        self._words = torch.empty(words.shape, dtype=torch.int32, device=HOST, pin_memory=pinned)
-        self._words.copy_(words, non_blocking=pinned)
+        parts = [tensor.flatten().view(torch.uint8) for tensor in self._remote.values()]
+        content = torch.cat(parts) if len(parts) > 1 else parts[0]
+        pinned = can_pin(content.device)
+        self._bytes = torch.empty(content.shape, dtype=torch.uint8, device=HOST, pin_memory=pinned)
+        self._bytes.copy_(content, non_blocking=pinned)
         if pinned:
-            self._done = torch.accelerator.current_stream(words.device).record_event()
+            self._done = torch.accelerator.current_stream(content.device).record_event()
 
     def wait(self) -> dict[str, Tensor]:
         """Returns the tensors on the host, once the copy has ended."""
@@ -74,7 +75,7 @@ class Download:
             return self._tensors
         if self._done is not None:
             self._done.synchronize()
-        parts = self._words.split_with_sizes([tensor.numel() for tensor in self._remote.values()])
+        parts = self._bytes.split_with_sizes([tensor.nbytes for tensor in self._remote.values()])
         for (name, remote), part in zip(self._remote.items(), parts, strict=True):
             self._tensors[name] = part.view(remote.dtype).view(remote.shape)
         return self._tensors

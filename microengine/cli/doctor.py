@@ -6,8 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from msgspec import Meta
 
-from ..config import CpuKernelsOption, DeviceOption, EngineConfig, SamplerDeviceOption
-from ..errors import describe
+from ..config import (
+    CpuKernelsOption,
+    DeviceOption,
+    EngineConfig,
+    GpuKernelsOption,
+    SamplerDeviceOption,
+)
 from ..options import Options
 
 if TYPE_CHECKING:
@@ -24,6 +29,7 @@ class DoctorOptions(Options, frozen=True, kw_only=True):
         Literal["bfloat16", "float16", "float32"], Meta(description="of the weights to try")
     ] = "bfloat16"
     cpu_kernels: CpuKernelsOption = "auto"
+    gpu_kernels: GpuKernelsOption = "auto"
     sampler_device: SamplerDeviceOption = "auto"
 
 
@@ -81,31 +87,25 @@ def _print_kernels(placement: "Placement") -> None:
 
     from microengine_kernels import select_backend
 
-    model_backend = select_backend(placement.device, placement.cpu_kernels)
+    model_backend = select_backend(placement.device, placement.cpu_kernels, triton=placement.triton)
     print(f"model: {model_backend.name} kernels, with {placement.num_threads} CPU threads")
 
     sampler_device = placement.device
     if placement.offload:
         sampler_device = torch.device("cpu")
-    sampler_backend = select_backend(sampler_device, placement.cpu_kernels)
+    sampler_backend = select_backend(sampler_device, placement.cpu_kernels, triton=placement.triton)
     print(f"sampler: {sampler_backend.name} kernels on {sampler_device}")
 
 
 def _check_ops(placement: "Placement", dtype: str) -> bool:
-    """Prints how far each op is from its reference, and returns whether all are near enough."""
+    """Prints each finding, and returns whether all are right."""
     import torch
 
-    from ..diagnostics.doctor import CHECKS
+    from ..diagnostics.doctor import findings
 
     healthy = True
-    for check in CHECKS:
-        try:
-            for finding in check(placement, getattr(torch, dtype)):
-                healthy &= finding.ok
-                verdict = "ok" if finding.ok else "WRONG"
-                limit = f"at most {finding.tolerance:.2g}"
-                print(f"{verdict:7}{finding.op:32}error {finding.error:.1e}, {limit}")
-        except Exception as failure:  # a broken kernel or driver may raise anything
-            healthy = False
-            print(f"FAILED {describe(failure)}")
+    for finding in findings(placement, getattr(torch, dtype)):
+        healthy &= finding.is_right
+        verdict = "ok" if finding.is_right else "WRONG"
+        print(f"{verdict:7}{finding.subject:40}{finding.detail}", flush=True)
     return healthy

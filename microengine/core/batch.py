@@ -17,6 +17,7 @@ from torch import Tensor
 
 from microengine_kernels.transfer import HOST, upload
 
+from .batch_media import media_arrays, rope_positions
 from .scheduler.plan import Plan
 from .scheduler.sequence import Sequence
 
@@ -144,10 +145,6 @@ class AttentionMetadata(AttentionFields[Tensor]):
         _check_devices(self, self.device)
 
     @property
-    def one_token_each(self) -> bool:
-        return self.state is AttentionState.DECODE_ONLY
-
-    @property
     def short_queries(self) -> bool:
         return self.state.short_queries
 
@@ -232,7 +229,12 @@ def make_host_batch(
             block_tables, seq_of_token[rows], positions[rows] + 1, block_size
         )
 
-    media_rows, media = _media(plan, row_offsets, input_format.media_width)
+    media_rows, media = output_rows[:0], numpy.empty((0, input_format.media_width), numpy.float32)
+    if any(span.sequence.media for span in plan):
+        media_rows, media = media_arrays(plan, row_offsets, input_format.media_width)
+    axes = numpy.empty((0, len(positions)), numpy.float32)
+    if input_format.rope_axes:
+        axes = rope_positions(plan, positions, query_start_loc, input_format.rope_axes)
     return HostBatch(
         token_ids=_token_ids(plan),
         positions=positions,
@@ -240,7 +242,7 @@ def make_host_batch(
         next_slots=next_slots,
         media_rows=media_rows,
         media=media,
-        rope_positions=_rope_positions(plan, positions, query_start_loc, input_format.rope_axes),
+        rope_positions=axes,
         query_start_loc=query_start_loc,
         seq_lens=ends,
         known_lens=numpy.minimum(ends, lengths),
@@ -321,40 +323,6 @@ def _scored_rows(plan: Plan[Sequence], row_offsets: ndarray) -> list[int]:
         if span.scored:
             rows += [row_offsets[index] + position for position in span.scored]
     return rows
-
-
-def _media(plan: Plan[Sequence], row_offsets: ndarray, width: int) -> tuple[ndarray, ndarray]:
-    """Returns the rows that media fill, and their embeddings.
-
-    Media go by their place in the prompt, never by placeholder ids, which a model can generate.
-    """
-    rows: list[int] = []
-    embeddings = [numpy.empty((0, width), numpy.float32)]
-    for index, span in enumerate(plan):
-        media = span.sequence.media
-        if media is not None and width:
-            part = media.within(span.start, span.end)
-            rows += [row_offsets[index] + position for position in media.rows[part]]
-            embeddings.append(media.embeds[part])
-    return _int32(rows), numpy.concatenate(embeddings)
-
-
-def _rope_positions(
-    plan: Plan[Sequence], positions: ndarray, query_start_loc: ndarray, num_axes: int
-) -> ndarray:
-    axes = numpy.empty((num_axes, len(positions)), numpy.float32)
-    if num_axes == 0:
-        return axes
-    axes[:] = positions
-    for index, span in enumerate(plan):
-        media = span.sequence.media
-        if media is not None and media.positions is not None:
-            own = axes[:, query_start_loc[index] : query_start_loc[index + 1]]
-            # The reply counts on from the highest position of the prompt.
-            own += media.positions[:, -1].max() + 1 - span.sequence.prompt_length
-            given = media.positions[:, span.start : span.end]
-            own[:, : given.shape[1]] = given
-    return axes
 
 
 def _check_devices(holder: object, device: torch.device) -> None:

@@ -24,6 +24,7 @@ from .scheduler.cost import Shape
 from .scheduler.plan import Plan, Span
 from .scheduler.scheduler import Scheduler
 from .signals import deferred_signals
+from .worker.pending import with_true_drafts
 from .worker.runner import LaunchedStep
 
 _log = logging.getLogger(__name__)
@@ -80,6 +81,8 @@ class EngineCore:
         self.in_flight = self._launch(plan, previous) if plan else None
         if previous:
             self._commit(previous)
+        if self.in_flight and not self.in_flight.samples:  # its masks needed those tokens
+            self._sample(self.in_flight)
         if self.in_flight and not self._can_overlap(self.in_flight):
             self._commit_in_flight()
         return bool(plan or previous)
@@ -228,7 +231,7 @@ class EngineCore:
                 self.speculator.extend(plan, self._idle_seconds if previous else math.inf)
             if previous is None:
                 self._busy_since = self._clock()
-            step = self.runner.launch(plan, previous, self._begin_phase)
+            step = self.runner.launch(plan, self._begin_phase)
         except Exception as error:
             self._fail_step(plan, error)
             return None
@@ -242,13 +245,32 @@ class EngineCore:
         self._steps[step.state] += 1
         return step
 
+    def _sample(self, step: LaunchedStep) -> None:
+        """Samples a step whose forward pass has been running. Rows with late masks leave it."""
+        assert step.sample_later
+        self._begin_phase("sample")
+        self.in_flight = None
+        started = self._clock()
+        deadline = time.monotonic() + MASK_TIMEOUT
+        try:
+            plan = [
+                self.scheduler.withdraw(span)
+                if span.samples and span.sequence.is_late(span.drafts, deadline)
+                else span
+                for span in _true_plan(step)
+            ]
+            self.in_flight = LaunchedStep(plan, step.state, step.sample_later(plan))
+        except BaseException as error:
+            self._fail_step(step.plan, error)
+            if not isinstance(error, Exception):
+                raise
+        self._idle_seconds += self._clock() - started
+
     def _can_overlap(self, step: LaunchedStep) -> bool:
         """Returns whether the next step can be planned without this one's tokens."""
-        if not self.overlaps or step.samples.reads_tokens:
-            return False
-        # Until `min_tokens`, a mask depends on how many drafts were accepted.
-        drafting = [span.sequence.sampling for span in step.plan if span.drafts]
-        return all(len(state.output) >= state.params.min_tokens for state in drafting)
+        return self.overlaps and not any(
+            span.sequence.sampling.has_late_masks for span in step.plan
+        )
 
     def _commit_in_flight(self) -> None:
         step, self.in_flight = self.in_flight, None
@@ -260,13 +282,15 @@ class EngineCore:
         self._begin_phase("wait")
         waiting_since = self._clock()
         try:
+            assert step.samples
             samples = step.samples.wait()
+            plan = _true_plan(step)
         except Exception as error:
             self._fail_step(step.plan, error)
             return
         self._idle_seconds = self._clock() - waiting_since
         self._begin_phase("commit")
-        self.scheduler.commit(step.plan, samples)
+        self.scheduler.commit(plan, samples)
         now = self._clock()
         self.scheduler.cost.observe(Shape.of(step.plan), now - self._busy_since)
         self._busy_since = now
@@ -284,7 +308,7 @@ class EngineCore:
         for request in requests:
             self.block(request, request.blocked_on)
 
-    def _fail_step(self, plan: Plan[Request], error: Exception) -> None:
+    def _fail_step(self, plan: Plan[Request], error: BaseException) -> None:
         _log.error("a step failed, and its requests with it", exc_info=error)
         self.fail([span.sequence for span in plan], RequestFailedError(self.runner.recover(error)))
 
@@ -366,3 +390,7 @@ class EngineCore:
             if self._tracer:
                 self._tracer.close()
         self._wake()
+
+
+def _true_plan(step: LaunchedStep) -> Plan[Request]:
+    return with_true_drafts(step.plan, step.token_ids) if step.token_ids else step.plan

@@ -19,9 +19,7 @@ class Runner(Protocol):
     def failure(self) -> str | None:
         """Why it can run no more steps, if that is so."""
 
-    def launch(
-        self, plan: Plan[Request], previous: LaunchedStep | None, on_phase: Callable[[str], None]
-    ) -> LaunchedStep: ...
+    def launch(self, plan: Plan[Request], on_phase: Callable[[str], None]) -> LaunchedStep: ...
 
     def recover(self, error: BaseException) -> str:
         """Cleans up after a step that raised, and returns what to tell its requests."""

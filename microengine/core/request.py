@@ -88,6 +88,16 @@ class Request(Sequence):
         self.listener(delta)
         return delta.finish_reason is not None
 
+    def is_late(self, drafts: tuple[int, ...], deadline: float) -> bool:
+        """Returns whether its next masks are missing at `time.monotonic`'s deadline."""
+        mask = self.blocked_on
+        if self.finished or not self.sampling.grammar:
+            return False
+        is_ready = mask is None or (mask.done() and not mask.exception())
+        is_late = not (is_ready and self.sampling.can_follow(drafts, deadline))
+        self.sampling.has_late_masks |= is_late
+        return is_late
+
     def fail(self, error: Exception) -> None:
         """Tells the listener that the reply ends here, and why."""
         self.error = error

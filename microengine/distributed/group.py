@@ -5,11 +5,14 @@ They use no default process group, so the user's own groups and other engines' a
 
 import functools
 import os
+import threading
+import weakref
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..models.collectives import Collectives
 from ..weights.shard import Shard
@@ -17,6 +20,9 @@ from ..weights.shard import Shard
 LOOPBACK = "127.0.0.1"
 TIMEOUT = timedelta(minutes=10)
 _FOREVER = timedelta(days=3650)  # for the next step of an idle engine, or another rank's loading
+_ABORT_SECONDS = 10
+# A smaller sum takes one exchange of all its terms, since it waits for latency and not for bytes.
+SCATTER_BYTES = 256 << 10
 
 distributed: Any = torch.distributed
 
@@ -40,6 +46,7 @@ class Group(Collectives):
         self._sums_in_rank_order = exact and member.size > 2
         self.shard = Shard(member.rank, member.size)
         self.local_size = member.local_size
+        self.graph_owners: weakref.WeakSet[Any] = weakref.WeakSet()  # of type `ForwardPass`
         self._backends = {
             "control": _gloo(member, "control", _FOREVER),
             "cpu": _gloo(member, "cpu", TIMEOUT),
@@ -54,6 +61,8 @@ class Group(Collectives):
         return parts
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        if self._sums_in_rank_order and x.nbytes >= SCATTER_BYTES:
+            return self._scatter_and_gather(x)
         if self._sums_in_rank_order or x.is_cpu:
             return functools.reduce(torch.add, self.all_gather(x))
         x = x.contiguous()
@@ -82,13 +91,31 @@ class Group(Collectives):
 
     def abort(self) -> None:
         """Frees this rank from any collective on its GPU. NCCL would wait for a dead rank."""
-        nccl = self._backends.get("cuda")
-        if nccl is not None:
-            nccl.abort()
+        # It would also wait for every graph that holds one of its collectives.
+        for owner in list(self.graph_owners):
+            owner.graphs = None
+        if nccl := self._backends.get("cuda"):
+            aborting = threading.Thread(target=nccl.abort, name="microengine-abort", daemon=True)
+            try:
+                aborting.start()
+            except RuntimeError:  # no thread can start while Python exits
+                nccl.abort()
+            else:
+                aborting.join(_ABORT_SECONDS)
 
     def close(self) -> None:
         self.abort()
         self._backends.clear()
+
+    def _scatter_and_gather(self, x: Tensor) -> Tensor:
+        """Each rank adds up one part, in rank order. This moves as few bytes as an all-reduce."""
+        size = self.shard.size
+        parts = functional.pad(x.flatten(), (0, -x.numel() % size)).view(size, -1)
+        terms = torch.empty_like(parts)
+        options = distributed.AllToAllOptions()
+        self._backends[x.device.type].alltoall_base(terms, parts, [], [], options).wait()
+        sums = self.all_gather(functools.reduce(torch.add, terms))
+        return torch.cat(sums)[: x.numel()].view(x.shape)
 
 
 def _gloo(member: Member, name: str, timeout: timedelta) -> Any:

@@ -17,6 +17,7 @@ from ..control import commands
 from ..control.worker import Worker
 from ..core.batch import Batch, upload_batch
 from ..core.worker.ranks import Ranks
+from ..core.worker.runner import ForwardPass
 from ..errors import describe
 from ..kv_transfer import copier
 from ..lora import forward
@@ -44,6 +45,9 @@ class _Rank(Ranks):
 
     def __init__(self, group: Group) -> None:
         self.collectives = self._group = group
+
+    def note_graphs(self, forward_pass: ForwardPass) -> None:
+        self._group.graph_owners.add(forward_pass)
 
     def share(self, tensor: Tensor) -> Tensor:
         tensor = tensor.cpu().contiguous()

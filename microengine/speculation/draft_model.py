@@ -14,6 +14,7 @@ from ..core.sampling.masks import MASK_TIMEOUT
 from ..core.scheduler.cost import Shape
 from ..core.scheduler.plan import Span
 from ..core.scheduler.scheduler import MIN_PREFILL_CHUNK
+from ..core.worker.runner import logit_rows
 from .drafter import Acceptance, DrafterInputs, Wanted
 
 _PAYBACK_STEPS = 64  # over which reading a sequence's text must pay for itself
@@ -81,11 +82,12 @@ class _DraftCache:
 class DraftModel:
     """A `Drafter` with a KV cache of its own, which the target's block tables also page."""
 
-    sees_past_pending = False
-
     def __init__(self, given: DrafterInputs) -> None:
         assert given.runner
         self.runner = given.runner
+        self._target = given.target
+        # If the device samples, the drafts stay there, and the host plans with placeholders.
+        self.sees_past_pending = self.runner.sampler.device.type != "cpu"
         self._checkpoint = given.checkpoint
         self._scheduler = given.scheduler
         self._clock = given.clock
@@ -99,7 +101,7 @@ class DraftModel:
     def chances(self, span: Span[Request], limit: int) -> list[float]:
         sequence = span.sequence
         state = self._catch_up(sequence)
-        length = len(sequence.token_ids)
+        length = span.length
         if not state.readable or length <= self._input_shift:
             return []
         limit = min(limit, self._checkpoint.max_positions - length + 1)
@@ -125,9 +127,27 @@ class DraftModel:
             further = [span for span in self._run(plan) if len(span.drafts) < counts[span.sequence]]
             deadline = time.monotonic() + MASK_TIMEOUT  # for the masks of the next drafts
             plan = [
-                span for span in further if span.sequence.sampling.can_follow(span.drafts, deadline)
+                span
+                for span in further
+                if self.sees_past_pending
+                or span.sequence.sampling.can_follow(span.drafts, deadline)
             ]
         return [self._states[span.sequence].drafts for span in spans]
+
+    def sample(self, plan: list[Span[Request]]) -> list[int]:
+        """Runs the model on a plan. Returns the drafts, or their placeholders on a device."""
+        runner = self.runner
+        pending = self._target.pending
+        work = runner.sampler.prepare(*logit_rows(plan), for_drafts=True)
+        batch = runner.build_batch(plan, work.uploads)
+        previous = None
+        if batch.host.token_ids.min() < 0:
+            batch, previous = pending.resolve(batch, runner.cache.block_size)
+        runner.ranks.announce(runner.index, batch)
+        samples = runner.sampler.sample(runner.forward(batch), work, batch.extras, previous)
+        if self.sees_past_pending and samples.tokens is not None:
+            return pending.add_drafts(batch, samples.tokens, previous)
+        return [sample.token for sample in samples.wait()]
 
     def release(self, sequence: Request) -> None:
         self._states.pop(sequence, None)
@@ -144,14 +164,13 @@ class DraftModel:
         if not state.drafts:
             state.record.fade(0.9)
             self._overall.fade(0.99)
-        for position, draft in enumerate(state.drafts, state.drafted_at):
-            hit = position < len(tokens) and tokens[position] == draft
-            state.record.record(hit)
-            # An MTP head reads even a right draft again, with the target's true hidden state.
-            if not hit or self._input_shift:
-                state.num_computed = min(state.num_computed, position)
-            if not hit:
-                break
+        if self.sees_past_pending:
+            num_accepted, num_drafts = sequence.verified
+            sequence.verified = 0, 0
+            for depth in range(min(num_accepted + 1, num_drafts)):
+                state.record.record(depth < num_accepted)
+        else:
+            self._score_drafts(tokens, state)
         state.drafts = []
 
         if state.admission != sequence.num_admissions:  # its blocks are new
@@ -160,9 +179,19 @@ class DraftModel:
             state.num_noted = 0
         self._cache.note_filled(sequence, state)
         self._cache.skip_known(sequence, state)
-        last_token = max(len(tokens) - 1, self._input_shift)
+        last_token = max(_sure_length(sequence) - 1, self._input_shift)
         state.num_computed = min(state.num_computed, last_token)
         return state
+
+    def _score_drafts(self, tokens: list[int], state: _DraftState) -> None:
+        for position, draft in enumerate(state.drafts, state.drafted_at):
+            hit = position < len(tokens) and tokens[position] == draft
+            state.record.record(hit)
+            # An MTP head reads even a right draft again, with the target's true hidden state.
+            if not hit or self._input_shift:
+                state.num_computed = min(state.num_computed, position)
+            if not hit:
+                break
 
     def _decode_seconds(self, rows: int, length: int) -> float:
         """Returns the target's time to decode this many sequences of this length."""
@@ -181,6 +210,10 @@ class DraftModel:
             state.drafted_at = span.length
             start = state.num_computed
             end = min(span.length, start + 1 + budget)
+            if end < span.length:  # pending tokens are read all together
+                end = min(end, len(span.sequence.token_ids))
+            if end == start:
+                continue
             blocks = span.sequence.blocks[start // block_size : math.ceil(end / block_size)]
             if not being_read.isdisjoint(blocks):  # it will find them read in a later step
                 continue
@@ -204,20 +237,22 @@ class DraftModel:
         for span in plan:
             self._cache.forget_overwritten(span)
         started = self._clock()
-        samples = self.runner.launch(plan, with_logprobs=False).samples.wait()
-        if samples:
+        tokens = self.sample(plan)
+        if tokens and not self.sees_past_pending:
             self._learn_time_share(plan, self._clock() - started)
         for span in plan:
             state = self._states[span.sequence]
             state.num_computed = span.end
+            if self.sees_past_pending:  # the host cannot tell which drafts are right
+                state.num_computed = min(span.end, _sure_length(span.sequence))
             self._cache.note_filled(span.sequence, state)
 
         further = []
         sampled = [span for span in plan if span.samples]
-        for span, sample in zip(sampled, samples, strict=True):
-            if sample.token != NO_TOKEN:
-                self._states[span.sequence].drafts.append(sample.token)
-                drafts = (*span.drafts, sample.token)
+        for span, token in zip(sampled, tokens, strict=True):
+            if self.sees_past_pending or token != NO_TOKEN:
+                self._states[span.sequence].drafts.append(token)
+                drafts = (*span.drafts, token)
                 further.append(replace(span, start=span.end, end=span.end + 1, drafts=drafts))
         return further
 
@@ -227,3 +262,9 @@ class DraftModel:
         expected = self._time_share * self._scheduler.cost.seconds(shape)
         if expected:
             self._time_share *= min(max(seconds / expected, 0.5), 2) ** 0.1
+
+
+def _sure_length(sequence: Request) -> int:
+    """Returns the least length after the step in flight."""
+    is_in_flight = sequence.num_pending > 1  # one is of the step that is being planned
+    return len(sequence.token_ids) + is_in_flight

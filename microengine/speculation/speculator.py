@@ -88,8 +88,12 @@ class CostSpeculator:
         all_drafts = self.drafter.draft([*wanted.values()])
         deadline = time.monotonic() + MASK_TIMEOUT
         for index, drafts in zip(wanted, all_drafts, strict=True):
-            if plan[index].sequence.sampling.can_follow(drafts, deadline):
-                plan[index] = self._scheduler.add_drafts(plan[index], drafts)
+            span = plan[index]
+            state = span.sequence.sampling
+            # After tokens that are still on the device, masks are made during the forward pass.
+            is_deferred = span.num_pending or min(drafts, default=0) < 0
+            if not state.has_late_masks if is_deferred else state.can_follow(drafts, deadline):
+                plan[index] = self._scheduler.add_drafts(span, drafts)
 
     def _candidates(self, plan: Plan[Request], shape: Shape, deadline: float) -> list[_Candidate]:
         """Returns the drafts that could pay, likeliest first."""

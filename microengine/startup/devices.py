@@ -4,12 +4,19 @@ import logging
 
 import torch
 
-from microengine_kernels import CpuKernels, available_instruction_sets, cuda
+from microengine_kernels import (
+    Backend,
+    CpuKernels,
+    available_instruction_sets,
+    cuda,
+    select_backend,
+)
 from microengine_kernels.sampling import has_kernel
 
 from ..config import EngineConfig
 from ..core.worker.runner import Placement
 from ..errors import InvalidInputError, one_line
+from ..weights.precision import Precision
 from .host import usable_cores
 
 _log = logging.getLogger(__name__)
@@ -27,7 +34,34 @@ def place(config: EngineConfig) -> Placement:
             f"cpu_kernels={config.cpu_kernels!r} has no effect: model and sampler run on {device}",
             "cpu_kernels",
         )
-    return Placement(device, offload, num_threads, cpu_kernels)
+    triton = config.gpu_kernels == "auto"
+    if not (triton or device.type == "cuda" or cuda.runs_triton(device)):
+        message = f"gpu_kernels={config.gpu_kernels!r} has no effect: the model runs on {device}"
+        raise InvalidInputError(message, "gpu_kernels")
+    return Placement(device, offload, num_threads, cpu_kernels, triton)
+
+
+def choose_backend(placement: Placement, exact: bool) -> Backend:
+    device = placement.device
+    if not (exact or device.type == "cuda" or cuda.runs_triton(device)):
+        message = f"exact=False has no effect on {device}: it chooses cuBLAS on a CUDA card"
+        raise InvalidInputError(message, "exact")
+    exact &= not cuda.lacks_tensor_cores(device)
+    return select_backend(device, placement.cpu_kernels, exact, placement.triton)
+
+
+def suit_precision(precision: Precision, config: EngineConfig, device: torch.device) -> Precision:
+    """Returns the precision for this device. An old card has no bfloat16 arithmetic."""
+    if not cuda.lacks_tensor_cores(device):
+        return precision
+    if config.dtype == "auto" and precision.dtype == torch.bfloat16:
+        precision = precision._replace(dtype=torch.float16, as_stored=False)
+    _log.warning(
+        "Triton has no tensor cores for %s, so the engine takes cuBLAS and %s, and is not exact.",
+        cuda.card_name(device),
+        str(precision.dtype).removeprefix("torch."),
+    )
+    return precision
 
 
 def resolve_device(name: str) -> torch.device:

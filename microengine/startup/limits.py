@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     prefix_caching: bool
     speculation: str
     exact: bool  # whether scheduling cannot change a reply
+    on_reference: list[str]  # the ops whose kernels have failed their check
 
 
 def summary(
@@ -38,6 +39,8 @@ def summary(
     placement = runner.placement
     weights = config.quantization or model.precision.scheme or _name(model.precision.dtype)
     kernels = f"{model.backend.name} kernels"
+    if limits.on_reference:
+        kernels += f" but the reference for {' and '.join(limits.on_reference)}"
     if model.path != "native":
         kernels += f" under transformers' modules, since {checkpoint.why_not_native}"
     threads = "1 thread" if placement.num_threads == 1 else f"{placement.num_threads} threads"

@@ -8,15 +8,17 @@ import torch
 
 from microengine_kernels import cuda
 from microengine_kernels.settings import MAX_STATE_DRAFTS
+from microengine_kernels.transfer import HOST
 
 from ..chat.encoder import ChatEncoder, read_template
 from ..config import EngineConfig
 from ..core.sampling.sampler import Sampler
-from ..core.worker.graphs import GraphLimits, Graphs
 from ..core.worker.kv_cache import KVCache, bytes_per_sequence
 from ..core.worker.ranks import Ranks
-from ..core.worker.runner import ModelRunner, RecordGraphs, using_threads
-from ..diagnostics import exactness
+from ..core.worker.replay import RecordGraphs
+from ..core.worker.runner import ModelRunner, using_threads
+from ..cuda_graphs.graphs import GraphLimits, record_graphs
+from ..diagnostics import self_check, trial
 from ..errors import InvalidInputError, ModelLoadError, one_line
 from ..models.build import build_models
 from ..models.checkpoint import Checkpoint, open_checkpoint
@@ -25,7 +27,7 @@ from ..models.model import Model
 from ..text.tokenizer import Tokenizer
 from ..weights.precision import Precision
 from . import memory, profile_run
-from .devices import place
+from .devices import choose_backend, place, suit_precision
 from .imports import paused_collector
 from .limits import Limits, summary
 from .pools import Pools, PoolSizes
@@ -99,13 +101,9 @@ class _Startup:
         self.budget = config.max_num_batched_tokens or default_budget
         # The ranks that share this device's memory.
         self.num_sharing = ranks.collectives.local_size if self.device.type == "cpu" else 1
-        self.sampler = Sampler(
-            self.num_tokens,
-            self.placement.cpu_kernels,
-            self.device,
-            self.placement.offload,
-            processed_logprobs=config.logprobs_mode == "processed_logprobs",
-        )
+        self.uses_triton = self.placement.triton and cuda.runs_triton(self.device)
+        self.sampler_failed = False  # whether its kernels have failed their check
+        self.sampler = self._new_sampler(self.placement.triton)
 
     def run(self) -> LoadedModel:
         models = self._build(self.checkpoint, self.ranks.collectives)
@@ -115,7 +113,9 @@ class _Startup:
         processor_template = media.chat_template if media else None
         chat = ChatEncoder(self.tokenizer, self.chat_template or processor_template)
         encoder_bytes = self._measure_media(media, chat)
-        exact = exactness.is_exact(models[0], self.sampler, self.placement, self.config)
+        if self.uses_triton:
+            self._check_sampler(models[0].precision.dtype)
+        exact = models[0].path == "native" and models[0].backend.exact and not self.sampler_failed
         speculation = self._speculation(exact)
 
         max_num_seqs = self._count_state_slots(models)
@@ -129,6 +129,7 @@ class _Startup:
         )
         sizes = self._size_pools(setup, encoder_bytes)
         runner, *draft_runners = self._make_runners(setup, sizes)
+        self._check_graphs([runner, *draft_runners])
 
         can_resume = bool(setup.num_snapshots) or not bytes_per_sequence(runner.model)
         limits = Limits(
@@ -141,6 +142,7 @@ class _Startup:
             prefix_caching=self.config.enable_prefix_caching and can_resume,
             speculation=speculation,
             exact=exact,
+            on_reference=[*models[0].backend.on_reference, *["sampler"] * self.sampler_failed],
         )
         cache_bytes = pools.bytes_of(sizes)
         lines = summary(self.config, self.checkpoint, limits, runner, cache_bytes)
@@ -199,15 +201,13 @@ class _Startup:
                 f"time: it is stored as {source.quantization}",
                 "quantization",
             )
-        precision = Precision.of(self.config, source)
+        precision = suit_precision(Precision.of(self.config, source), self.config, self.device)
         at_peak = precision if checkpoint.spec else precision.unquantized()
         weight_bytes = source.bytes_in_memory(at_peak) // collectives.shard.size
         memory.check_weights_fit(weight_bytes, self.device)
 
         def build(precision: Precision) -> list[Model]:
-            backend = exactness.choose_backend(
-                self.placement, precision.dtype, self.config.exact, collectives
-            )
+            backend = choose_backend(self.placement, self.config.exact)
             with_mtp = self.config.speculation == "mtp"
             # Our threads convert a GGUF file, and torch's would only spin against them.
             is_native = (
@@ -217,6 +217,8 @@ class _Startup:
                 return build_models(checkpoint, source, precision, backend, collectives, with_mtp)
 
         models = build(precision)
+        if self.uses_triton:
+            self._check_kernels(models[0], checkpoint)
         fault = self._logit_fault(models[0], checkpoint)
         rounds_inputs = precision.quantization == "int4" and precision.allows_bytes
         if fault and rounds_inputs and self.device.type == "cpu":
@@ -228,14 +230,50 @@ class _Startup:
             raise checkpoint.unsupported(fault)
         return models
 
+    def _new_sampler(self, triton: bool, reference: bool = False) -> Sampler:
+        placement = self.placement
+        where = (placement.cpu_kernels, self.device, placement.offload)
+        return Sampler(
+            self.num_tokens,
+            *((None, HOST, False) if reference else where),
+            processed_logprobs=self.config.logprobs_mode == "processed_logprobs",
+            triton=triton,
+        )
+
+    def _trial(self, checkpoint: Checkpoint) -> trial.Setting:
+        batch_size = min(self.config.max_num_seqs, trial.FULL_BATCH)
+        length = min(trial.LENGTH, max(checkpoint.max_positions, trial.SHORT_LENGTH))
+        return trial.Setting(self.placement, self.config.block_size, batch_size, length)
+
+    def _check_kernels(self, model: Model, checkpoint: Checkpoint) -> None:
+        from ..diagnostics.kernel_check import check_kernels
+
+        shape = checkpoint.text_config.to_dict() | {"_name_or_path": ""}
+        check_kernels(model, self._trial(checkpoint), shape)
+
+    def _check_sampler(self, dtype: torch.dtype) -> None:
+        ours = functools.partial(self._new_sampler, triton=True)
+        reference = self._new_sampler(triton=False, reference=True)
+        if fault := self_check.sampler_fault(ours, reference, self.num_tokens, self.device, dtype):
+            _log.warning("the sampler runs on its reference on %s: %s", self.device, fault)
+            self.sampler_failed = True
+            self.sampler = self._new_sampler(triton=False)
+
+    def _check_graphs(self, runners: list[ModelRunner]) -> None:
+        if runners[0].passes[0].graphs is None:
+            return
+        fault = self_check.graph_fault(runners[0])
+        if not self.ranks.collectives.minimum(fault is None):
+            _log.warning("CUDA graphs are off: %s", fault or "they failed on another rank")
+            for runner in runners:
+                runner.stop_using_graphs()
+
     def _logit_fault(self, model: Model, checkpoint: Checkpoint) -> str | None:
         """Says how an untested family's logits differ from its plain forward pass, if they do."""
         if model.expectation is None:
             return None
         try:
-            error = profile_run.logit_error(
-                model, model.expectation, self.sampler, self.placement, self.config.block_size
-            )
+            error = profile_run.logit_error(model, model.expectation, self._trial(checkpoint))
         except Exception as failure:  # the model's own code may raise anything
             raise checkpoint.unsupported(one_line(failure)) from failure
         tolerance = _ROUNDED_TOLERANCE
@@ -330,18 +368,19 @@ class _Startup:
         )
         runners = []
         for index, model in enumerate(setup.models):
-            record_graphs = self._graph_recorder(model, setup.verifies_drafts and index == 0)
+            recorder = self._graph_recorder(model, setup.verifies_drafts and index == 0)
             # A draft model is never split, so the other ranks need not hear of its steps.
             ranks = self.ranks if model.collectives.shard.size > 1 else None
             runners.append(
-                ModelRunner(model, cache, self.sampler, self.placement, record_graphs, ranks, index)
+                ModelRunner(model, cache, self.sampler, self.placement, recorder, ranks, index)
             )
         return runners
 
     def _graph_recorder(self, model: Model, verifies_drafts: bool) -> RecordGraphs | None:
-        if self.config.enforce_eager or model.path != "native":
+        # A reference may read the host's copy of a batch, which a replay would not.
+        has_references = model.backend.name == "reference" or model.backend.on_reference
+        if self.config.enforce_eager or model.path != "native" or has_references:
             return None
-        record = cuda.graph_recorder(self.device)
         limits = GraphLimits(
             context=self.context,
             max_num_seqs=self.config.max_num_seqs,
@@ -349,7 +388,7 @@ class _Startup:
             weight_bytes=model.weight_bytes,
             verifies_drafts=verifies_drafts,
         )
-        return functools.partial(Graphs, limits=limits, record=record) if record else None
+        return functools.partial(record_graphs, limits=limits, device=self.device)
 
     def _max_model_len(self, pool_tokens: int) -> int:
         if pool_tokens >= self.context:

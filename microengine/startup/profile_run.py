@@ -6,12 +6,11 @@ import torch
 
 from ..chat.encoder import ChatEncoder, ChatOptions
 from ..core.sampling.params import SamplingParams
-from ..core.sampling.sampler import Sampler
 from ..core.sampling.state import SamplingState
 from ..core.scheduler.plan import MAX_EXTRA_ROWS, Span
 from ..core.worker.batch_builder import dummy_sequence
-from ..core.worker.runner import ModelRunner, Placement
-from ..diagnostics.exactness import scratch_runner
+from ..core.worker.runner import ModelRunner
+from ..diagnostics.trial import Setting, scratch_runner
 from ..models.model import Model, ReferenceLogits
 
 if TYPE_CHECKING:
@@ -65,16 +64,14 @@ def run_dummy_media(encoder: "MediaEncoder", chat: ChatEncoder, at_full_size: bo
         encoder.encode(inputs["input_ids"][0].tolist(), inputs)
 
 
-def logit_error(
-    model: Model, expected: ReferenceLogits, sampler: Sampler, placement: Placement, block_size: int
-) -> float:
+def logit_error(model: Model, expected: ReferenceLogits, setting: Setting) -> float:
     """Returns the mean relative error of a model's logits for a text.
 
     The text is computed in two chunks, beside another sequence, as the scheduler might.
     """
     length = len(expected.token_ids)
     texts = [expected.token_ids[::-1], expected.token_ids]
-    runner, sequences = scratch_runner(model, sampler, placement, block_size, texts)
+    runner, sequences = scratch_runner(model, setting, texts)
     chunks = []
     for positions in (range(length // 2), range(length // 2, length)):
         plan = [

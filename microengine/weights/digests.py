@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from microengine_kernels.caches import cache_folder
+
 from ..errors import ModelLoadError
 
 _SETTLED_NANOSECONDS = 2 * 10**9  # a file that is newer could change again within its clock's tick
@@ -47,9 +49,8 @@ def file_digest(path: Path) -> str:
 
 
 def _digest(file: FileVersion) -> str:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     name = hashlib.sha256(repr((file.path.resolve(), file.state)).encode()).hexdigest()
-    note = home / "microengine" / "digests" / name
+    note = cache_folder("digests") / name
     with contextlib.suppress(OSError, UnicodeError):
         if len(known := note.read_text()) == _DIGEST_CHARS:
             return known

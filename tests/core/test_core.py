@@ -27,12 +27,12 @@ class FakeRunner:
         self.plans = []
         self.released = []
 
-    def launch(self, plan, previous, on_phase):
+    def launch(self, plan, on_phase):
         self.plans.append(plan)
         sampling = [span for span in plan if span.samples]
         tokens = [span.sequence.token_ids[-1] + span.num_pending + 1 for span in sampling]
         samples = [Sample(token, None) for token in tokens]
-        pending = SimpleNamespace(wait=lambda: samples, reads_tokens=False)
+        pending = SimpleNamespace(wait=lambda: samples)
         return LaunchedStep(plan, AttentionState.of(plan), pending)
 
     def recover(self, error):

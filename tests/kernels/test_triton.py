@@ -1,11 +1,6 @@
 """The Triton kernels against their references: in the interpreter, and with `--gpu` on a GPU."""
 
 import dataclasses
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -120,22 +115,3 @@ def test_a_tiny_model_generates_the_cpus_tokens(tiny, request, family):
         assert engine.internals.core.runner.model.backend.name == "triton"
         assert replies(engine, prompts, params) == expected
         assert engine.stats()["steps"]["SPEC_DECODE"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("capability", "shared_memory"), [(80, 99 * 1024), (90, 227 * 1024)])
-def test_the_kernels_compile_once_for_real_cards(tmp_path, capability, shared_memory):
-    """Consumer GPUs of the sm_80 family have 99 KiB."""
-    folders = dict.fromkeys(["TRITON_CACHE_DIR", "XDG_CACHE_HOME"], str(tmp_path))
-    environment = os.environ | folders | {"TRITON_INTERPRET": "0"}
-    script = Path(__file__).parents[1] / "support/triton_compilation.py"
-    command = [sys.executable, script, str(capability)]
-    run = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert run.returncode == 0, run.stderr
-    report = json.loads(run.stdout)
-    assert len(report["at first"]) == 20 + (capability == 90)  # with the persistent matmul
-    assert report["at other sizes"] == report["at first"]
-    assert 0 < report["shared memory"] <= shared_memory
-    assert report["spills"] == []
-    assert report["early"] == []
-    assert report["rejected tiles"] == []

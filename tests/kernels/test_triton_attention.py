@@ -14,8 +14,16 @@ from triton_cases import REFERENCE, assert_close, batch_of
 
 pytest.importorskip("triton")
 attention = pytest.importorskip("microengine_kernels.cuda.attention")
+attention_work = pytest.importorskip("microengine_kernels.cuda.attention_work")
 
 LENGTH = 200  # of the sequences that are compared to the bit: three pieces of 64 and some keys
+
+
+@pytest.fixture(autouse=True)
+def short_segments(monkeypatch):
+    """Two pieces make a segment, and two items fill the GPU."""
+    monkeypatch.setattr(attention, "SEGMENT_SIZE", 128)
+    monkeypatch.setattr(attention, "multiprocessor_count", lambda device: 2)
 
 
 def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **options):
@@ -51,10 +59,9 @@ def attend(backend, cache, qkv, spans, norm=None, turning=None, sinks=None, **op
     ],
 )
 def test_attention_in_every_state_over_a_dirty_cache(
-    subject, monkeypatch, heads, kv_heads, head_dim, block_size, options
+    subject, heads, kv_heads, head_dim, block_size, options
 ):
     backend, dtype = subject
-    monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # fewer than the pieces
     per_sequence = 300 // block_size + 1
     tables = torch.randperm(3 * per_sequence).view(3, -1).tolist()
     shape = 3 * per_sequence, block_size, kv_heads, head_dim, dtype
@@ -139,7 +146,9 @@ class Steps:
 
     def __init__(self, device, uniform_tiles=False, **options):
         self.device = device
-        self.options = {"scoring": Scoring(**options), "uniform_tiles": uniform_tiles}
+        self.scoring = Scoring(**options)
+        self.uniform_tiles = uniform_tiles
+        self.splits = []  # for each span of the latest step
 
     def run(self, spans, *, short=False, block_size=16, table_width=0, spare_tokens=0):
         """Returns the output of each span."""
@@ -164,10 +173,12 @@ class Steps:
             block_tables=tables.to(self.device),
             slot_mapping=None,
             window_slot_mapping=torch.empty(0),
-            one_token_each=short and max(counts) == 1,
             short_queries=short,
         )
-        out = attention.attend(qkv.to(self.device), cache.to(self.device), paging, **self.options)
+        step = attention.StepAttention(paging, self.uniform_tiles)
+        out = step.attend(qkv.to(self.device), cache.to(self.device), self.scoring)
+        (work,) = step.work_lists.values()
+        self.splits = work[:-1, attention_work.SPLITS.value].tolist()
         return out.cpu()[: sum(counts)].split(counts)
 
     def alone(self, sequence, start, end, **layout):
@@ -175,26 +186,10 @@ class Steps:
 
 
 @pytest.fixture
-def exact_subject(subject, monkeypatch):
+def exact_subject(subject):
     """The device and the type, with a `tl.dot` that treats all rows alike."""
     backend, dtype = subject
-    if backend.device == HOST:
-        monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # fewer than the pieces, and quick
     return backend.device, dtype
-
-
-@pytest.fixture
-def allocated(monkeypatch):
-    """The buffers of parts of each step that was split."""
-    new_parts = attention._new_parts
-    buffers = []
-
-    def recording(*arguments):
-        buffers.append(new_parts(*arguments))
-        return buffers[-1]
-
-    monkeypatch.setattr(attention, "_new_parts", recording)
-    return buffers
 
 
 def assert_same_bits(actual, expected):
@@ -204,7 +199,7 @@ def assert_same_bits(actual, expected):
 
 @pytest.mark.grid
 @pytest.mark.parametrize("options", [{}, {"window": 5}, {"window": 150, "softcap": 2.0}], ids=str)
-def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, options):
+def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, options):
     device, dtype = exact_subject
     steps = Steps(device, **options)
     sequence = Sequence(dtype, group_size=1)
@@ -220,18 +215,22 @@ def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, o
     check(190, 195, short=True)  # drafts, on both sides of a piece's edge
     check(191, 192, short=True, block_size=1)
     check(192, 193, short=True, table_width=4096)
-    assert len(allocated) == 3
+    splits = 1 if options.get("window") == 5 else 2
+    assert steps.splits == [splits]
+    check(125, 131, short=True)  # and of a segment's
+    assert steps.splits == [2]
 
     mixed = steps.run([(other, 3, 8), (other, 0, 0), (sequence, 197, 200), (other, 9, 10)])
     assert_same_bits(mixed[2], whole[197:])
+    assert steps.splits == [1, 1, splits, 1]
     decodes = steps.run([(other, 2, 3), (sequence, 199, 200), (other, 0, 0)], short=True)
     assert_same_bits(decodes[1], whole[199:])
-    assert len(allocated) == 4
+    assert steps.splits == [1, splits, 1]
 
-    monkeypatch.setattr(attention, "MAX_SPLITS", 1)
+    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 1)
     check(190, 195, short=True)
     check(199, 200, short=True)
-    assert len(allocated) == 4
+    assert steps.splits == [1]
 
 
 @pytest.mark.grid
@@ -241,12 +240,12 @@ def test_every_form_gives_the_same_bits(exact_subject, monkeypatch, allocated, o
 )
 def test_any_group_size_and_head_size(exact_subject, monkeypatch, group_size, kv_heads, head_dim):
     device, dtype = exact_subject
+    if device != HOST or group_size < 16:  # the interpreter takes long to merge many heads
+        monkeypatch.setattr(attention, "SEGMENT_SIZE", 64)
     steps = Steps(device)
     sequence = Sequence(dtype, 66, group_size, kv_heads, head_dim)
     chunk = steps.alone(sequence, 63, 66)
     assert_close(chunk.float(), sequence.expected(63, 66), dtype)
-    if device == HOST and group_size > 16:  # the interpreter takes long to merge so many heads
-        monkeypatch.setattr(attention, "MAX_SPLITS", 1)
     assert_same_bits(steps.alone(sequence, 65, 66, short=True), chunk[2:])
 
 
@@ -265,34 +264,34 @@ def test_pieces_that_a_row_cannot_see_leave_no_trace_in_a_zeros_sign(exact_subje
     assert_same_bits(steps.alone(sequence, 127, 128, short=True), zeros)
 
 
-def test_a_sequence_with_more_pieces_than_parts(exact_subject, monkeypatch, allocated):
+def test_a_long_context_is_split_in_any_company_while_there_is_room(exact_subject, monkeypatch):
     device, dtype = exact_subject
     steps = Steps(device)
-    long = Sequence(dtype, length=64 * 6, group_size=1)
-    spans = [(long, 64 * 6 - 1, 64 * 6), (long, 70, 71)]
-    whole = torch.cat(steps.run(spans))
+    long = Sequence(dtype, length=128 * 6, group_size=1)
+    spans = [(long, 0, 70), (long, 767, 768), (long, 130, 131), (long, 766, 768)]
+    split = torch.cat(steps.run(spans))
+    assert steps.splits == [1, 6, 1, 6]
+    assert_close(split[-2:].float(), long.expected(766, 768), dtype)
 
-    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 2 * 4 * (16 + 2) * 4)
-    assert_same_bits(torch.cat(steps.run(spans, short=True)), whole)
-    assert allocated[0].results.shape == (2, 1, 4, 16)
+    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 7 * (16 + 2) * 4)
+    assert_same_bits(torch.cat(steps.run(spans, table_width=4096, spare_tokens=2)), split)
+    assert steps.splits == [1, 6, 1, 1]
 
 
-def test_a_wide_table_takes_bounded_memory_and_many_sequences_take_none(
-    exact_subject, monkeypatch, allocated
-):
+def test_sequences_that_fill_the_gpu_are_not_split(exact_subject):
     device, dtype = exact_subject
     steps = Steps(device)
-    sequence = Sequence(dtype, length=3)
-    monkeypatch.setattr(attention, "MAX_PARTS_BYTES", 1 << 16)
-    drafts = steps.alone(sequence, 1, 3, short=True, table_width=262144 // 16, spare_tokens=2)
-    assert_close(drafts.float(), sequence.expected(1, 3), dtype)
-    [parts] = allocated
-    assert parts.bests.nbytes + parts.totals.nbytes + parts.results.nbytes <= 1 << 16
+    sequence = Sequence(dtype, length=130, group_size=1)
+    decodes = steps.run([(sequence, 129, 130)] * 4, short=True)
+    assert steps.splits == [1] * 4
+    assert_same_bits(decodes[3], steps.alone(sequence, 129, 130, short=True))
+    assert steps.splits == [2]
 
-    monkeypatch.setattr(attention, "_PROGRAMS_TO_FILL_A_CARD", 3)
-    decodes = steps.run([(sequence, 1, 2), (sequence, 2, 3)], short=True)
-    assert_same_bits(torch.cat(decodes), drafts)
-    assert len(allocated) == 1
+
+def test_no_step_folds_more_than_512_in_series_at_128k_tokens(monkeypatch):
+    monkeypatch.undo()
+    smallest_piece = 16
+    assert attention.SEGMENT_SIZE // smallest_piece + 128 * 1024 // attention.SEGMENT_SIZE <= 512
 
 
 @pytest.mark.parametrize("short", [False, True])

@@ -13,7 +13,7 @@ from triton_cases import REFERENCE, batch_of
 
 triton = pytest.importorskip("triton")
 
-from microengine_kernels.cuda import linear, tile_store, tiles, tuner  # noqa: E402
+from microengine_kernels.cuda import chain, linear, tile_store, tiles, tuner  # noqa: E402
 from microengine_kernels.cuda.tile_table import Probe  # noqa: E402
 from microengine_kernels.cuda.tiles import BUCKETS, Shape  # noqa: E402
 
@@ -95,8 +95,11 @@ def test_a_first_start_checks_each_default_tile_once_and_times_nothing(card, cap
     assert not caplog.text
 
 
-def test_default_tiles_widen_with_the_batch(card):
+def test_default_tiles_widen_with_the_batch(card, monkeypatch):
     shape = Shape(24576, 4096, torch.bfloat16, gated=True, has_bias=False)
+    assert not any(tile.persistent for tile in tiles.candidates(shape, BUCKETS[-1]))
+    assert "launch_pdl" not in chain.launch_options()
+    monkeypatch.setattr(chain, "EXPERIMENTAL", True)
     chosen = [tiles.default_tile(shape, tiles.bucket_of(count)) for count in (1, 17, 64, 9000)]
     assert [tile.tokens for tile in chosen] == [16, 32, 64, 128]
     assert [tile.persistent for tile in chosen] == [False, False, False, True]
@@ -128,10 +131,11 @@ def test_a_default_tile_that_cannot_run_gives_way(card, caplog, error):
     assert type(error).__name__ in caplog.text
 
 
-def test_a_base_tile_that_cannot_run_is_an_error(card):
+def test_a_base_tile_that_cannot_run_is_left_to_the_start_up_check(card):
     card.errors = {BASE: RuntimeError("no compiler")}
+    backend = start()
     with pytest.raises(RuntimeError, match="no compiler"):
-        start()
+        tile_of_a_step(card, backend)
 
 
 def test_the_fastest_tile_that_agrees_is_used_now_and_at_the_next_start(card):

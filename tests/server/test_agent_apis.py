@@ -178,7 +178,9 @@ def test_tool_choice(server, script):
     assert [block.name for block in message(server, tools=CLAUDES, tool_choice=one).content] == [
         "time"
     ]
-    none = message(server, tools=CLAUDES, tool_choice={"type": "none"}, extra_body={"temperature": 0})
+    none = message(
+        server, tools=CLAUDES, tool_choice={"type": "none"}, extra_body={"temperature": 0}
+    )
     assert none.stop_reason == "end_turn"
 
 

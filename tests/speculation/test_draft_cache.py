@@ -12,15 +12,15 @@ PARAMS = greedy(8)
 
 def count_reads(engine):
     """Returns a list that gets the number of tokens in each of the drafter's spans."""
-    worker = engine.internals.core.speculator.drafter.runner
-    launch = worker.launch
+    drafter = engine.internals.core.speculator.drafter
+    sample = drafter.sample
     reads = []
 
-    def counted(plan, **options):
+    def counted(plan):
         reads.extend(span.end - span.start for span in plan)
-        return launch(plan, **options)
+        return sample(plan)
 
-    worker.launch = counted
+    drafter.sample = counted
     return reads
 
 

@@ -6,7 +6,7 @@ import torch
 
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
-from microengine.diagnostics.self_check import build_batch
+from microengine.diagnostics.trial import build_batch
 
 CPU = torch.device("cpu")
 

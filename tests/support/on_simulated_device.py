@@ -61,20 +61,29 @@ def traffic_by_state(model, **options):
     return {state: sorted(counts) for state, counts in seen.items()}
 
 
-def steps_that_wait(model):
+def steps_that_wait(model, **options):
     """Counts the steps with drafts, and those that ended with no step left in flight."""
     engine = Engine(
-        model, device="sim", sampler_device="model", num_speculative_tokens=3, **OPTIONS
+        model, device="sim", sampler_device="model", num_speculative_tokens=3, **OPTIONS | options
     )
     core = engine.internals.core
     params = greedy(20, allowed_token_ids=[1, 2], frequency_penalty=0.1)
     submit(engine, [1, 2, 2, 1], params)
     waits = 0
+    simulated_device.traffic.clear()
     while count_steps(engine) < 6:
         core.step()
         waits += core.in_flight is None
-    return {"drafting steps": engine.stats()["steps"]["SPEC_DECODE"], "waits": waits}
+    return {
+        "drafting steps": engine.stats()["steps"]["SPEC_DECODE"],
+        "waits": waits,
+        **simulated_device.traffic,
+    }
 
+
+if sys.argv[1] == "mtp":
+    print(json.dumps(steps_that_wait(sys.argv[2], speculation="mtp")))
+    sys.exit()
 
 for model in sys.argv[1:]:
     report = {}

@@ -4,7 +4,7 @@ import torch
 
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
-from microengine.diagnostics.self_check import build_batch
+from microengine.diagnostics.trial import build_batch
 from microengine_kernels.reference.backend import ReferenceBackend
 from microengine_kernels.transfer import HOST
 

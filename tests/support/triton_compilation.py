@@ -1,7 +1,7 @@
 """Compiles the kernels that the CUDA backend launches, which needs no GPU, and reports in JSON.
 
-Its argument is a compute capability, such as 90. It needs a process of its own, since a kernel
-that is defined for the interpreter cannot be compiled.
+Its argument is an architecture, such as 90 or gfx942. It needs a process of its own, since a kernel
+that is defined for the interpreter cannot be compiled. The shapes are those of real models.
 """
 
 import dataclasses
@@ -17,20 +17,22 @@ from collections import defaultdict
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from bench.gpu.no_card import compile_for
 from block_cases import FORMATS, random_blocks
 from microengine import SamplingParams
 from microengine.core.sampling.sampler import Sampler
 from microengine.core.sampling.state import SamplingState
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
-from microengine.diagnostics.self_check import build_batch
-from microengine_kernels import Norm, cuda, select_backend
-from microengine_kernels.cuda import tile_table
+from microengine.diagnostics.trial import build_batch
+from microengine_kernels import Norm, select_backend
+from microengine_kernels.cuda import chain, tile_table
+from microengine_kernels.cuda.stack import TILE_HEIGHTS
 from microengine_kernels.formats import Int8Weight
 from microengine_kernels.interface import Projection
+from microengine_kernels.loras import LoraChange, LoraTerm
 from microengine_kernels.settings import (
     GELU,
     DeltaNet,
@@ -42,8 +44,12 @@ from microengine_kernels.settings import (
 )
 from microengine_kernels.transfer import HOST, upload
 
+ARCHITECTURE = sys.argv[1]
+IS_OLD = ARCHITECTURE == "75"  # on which the engine takes float16 and cuBLAS
+DTYPE = torch.float16 if IS_OLD else torch.bfloat16
 BLOCK_SIZE = 16
-HIDDEN_SIZE = 256
+HIDDEN_SIZE = 4096
+SOME_FORMATS = ["Q4_K", "Q6_K", "AWQ", "MXFP4", "FP8"]  # sm_90 compiles them all
 # A read or a write of global memory. A prefetch is neither.
 GLOBAL_ACCESS = re.compile(r"\b(ld|st|atom|red)\.[\w.]*global|cp\.async\.(ca|cg|bulk\.tensor)")
 
@@ -51,20 +57,6 @@ GLOBAL_ACCESS = re.compile(r"\b(ld|st|atom|red)\.[\w.]*global|cp\.async\.(ca|cg|
 variants = defaultdict(dict)
 spills = {}  # for each variant, its kernel's name and the bytes that it spills
 early = set()  # the chained kernels that may touch memory before they have waited
-launch = triton.JITFunction.run
-
-
-class NoCard:
-    """A Triton driver that only names the GPU to compile for."""
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
 def stack_bytes(cubin):
@@ -103,40 +95,41 @@ def waits_first(ptx):
     return wait and not GLOBAL_ACCESS.search(before)
 
 
-def compile_only(self, *args, grid, warmup, **options):
-    kernel = launch(self, *args, grid=grid, warmup=True, **options)
-    assert kernel.asm["cubin"]
+def note(kernel):
     variants[kernel.name][kernel.hash] = kernel.metadata.shared
-    if kernel.hash not in spills:
-        spills[kernel.hash] = kernel.name, spilled_bytes(kernel)
+    if kernel.hash not in spills and ARCHITECTURE.isdigit():
+        spills[kernel.hash] = (
+            f"{kernel.name} {[*kernel.src.constants.values()]}",
+            spilled_bytes(kernel),
+        )
         if kernel.metadata.launch_pdl and not waits_first(kernel.asm["ptx"]):
             early.add(kernel.name)
 
 
-triton.runtime.driver.set_active(NoCard())
-triton.JITFunction.run = compile_only
-cuda.runs_triton = lambda device: True
+compile_for(ARCHITECTURE, note)
+chain.EXPERIMENTAL = "experimental" in sys.argv
 tile_table.same_bits = lambda first, second: True  # nothing is computed
+torch.nn.functional.linear = lambda x, weight, bias: x.new_empty(len(x), len(weight))
 rejections = logging.handlers.BufferingHandler(capacity=1000)  # of tiles that do not compile
 logging.getLogger(tile_table.__name__).addHandler(rejections)
-exact_backend = select_backend(HOST, None)
+exact_backend = select_backend(HOST, None, exact=not IS_OLD)
 vendor_backend = select_backend(HOST, None, exact=False)
 sampler = Sampler(10**6, None, HOST, False)
 
 
 @functools.cache
 def packed(backend, *outputs, inputs=HIDDEN_SIZE, gated=False):
-    weights = [torch.zeros(size, inputs, dtype=torch.bfloat16) for size in outputs]
+    weights = [torch.zeros(size, inputs, dtype=DTYPE) for size in outputs]
     return backend.pack(weights, gated=gated)
 
 
-def run_step(spans, backend=exact_backend, heads=16, kv_heads=8, head_dim=128, **options):
+def run_step(spans, backend=exact_backend, heads=32, kv_heads=8, head_dim=128, **options):
     """Launches one layer and the sampler, on (start, end, known tokens) spans."""
     matrix = functools.partial(packed, backend)
     norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
     head_norm = Norm(torch.ones(head_dim), 1e-6)
     norms = None if options else HeadNorms(head_norm, head_norm)
-    cache = backend.new_cache(1, BLOCK_SIZE, kv_heads, head_dim, torch.bfloat16)
+    cache = backend.new_cache(1, BLOCK_SIZE, kv_heads, head_dim, DTYPE)
 
     def forward(ops):
         hidden = ops.embed(matrix(HIDDEN_SIZE))
@@ -144,28 +137,29 @@ def run_step(spans, backend=exact_backend, heads=16, kv_heads=8, head_dim=128, *
         rotary = ops.rotary(torch.ones(head_dim // 2), 1.0)
         attended = ops.attention(qkv, rotary, cache, norms=norms, scoring=Scoring(**options))
         hidden = ops.linear(attended, matrix(HIDDEN_SIZE, inputs=heads * head_dim), add_to=hidden)
-        return ops.select_outputs(ops.linear(hidden, matrix(4992, 4992, gated=True), norm=norm))
+        return ops.select_outputs(ops.linear(hidden, matrix(12288, 12288, gated=True), norm=norm))
 
     launch_step(backend, forward, spans)
 
 
 @functools.cache
 def stack(count, outputs, inputs, gated=False, biased=False, quantized=False):
-    weight = torch.zeros(outputs, inputs, dtype=torch.bfloat16)
+    weight = torch.zeros(outputs, inputs, dtype=DTYPE)
     weights = [Int8Weight.quantize(weight) if quantized else weight] * (1 + gated)
     bias = torch.zeros(outputs * (1 + gated)) if biased else None
-    return exact_backend.pack_stack([Projection(weights, bias)] * count, gated=gated)
+    one = exact_backend.pack_stack([Projection(weights, bias)], gated=gated)
+    return one.map(lambda tensor: tensor.expand(count, *tensor.shape[1:]))
 
 
 def zeros(rows, width):
-    return torch.zeros(rows, width, dtype=torch.bfloat16)
+    return torch.zeros(rows, width, dtype=DTYPE)
 
 
 def run_experts(ops, rows, count=128, gate=GELU, groups=(1, 1), **layout):
     ones = torch.ones(count)
     routing = Routing(8, groups != (1, 1), True, ones, ones, *groups)
-    gate_up = stack(count, 64, HIDDEN_SIZE, gated=True, **layout)
-    down = stack(count, HIDDEN_SIZE, 64, **layout)
+    gate_up = stack(count, 768, HIDDEN_SIZE, gated=True, **layout)
+    down = stack(count, HIDDEN_SIZE, 768, **layout)
     hidden = zeros(rows, HIDDEN_SIZE).float()
     norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
     logits = zeros(rows, count)
@@ -195,11 +189,11 @@ def run_other_layers(spans):
 
 def run_variants(ops):
     """Launches gpt-oss's and DeepSeek's experts, and the variants of attention's heads."""
-    for rows in (2, 200):
+    for rows in (2, 1200):
         run_experts(ops, rows, count=32, gate=Gate(1.702, limit=7.0, offset=1.0), biased=True)
         run_experts(ops, rows, count=256, groups=(8, 4), quantized=True)
     norm = Norm(torch.ones(256), 1e-6)
-    cache = exact_backend.new_cache(1, BLOCK_SIZE, 2, 256, torch.bfloat16)
+    cache = exact_backend.new_cache(1, BLOCK_SIZE, 2, 256, DTYPE)
     wide = [Norm(torch.ones(count * 256), 1e-6) for count in (16, 2)]
     ops.attention(
         zeros(2, 20 * 256),
@@ -214,17 +208,26 @@ def run_variants(ops):
 
 def run_blocks(ops):
     """Launches each quantised format on a few rows and on many, and some as experts."""
-    for name in FORMATS:
-        weight = random_blocks(name, 64, 1024, torch.bfloat16)
+    for name in FORMATS if ARCHITECTURE == "90" else SOME_FORMATS:
+        weight = random_blocks(name, 64, HIDDEN_SIZE, DTYPE)
         for rows in (1, 200):
-            ops.linear(zeros(rows, 1024), exact_backend.pack([weight]))
+            ops.linear(zeros(rows, HIDDEN_SIZE), exact_backend.pack([weight]))
     ones = torch.ones(32)
-    weight = random_blocks("MXFP4", HIDDEN_SIZE, HIDDEN_SIZE, torch.bfloat16)
+    weight = random_blocks("MXFP4", 64, 2880, DTYPE)
     gate_up = exact_backend.pack_stack([Projection([weight, weight])] * 32, gated=True)
-    down = exact_backend.pack_stack([Projection([weight])] * 32)
-    norm = Norm(torch.ones(HIDDEN_SIZE), 1e-6)
+    down = exact_backend.pack_stack([Projection([random_blocks("MXFP4", 2880, 64, DTYPE)])] * 32)
+    norm = Norm(torch.ones(2880), 1e-6)
     routing = Routing(4, False, True, ones, ones)
-    return ops.experts(zeros(2, HIDDEN_SIZE), zeros(2, 32), routing, gate_up, down, norm=norm)
+    return ops.experts(zeros(2, 2880), zeros(2, 32), routing, gate_up, down, norm=norm)
+
+
+def run_loras():
+    matrix = packed(exact_backend, HIDDEN_SIZE)
+    loras = exact_backend.new_loras()
+    term = LoraTerm(0, torch.zeros(16, HIDDEN_SIZE), torch.zeros(HIDDEN_SIZE, 16), 1.0)
+    loras.add(1, [LoraChange(matrix, [term])])
+    forward = exact_backend.compile(lambda ops: ops.linear(zeros(2, HIDDEN_SIZE), matrix), loras)
+    forward(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 
 
 def run_processed_logprobs():
@@ -267,8 +270,8 @@ def count_variants():
     return {name: len(compiled) for name, compiled in variants.items()}
 
 
-for rows in (2, 130):  # with and without splitting over the keys
-    every_state(rows, 5)
+for exact_backend.tile_rows in (*TILE_HEIGHTS[1:], None):
+    every_state(2, 600)
 report = {"at first": count_variants()}
 
 for rows, length in [(1, 2), (3, 16), (16, 33), (17, 256), (64, 15), (256, 7)]:
@@ -282,11 +285,12 @@ exact_backend.compile(run_variants)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE
 exact_backend.compile(run_blocks)(build_batch(plan_of([(0, 2, 2)]), BLOCK_SIZE, HOST))
 run_step([(0, 5, 5)], vendor_backend)
 run_processed_logprobs()
+run_loras()
 for dtype in (torch.float16, torch.float32):  # packing launches each default tile
     odd = torch.zeros(1001, 75, dtype=dtype)
     exact_backend.pack([odd, odd], torch.zeros(2002), gated=True)
 
-report["shared memory"] = max(size for compiled in variants.values() for size in compiled.values())
+report["shared memory"] = {name: max(compiled.values()) for name, compiled in variants.items()}
 report["spills"] = [spill for spill in spills.values() if spill[1]]
 report["early"] = sorted(early)
 report["rejected tiles"] = [record.getMessage() for record in rejections.buffer]

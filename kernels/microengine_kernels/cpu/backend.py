@@ -29,6 +29,7 @@ class CpuBackend:
     def __init__(self, kernels: CpuKernels) -> None:
         self.name = kernels.instruction_set
         self.kernels = kernels
+        self.on_reference: dict[str, str] = {}
         self.panel: int = kernels.module.PANEL  # the columns that a matrix stores together
         self._arena = Arena()
         self._eager = EagerOps(kernels)

@@ -5,10 +5,13 @@ The submodules import Triton, so import them only where `runs_triton` holds.
 
 import contextlib
 import functools
-import importlib.util
+import importlib
+import logging
 from collections.abc import Callable
 
 import torch
+
+_log = logging.getLogger("microengine")
 
 # A function that is called for what it launches on the device.
 Work = Callable[[], object]
@@ -46,7 +49,21 @@ def l2_cache_bytes(device: torch.device) -> int:
 @functools.cache
 def runs_triton(device: torch.device) -> bool:
     """Returns whether tensors on `device` take the Triton kernels."""
-    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
+    if device.type != "cuda":
+        return False
+    try:
+        importlib.import_module(".backend", __name__)
+    except ImportError as error:
+        _log.warning("Triton cannot be used, so every op runs on its reference: %s", error)
+        return False
+    return True
+
+
+def lacks_tensor_cores(device: torch.device) -> bool:
+    """Returns whether `device` is an NVIDIA card before sm_80, on which Triton uses none."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    return torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -1,35 +1,27 @@
 """The CUDA backend: Triton kernels, with our exact matmul or else that of cuBLAS."""
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import torch
+import triton
 from torch import Tensor
 
 from ..formats import Weight
-from ..interface import Attender, Batch, Loras, Ops, Projection
-from ..reference.backend import ReferenceBackend, attend_without_rotation
+from ..interface import Batch, Loras, Ops, Projection
+from ..reference.backend import ReferenceBackend, ReferenceOps
 from ..reference.matrices import RowMatrix
 from . import launching_on
+from .fallback import ROW_BY_ROW, Comparison, MixedOps
 from .loras import TritonLoras
 from .ops import TritonOps, as_tensor
+from .stack import with_channels_last
 from .tile_table import TileTable
 from .tiles import Shape
 
 
-def _interleaved(matrix: RowMatrix) -> RowMatrix:
-    """Returns a gated matrix with its gate and up channels in turn, and any other as it is."""
-    if not matrix.gated:
-        return matrix
-    order = torch.arange(len(matrix.stored), device=matrix.stored.device).view(2, -1).T.flatten()
-    return matrix.select(order)
-
-
 class TritonBackend(ReferenceBackend):
-    """Implements `Backend` for CUDA GPUs.
-
-    The layouts are the reference's, except that our matmuls interleave gate and up channels.
-    """
+    """Implements `Backend` for CUDA GPUs. The layouts are the reference's, so any op can be."""
 
     name = "triton"
 
@@ -37,47 +29,51 @@ class TritonBackend(ReferenceBackend):
         super().__init__(device)
         self.exact = exact
         self.tiles = TileTable(device)
-        self._short_tiles = False
+        self.has_own_matmul = exact
+        # The start-up check sets these two. If tall tiles round differently, the first stays set.
+        self.tile_rows: int | None = None
+        self.comparison: Comparison | None = None
 
-    def use_short_tiles(self) -> None:
-        """Gives attention and experts their short tiles, for a GPU on which tall ones differ."""
-        self._short_tiles = True
+    @property
+    def arithmetic(self) -> str:
+        return (
+            f"{super().arithmetic}, {triton.__version__}, {[*self.on_reference]}, {self.tile_rows}"
+        )
+
+    def fall_back(self, op: str, reason: str) -> None:
+        self.on_reference[op] = reason
+        self.exact &= op in ROW_BY_ROW
 
     def pack(
         self, weights: Sequence[Weight], bias: Tensor | None = None, *, gated: bool = False
     ) -> list[RowMatrix]:
-        return list(map(self._adapted, super().pack(weights, bias, gated=gated)))
+        parts = super().pack(weights, bias, gated=gated)
+        for part in parts:
+            if self.has_own_matmul and not part.is_quantized:
+                with launching_on(self.device):
+                    self.tiles.add(Shape.of(part))
+        return list(map(with_channels_last, parts))
 
     def pack_stack(self, projections: Iterable[Projection], *, gated: bool = False) -> RowMatrix:
-        matrices = (RowMatrix.parts_of(*each, gated, self.device) for each in projections)
-        return RowMatrix.stack([_interleaved(whole) for (whole,) in matrices])
+        return with_channels_last(super().pack_stack(projections, gated=gated))
 
     def half_cache_dtype(self, weights: torch.dtype) -> torch.dtype:
         if weights == torch.bfloat16:
             return torch.bfloat16
         return torch.float16
 
-    def attender(self, batch: Batch) -> Attender:
-        return functools.partial(attend_without_rotation, self._ops(batch).attention)
-
     def new_loras(self) -> Loras:
-        return TritonLoras(interleaves=self.exact)
-
-    def _adapted(self, matrix: RowMatrix) -> RowMatrix:
-        """Returns a matrix in the layout of the matmul that will take it."""
-        if not self.exact:
-            if matrix.bias is None:
-                return matrix
-            # cuBLAS takes the bias only in the weights' type.
-            return matrix._replace(bias=matrix.bias.to(matrix.dtype))
-        if not matrix.is_quantized:
-            with launching_on(self.device):
-                self.tiles.add(Shape.of(matrix))
-        return _interleaved(matrix)
+        return TritonLoras()
 
     def _run(self, forward: Callable[[Ops], Tensor], loras: Loras | None, batch: Batch) -> Tensor:
         with launching_on(self.device):
-            return as_tensor(forward(self._ops(batch, loras)))
+            return as_tensor(super()._run(forward, loras, batch))
 
-    def _ops(self, batch: Batch, loras: Loras | None = None) -> TritonOps:
-        return TritonOps(batch, self.tiles if self.exact else None, self._short_tiles, loras)
+    def _ops(self, batch: Batch, loras: Loras | None = None) -> Ops:
+        references = ReferenceOps(batch, self._most_drafts, loras)
+        tiles = self.tiles if self.has_own_matmul else None
+        kernels = TritonOps(batch, references, tiles, self.tile_rows, loras)
+        if not (self.on_reference or self.comparison):
+            return kernels
+        mixed = MixedOps(kernels, references, self.on_reference, self.comparison, bool(loras))
+        return cast(Ops, mixed)

@@ -5,7 +5,8 @@ A chained kernel may begin before its inputs are written. So each of its program
 """
 
 import functools
-from typing import TypedDict
+import os
+from typing import Any
 
 import torch
 import triton
@@ -14,18 +15,15 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # Compute capabilities.
-INTERPRETER = 0
+INTERPRETER = 0  # which also stands for the GPUs of other makers
+AMPERE = 80  # the first on which Triton uses the tensor cores
 HOPPER = 90  # the first that can chain
 
 ALIGNMENT = 16  # bytes; a prefetch needs it, and Triton compiles another kernel without it
+_MAX_REGISTERS = 255  # of a thread
 
-
-class LaunchOptions(TypedDict):
-    """The keywords that every kernel of the model is launched with."""
-
-    CHAINED: bool
-    launch_pdl: bool
-    enable_fp_fusion: bool
+# Chained launches and the persistent matmul could have races that no short check excludes.
+EXPERIMENTAL = os.environ.get("MICROENGINE_EXPERIMENTAL_CUDA") == "1"
 
 
 @triton.jit
@@ -81,11 +79,18 @@ def _capability_of(device_index: int) -> int:
     return int(target.arch) if target.backend == "cuda" else 0
 
 
-def launch_options() -> LaunchOptions:
-    """Returns the options for the current GPU.
+def launch_options(all_registers: bool = False) -> dict[str, Any]:
+    """Returns the keywords that every kernel of the model is launched with on the current GPU.
 
     Fusion is off, or the compiler could round differently for different tiles. A kernel writes
-    `tl.fma` where it wants one.
+    `tl.fma` where it wants one. Without `all_registers`, ptxas may spill to fit more programs.
     """
-    chained = compute_capability() >= HOPPER
-    return LaunchOptions(CHAINED=chained, launch_pdl=chained, enable_fp_fusion=False)
+    capability = compute_capability()
+    chained = EXPERIMENTAL and capability >= HOPPER
+    options: dict[str, Any] = {"CHAINED": chained, "enable_fp_fusion": False}
+    # Triton's other backends refuse these two.
+    if chained:
+        options["launch_pdl"] = True
+    if all_registers and capability != INTERPRETER:
+        options["maxnreg"] = _MAX_REGISTERS
+    return options

@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Batch
-from ..settings import MAX_STATE_DRAFTS, STATE_COLUMNS, DeltaNet
+from ..settings import MAX_STATE_DRAFTS, DeltaNet
 from .chain import aligned, launch_options, wait_for_inputs
 
 _MAX_DRAFTS = tl.constexpr(MAX_STATE_DRAFTS)
-_TILE_COLUMNS = tl.constexpr(STATE_COLUMNS)
+_TILE_COLUMNS = tl.constexpr(16)  # so few that one warp holds them, and needs no barrier
 _LENGTH_EPS = tl.constexpr(1e-6)
 _SOFTPLUS_THRESHOLD = tl.constexpr(20.0)  # above it, softplus(x) rounds to x
 _PAGING = ["positions", "seq_indices", "query_start_loc", "known_lens", "state_slots"]
@@ -84,8 +84,9 @@ def _prepare_kernel(
     history += SIZES.history_start + columns
 
     # An earlier input is in the batch or in the history, or else is 0.
-    total = tl.zeros((SIZES.head_tile,), tl.float32)
-    for tap in tl.static_range(SIZES.num_taps):
+    NUM_TAPS: tl.constexpr = SIZES.num_taps  # before Triton 3.8, a field is a bare int
+    total = tl.zeros(columns.shape, tl.float32)
+    for tap in tl.static_range(NUM_TAPS):
         back = SIZES.num_taps - 1 - tap
         in_batch = back <= rows_before
         recent = tl.load(
@@ -115,6 +116,25 @@ def _prepare_kernel(
     tl.store(row + columns, total, mask=mask)
 
 
+@triton.jit
+def _load_token(
+    row: tl.tensor, head: tl.tensor, value_dims: tl.tensor, SIZES: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Returns a prepared row's query and key as columns, some of its value, its rate and decay."""
+    KEY_WIDTH: tl.constexpr = SIZES.key_heads * SIZES.key_dim
+    key_dims = tl.arange(0, SIZES.key_tile)[:, None]
+    key_mask = key_dims < SIZES.key_dim
+    queries = row + head // (SIZES.value_heads // SIZES.key_heads) * SIZES.key_dim + key_dims
+    values = row + 2 * KEY_WIDTH + head * SIZES.value_dim + value_dims
+    return (
+        tl.load(queries, mask=key_mask, other=0.0),
+        tl.load(queries + KEY_WIDTH, mask=key_mask, other=0.0),
+        tl.load(values, mask=value_dims < SIZES.value_dim, other=0.0),
+        tl.load(row + SIZES.mixed_width + head),
+        tl.load(row + SIZES.mixed_width + SIZES.value_heads + head),
+    )
+
+
 @triton.jit(do_not_specialize=_PAGING)
 def _scan_kernel(
     prepared: tl.tensor,
@@ -130,7 +150,6 @@ def _scan_kernel(
 ) -> None:
     """Takes some columns of one head's matrix, in registers, through one sequence's rows."""
     PADDED_DIM: tl.constexpr = SIZES.history_start // (SIZES.value_heads * SIZES.key_dim)
-    KEY_WIDTH: tl.constexpr = SIZES.key_heads * SIZES.key_dim
     seq = tl.program_id(0)
     head = tl.program_id(1)
     wait_for_inputs(CHAINED)
@@ -150,28 +169,28 @@ def _scan_kernel(
     value_dims = tl.program_id(2) * _TILE_COLUMNS + tl.arange(0, _TILE_COLUMNS)
     key_mask = key_dims < SIZES.key_dim
     value_mask = value_dims < SIZES.value_dim
-    query_columns = head // (SIZES.value_heads // SIZES.key_heads) * SIZES.key_dim + key_dims
     value_columns = head * SIZES.value_dim + value_dims
     stored = state + (head * SIZES.key_dim + key_dims[:, None]) * PADDED_DIM + value_dims[None, :]
     rows_to_load = tl.where(start > 0, SIZES.key_dim, 0)
     matrix = tl.load(stored, mask=key_dims[:, None] < rows_to_load, other=0.0)
 
-    # The drafts that stood come first, at negative offsets.
+    # The accepted drafts come first, at negative offsets.
+    drafts = state + SIZES.drafts_start + num_accepted * SIZES.prepared_width
+    rows = prepared + first_row * SIZES.prepared_width
+    row = tl.where(num_accepted > 0, drafts, rows) - num_accepted * SIZES.prepared_width
+    token = _load_token(row, head, value_dims, SIZES)
     for offset in range(-num_accepted, num_rows):
-        set_aside = state + SIZES.drafts_start + (offset + num_accepted) * SIZES.prepared_width
-        row = tl.where(
-            offset < 0, set_aside, prepared + (first_row + offset) * SIZES.prepared_width
-        )
-        query = tl.load(row + query_columns, mask=key_mask, other=0.0)
-        key = tl.load(row + KEY_WIDTH + query_columns, mask=key_mask, other=0.0)
-        value = tl.load(row + 2 * KEY_WIDTH + value_columns, mask=value_mask, other=0.0)
+        query, key, value, rate, decay = token
+        # The next token is on its way while this one is computed.
+        ahead = tl.minimum(offset + 1, num_rows - 1)
+        row = tl.where(ahead < 0, drafts, rows) + ahead * SIZES.prepared_width
+        token = _load_token(row, head, value_dims, SIZES)
 
-        matrix *= tl.load(row + SIZES.mixed_width + SIZES.value_heads + head)
-        error = value - tl.sum(matrix * key[:, None], axis=0)
-        change = error * tl.load(row + SIZES.mixed_width + head)
-        matrix = tl.fma(key[:, None], change[None, :], matrix)
+        matrix *= decay
+        change = (value - tl.sum(matrix * key, axis=0)) * rate
+        matrix = tl.fma(key, change[None, :], matrix)
 
-        result = tl.sum(matrix * query[:, None], axis=0)
+        result = tl.sum(matrix * query, axis=0)
         out_row = recalled + (first_row + offset) * SIZES.value_width
         if offset >= 0:
             tl.store(out_row + value_columns, result, mask=value_mask)
@@ -260,7 +279,8 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
         "known_lens": paging.known_lens,
         "state_slots": paging.state_slots,
         "SIZES": _sizes_of(layer),
-        **launch_options(),
+        "num_warps": 1,
+        **launch_options(all_registers=True),
     }
 
     by_head = (num_tokens, 2 * layer.key_heads + layer.value_heads)
@@ -269,10 +289,9 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
         convolution=layer.convolution,
         decay_rates=layer.decay_rates,
         decay_biases=layer.decay_biases,
-        num_warps=1,
         **shared,
     )
-    column_tiles = triton.cdiv(layer.value_dim, STATE_COLUMNS)
+    column_tiles = triton.cdiv(layer.value_dim, _TILE_COLUMNS.value)
     _scan_kernel[(len(paging.state_slots), layer.value_heads, column_tiles)](
         recalled=recalled, **shared
     )
@@ -282,7 +301,6 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
         out=out,
         norm=layer.norm.weight,
         eps=layer.norm.eps,
-        num_warps=1,
         **shared,
     )
     return out

@@ -22,7 +22,6 @@ from .tiles import Tile
 _BAND = tl.constexpr(8)  # token tiles that run side by side, and so share weights in the L2 cache
 _PREFETCH_BYTES = 16 * 2**20  # of one matrix; the L2 cache must also hold the matrix before it
 _WARP_SIZE = 32
-_MAX_REGISTERS = 255  # of a thread
 _WIDE_TILE_SUMS = 128 * 128
 
 
@@ -249,8 +248,8 @@ def linear(
         "DEPTH": tile.depth,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
-        "maxnreg": _register_limit(tile),
-        **launch_options(),
+        # A narrow tile has registers to spare, and would be made to spill a few.
+        **launch_options(all_registers=tile.tokens * tile.channels < _WIDE_TILE_SUMS),
     }
     if tile.persistent:
         num_programs = persistent_programs or multiprocessor_count(x.device)
@@ -271,16 +270,6 @@ def linear(
             **shared,
         )
     return out
-
-
-def _register_limit(tile: Tile) -> int | None:
-    """Returns what to tell ptxas. With no limit it saves registers, to fit more programs at once.
-
-    That suits a wide tile. A narrow one has registers to spare, and would be made to spill a few.
-    """
-    if tile.tokens * tile.channels >= _WIDE_TILE_SUMS:
-        return None
-    return _MAX_REGISTERS
 
 
 def prefetch_bytes(weight: Tensor, parts: int) -> int:

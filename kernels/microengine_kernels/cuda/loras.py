@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..loras import Factors, LoraTable, LoraTerm
+from ..loras import LoraTerm
+from ..reference.loras import ReferenceLoras, ReferencePartLoras
 from ..reference.matrices import RowMatrix
 from .chain import aligned, launch_options, wait_for_inputs
 
@@ -22,7 +23,6 @@ _CHANNELS = 128  # for each program that expands
 _DEPTH_BYTES = 256  # of a row's inputs that are taken at a time
 # A step with few tiles of rows shares each one's adapters among programs, up to about this many.
 _ENOUGH_PROGRAMS = 64
-_MAX_REGISTERS = 255  # of a thread
 
 _FIRST_CAPACITY = 64  # slots in a directory
 _NO_SLOT = tl.constexpr(2**31 - 1)
@@ -143,25 +143,22 @@ def _expand_kernel(
         slot = _next_slot(row_slots, slot, tl.num_programs(2))
 
 
-class TritonPartLoras:
-    """Implements `PartLoras`. With `interleaved`, gate and up channels come in turn."""
+class TritonPartLoras(ReferencePartLoras):
+    """Also lists the adapters' factors in a directory, for the kernels."""
 
-    def __init__(self, part: RowMatrix, interleaved: bool) -> None:
-        self._dtype = part.dtype
+    rank_padding = _RANKS.value
+
+    def __init__(self, part: RowMatrix) -> None:
+        super().__init__(part)
         self._num_channels = len(part.stored)
-        self._interleaved = interleaved
         self._most_ranks = 0  # of any adapter so far
         self._directory = part.stored.new_zeros(
             _FIRST_CAPACITY, _NUM_FIELDS.value, dtype=torch.int64
         )
-        self._kept_alive: dict[int, Factors] = {}  # by slot
 
     def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
-        factors = Factors.join(terms, self._num_channels, _RANKS.value)
-        if self._interleaved:
-            halves = torch.stack(factors.up.chunk(2), dim=1)
-            factors = factors._replace(up=halves.flatten(0, 1))
-        factors = factors.to(self._directory.device, self._dtype)
+        super().put(slot, terms)
+        factors = self._by_slot[slot]
         ranks = len(factors.down)
 
         # A graph holds the directory's address, and the sizes of its launches.
@@ -172,14 +169,13 @@ class TritonPartLoras:
         self._most_ranks = max(self._most_ranks, ranks)
 
         entry = [ranks, factors.down.data_ptr(), factors.scales.data_ptr(), factors.up.data_ptr()]
-        self._kept_alive[slot] = factors
         self._directory[slot].copy_(torch.tensor(entry, device="cpu"))
         return outdates
 
     def clear(self, slot: int) -> None:
-        if slot in self._kept_alive:
+        if slot in self._by_slot:
             self._directory[slot].zero_()
-            del self._kept_alive[slot]
+        super().clear(slot)
 
     def terms(self, x: Tensor, slots: Tensor) -> Tensor:
         """Returns what each row's adapter adds to its products, which is 0 if it has none."""
@@ -198,8 +194,7 @@ class TritonPartLoras:
             "num_rows": num_rows,
             "most_ranks": self._most_ranks,
             "capacity": len(self._directory),
-            "maxnreg": _MAX_REGISTERS,
-            **launch_options(),
+            **launch_options(all_registers=True),
         }
         _shrink_kernel[(row_tiles, self._most_ranks // _RANKS.value, shares)](
             x=aligned(x), num_inputs=num_inputs, DEPTH=_DEPTH_BYTES // x.element_size(), **shared
@@ -210,15 +205,6 @@ class TritonPartLoras:
         return out
 
 
-class TritonLoras(LoraTable[TritonPartLoras]):
-    """`interleaves` says whether gated matrices have their gate and up channels in turn."""
-
-    def __init__(self, interleaves: bool) -> None:
-        super().__init__()
-        self._interleaves = interleaves
-
+class TritonLoras(ReferenceLoras):
     def _new_part(self, part: RowMatrix) -> TritonPartLoras:
-        return TritonPartLoras(part, interleaved=self._interleaves and part.gated)
-
-    def _shape_of(self, part: RowMatrix) -> tuple[int, int]:
-        return len(part.stored), part.inputs
+        return TritonPartLoras(part)

@@ -11,11 +11,12 @@ from ..reference.backend import ReferenceOps, side_by_side
 from ..reference.matrices import RowMatrix
 from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
 from . import linear, stack
-from .attention import attend
+from .attention import StepAttention
 from .chain import aligned
 from .delta_net import run_delta_net
 from .experts import mix_experts
-from .latent_attention import attend_to_latents
+from .latent_attention import rope_and_cache_latents
+from .loras import TritonPartLoras
 from .pointwise import Change, change_values, join_halves
 from .rowwise import add_norm, embed, rope_and_cache, rotary_table
 from .tile_table import TileTable
@@ -55,6 +56,18 @@ def as_tensor(x: _Activation) -> Tensor:
     return x.stream
 
 
+def value_of(x: object) -> object:
+    """Returns a copy of an activation as a plain tensor, and anything else as it is."""
+    if isinstance(x, _Residual):
+        return x.stream.clone() if x.delta is None else x.stream + x.delta
+    return x.clone() if isinstance(x, Tensor) else x
+
+
+def settled(x: object) -> object:
+    """Returns an activation as a plain tensor, and anything else as it is."""
+    return as_tensor(x) if isinstance(x, _Residual) else x
+
+
 def _add_later(residual: _Activation | None, delta: Tensor) -> _Activation:
     """Returns `residual + delta` with the addition left waiting, or else just `delta`."""
     if residual is None:
@@ -72,7 +85,8 @@ def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
 
 
 def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate, terms: Tensor | None) -> Tensor:
-    y = functional.linear(x, matrix.weight.to(x.dtype), matrix.bias)
+    bias = None if matrix.bias is None else matrix.bias.to(x.dtype)
+    y = functional.linear(x, matrix.stored, bias)
     if terms is not None:
         y += terms
     if matrix.gated:
@@ -81,16 +95,25 @@ def _vendor_linear(x: Tensor, matrix: RowMatrix, gate: Gate, terms: Tensor | Non
 
 
 class TritonOps:
-    """Implements `Ops`. With no `tiles`, the plain matmuls are those of cuBLAS."""
+    """Implements `Ops`. With no `tiles`, the plain matmuls are those of cuBLAS.
+
+    `tile_rows` makes attention and stacks take the tiles for so many rows, whatever the batch.
+    """
 
     def __init__(
-        self, batch: Batch, tiles: TileTable | None, short_tiles: bool, loras: Loras | None
+        self,
+        batch: Batch,
+        references: ReferenceOps,
+        tiles: TileTable | None,
+        tile_rows: int | None,
+        loras: Loras | None,
     ) -> None:
         self._batch = batch
         self._tiles = tiles
-        self._short_tiles = short_tiles
+        self._tile_rows = tile_rows
         self._loras = loras
-        self._copies = ReferenceOps(batch, loras=loras)  # for the ops that only move values
+        self._copies = references  # for the ops that only move values
+        self._attention = StepAttention(batch.attention, tile_rows == stack.TILE_HEIGHTS[0])
         self._latest: _Normalized | None = None
         self._expert_counts: dict[int, Tensor] = {}  # by the number of experts
 
@@ -159,7 +182,7 @@ class TritonOps:
         slots = pages_of(paging, scoring.window).slot_mapping
         positions = self._batch.positions
         rope_and_cache(qkv, rotary, cache, slots, norms, positions, scoring.query_scaling)
-        return attend(qkv, cache, paging, scoring, uniform_tiles=self._short_tiles)
+        return self._attention.attend(qkv, cache, scoring)
 
     def latent_attention(
         self,
@@ -170,10 +193,13 @@ class TritonOps:
         norm: Norm,
         scale: float,
     ) -> Tensor:
-        return attend_to_latents(queries, latents, rotary, cache, norm, scale, self._batch)
+        queries = aligned(queries)
+        slots = self._batch.attention.slot_mapping
+        rope_and_cache_latents(queries, latents, rotary, cache, norm, slots)
+        return self._attention.attend(queries, cache, Scoring(scale=scale), rotary.shape[1])
 
     def linear_by_head(self, x: Tensor, matrices: RowMatrix) -> Tensor:
-        tile = stack.choose_tile(len(x), matrices, self._short_tiles)
+        tile = stack.choose_tile(self._tile_rows or len(x), matrices)
         return stack.multiply_by_head(x.to(matrices.dtype), matrices, tile)
 
     def experts(
@@ -189,6 +215,7 @@ class TritonOps:
         gate: Gate = SILU,
     ) -> Tensor:
         num_tokens, num_experts = logits.shape
+        rows_each = num_tokens * routing.top_k // num_experts
         if num_experts not in self._expert_counts:
             self._expert_counts[num_experts] = logits.new_zeros(num_experts, dtype=torch.int32)
         return mix_experts(
@@ -200,7 +227,7 @@ class TritonOps:
             gate=gate,
             residual=None if add_to is None else as_tensor(add_to).float(),
             counts=self._expert_counts[num_experts],
-            tile=stack.choose_tile(num_tokens, gate_up, self._short_tiles),
+            tile=stack.choose_tile(self._tile_rows or rows_each, gate_up),
         )
 
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
@@ -222,12 +249,12 @@ class TritonOps:
 
     def _product(self, x: Tensor, matrix: RowMatrix, gate: Gate) -> Tensor:
         terms = self._lora_terms(x, matrix)
-        if self._tiles is None:
-            return _vendor_linear(x, matrix, gate, terms)
         if matrix.is_quantized:  # it takes the kernel of stacks, as a stack of one
-            tile = stack.choose_tile(len(x), matrix, self._short_tiles)
+            tile = stack.choose_tile(self._tile_rows or len(x), matrix)
             alone = matrix.map(lambda tensor: tensor[None])
             return stack.multiply_by_head(x, alone, tile, gate, terms)
+        if self._tiles is None:
+            return _vendor_linear(x, matrix, gate, terms)
         tile = self._tiles.tile(Shape.of(matrix), num_tokens=len(x))
         return linear.linear(
             x, matrix.stored, tile, terms=terms, bias=matrix.bias, gated=matrix.gated, gate=gate
@@ -235,7 +262,7 @@ class TritonOps:
 
     def _lora_terms(self, x: Tensor, matrix: RowMatrix) -> Tensor | None:
         """Returns what the rows' adapters add to a matrix's products, if any adapter changes it."""
-        loras = self._loras.of(matrix) if self._loras else None
+        loras: TritonPartLoras | None = self._loras.of(matrix) if self._loras else None
         return loras.terms(x, self._copies.lora_slots) if loras else None
 
     def _input(self, x: _Activation, norm: Norm | None, dtype: torch.dtype) -> Tensor:

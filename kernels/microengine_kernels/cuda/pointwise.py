@@ -62,14 +62,14 @@ def _gate_kernel(
     mask = columns < WIDTH
     wait_for_inputs(CHAINED)
 
-    gates = tl.load(gate_up + 2 * row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
-    ups = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+    pairs = gate_up + 2 * (row * WIDTH + columns[:, None]) + tl.arange(0, 2)[None, :]
+    gates, ups = tl.split(tl.load(pairs, mask=mask[:, None], other=0.0).to(tl.float32))
     result = apply_gate(gates, ups, GATE)
     tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), mask=mask)
 
 
 def join_halves(gate_up: Tensor, gate: Gate) -> Tensor:
-    """Applies a gate to rows that hold the gate's products and then the up projection's."""
+    """Applies a gate to rows that hold the gate's products and the up projection's in turn."""
     num_rows = gate_up.shape[0]
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(num_rows, width)

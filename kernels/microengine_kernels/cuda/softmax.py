@@ -1,4 +1,4 @@
-"""The arithmetic of attention: a softmax over one piece of the keys, and the fold that joins two.
+"""The arithmetic of attention: a running softmax over pieces of keys, and the fold of two such.
 
 Every form of attention takes the same pieces and folds them in the same order, and nothing here
 depends on a row's neighbours or on a tile's layout. So a query gets the same bits in all of them.
@@ -48,11 +48,8 @@ def with_sinks(softmax: Softmax, sinks: tl.tensor) -> Softmax:
 
 
 @triton.jit
-def scores_of(
-    queries: tl.tensor, keys: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr
-) -> tl.tensor:
+def scores_of(products: tl.tensor, SCALE: tl.constexpr, SOFTCAP: tl.constexpr) -> tl.tensor:
     """Returns each query's score for each key, as a power of 2. A `SOFTCAP` of 0 means none."""
-    products = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if SOFTCAP > 0:
         tanh = tl.fma(tl.sigmoid(products * (2 * SCALE / SOFTCAP)), 2.0, -1.0)
         scores = tanh * (SOFTCAP * _LOG2_E)
@@ -72,14 +69,16 @@ def _row_sums(weights: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_of(scores: tl.tensor, values: tl.tensor) -> Softmax:
-    """Returns the softmax over one piece. A row whose scores are all -inf gets the empty one."""
-    best = tl.maximum(tl.max(scores, axis=1), _NO_SCORE)
+def with_piece(softmax: Softmax, scores: tl.tensor, values: tl.tensor) -> Softmax:
+    """Returns the softmax with one more piece of keys. Scores of -inf leave a row as it was."""
+    best = tl.maximum(tl.max(scores, axis=1), softmax.best)
+    earlier_scale = tl.exp2(softmax.best - best)
     weights = tl.exp2(scores - best[:, None])
+    earlier = softmax.result * earlier_scale[:, None]
     return Softmax(
         best=best,
-        total=_row_sums(weights),
-        result=tl.dot(weights.to(values.dtype), values, input_precision="ieee"),
+        total=tl.fma(softmax.total, earlier_scale, _row_sums(weights)),
+        result=tl.dot(weights.to(values.dtype), values, earlier, input_precision="ieee"),
     )
 
 

@@ -11,20 +11,28 @@ import triton.language as tl
 from torch import Tensor
 
 from ..blocks import BlockScales
-from ..reference.matrices import RowMatrix
+from ..reference.matrices import STEP_INPUTS, RowMatrix
 from ..settings import SILU, Gate
 from .blocks import Layout, block_products
-from .chain import aligned, launch_options, wait_for_inputs
+from .chain import AMPERE, HOPPER, aligned, compute_capability, launch_options, wait_for_inputs
 from .pointwise import add_terms, apply_gate
 from .tiles import Tile
 
-_SHORT_TILE = Tile(tokens=16, channels=32, depth=128, warps=4, stages=4)
-_TALL_TILE = Tile(tokens=64, channels=64, depth=64, warps=4, stages=4)
-# Each group's products and scales take registers beside the sums.
-_TALL_BLOCK_TILE = Tile(tokens=64, channels=32, depth=64, warps=8, stages=4)
-_FLOAT32_TILE = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)
-_TALL_FROM_TOKENS = 128  # the trial at start-up has more, so it compares the two
-_MAX_REGISTERS = 255  # of a thread
+# From the shortest to the tallest. None of them should change a bit of the result.
+_DENSE_TILES = (
+    Tile(tokens=16, channels=32, depth=128, warps=4, stages=4),
+    Tile(tokens=64, channels=128, depth=64, warps=4, stages=4),
+    Tile(tokens=128, channels=128, depth=64, warps=8, stages=3),
+)
+_HOPPER_TILE = Tile(tokens=128, channels=256, depth=64, warps=8, stages=3)
+# Each group's products take as many registers as the sums.
+_BLOCK_TILES = (
+    Tile(tokens=16, channels=32, depth=128, warps=2, stages=4),
+    Tile(tokens=64, channels=64, depth=128, warps=4, stages=3),
+    Tile(tokens=64, channels=128, depth=128, warps=8, stages=3),
+)
+_PLAIN_TILE = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)  # with no tensor cores
+TILE_HEIGHTS = tuple(tile.tokens for tile in _DENSE_TILES)
 
 
 class Members(NamedTuple):
@@ -34,12 +42,27 @@ class Members(NamedTuple):
     choices: Tensor  # int32 [experts, tokens]
 
 
-def choose_tile(num_tokens: int, stack: RowMatrix, short_only: bool) -> Tile:
-    if stack.dtype == torch.float32:
-        return _FLOAT32_TILE
-    if short_only or num_tokens < _TALL_FROM_TOKENS:
-        return _SHORT_TILE
-    return _TALL_BLOCK_TILE if stack.blocks else _TALL_TILE
+def choose_tile(rows: int, stack: RowMatrix) -> Tile:
+    """Returns the tallest tile of which `rows`, the mean for each matrix, fill half or more."""
+    capability = compute_capability()
+    if stack.dtype == torch.float32 or 0 < capability < AMPERE:
+        return _PLAIN_TILE
+    shortest, middle, tallest = _BLOCK_TILES if stack.blocks else _DENSE_TILES
+    if rows <= middle.tokens // 2:
+        return shortest
+    if rows <= middle.tokens:
+        return middle
+    return _HOPPER_TILE if capability == HOPPER and not stack.is_quantized else tallest
+
+
+def with_channels_last(matrix: RowMatrix) -> RowMatrix:
+    """Returns the same matrix, with the strides that the kernel expects of its blocks' scales."""
+    blocks = matrix.blocks
+    if blocks is None:
+        return matrix
+    of_rows = blocks.scales.row_scales
+    scales = blocks.scales.map(lambda each: each if each is of_rows else each.mT.contiguous().mT)
+    return matrix._replace(blocks=blocks._replace(scales=scales))
 
 
 @triton.jit
@@ -80,6 +103,7 @@ def _stack_kernel(
     num_outputs: tl.tensor,
     num_inputs: tl.tensor,
     LAYOUT: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
     MATRICES: tl.constexpr,
     PADDED_MATRICES: tl.constexpr,
     SHARING: tl.constexpr,
@@ -121,9 +145,10 @@ def _stack_kernel(
         rows = tl.load(choices + matrix * num_tokens + places, mask=is_real, other=0)
 
     # Channels past the end repeat the last one, and are not stored.
-    channels = tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
-    channels = matrix.to(tl.int64) * num_channels + channels
-    x_rows = x + (rows // SHARING).to(tl.int64)[:, None] * num_inputs
+    own_channels = tl.minimum(channel_tile * CHANNELS + tl.arange(0, CHANNELS), num_channels - 1)
+    channels = matrix.to(tl.int64) * num_channels + own_channels
+    # So do rows, which repeat the first.
+    x_rows = x + tl.where(is_real, rows // SHARING, 0).to(tl.int64)[:, None] * num_inputs
     if block_scales is None:
         sums = _products(
             x_rows, is_real, weights + channels[:, None] * num_inputs, num_inputs, DEPTH
@@ -131,8 +156,9 @@ def _stack_kernel(
     else:
         sums = block_products(
             x_rows,
-            is_real,
-            channels,
+            matrix.to(tl.int64),
+            own_channels,
+            num_channels,
             num_inputs,
             weights,
             high_bits,
@@ -141,6 +167,7 @@ def _stack_kernel(
             group_scales,
             group_mins,
             LAYOUT,
+            WHOLE_STEPS,
         )
 
     if row_scales is not None:
@@ -220,6 +247,7 @@ def _launch(
         num_outputs=num_channels // (1 + stack.gated),
         num_inputs=stack.inputs,
         LAYOUT=Layout.of(blocks) if blocks else None,
+        WHOLE_STEPS=stack.inputs % STEP_INPUTS == 0,
         MATRICES=num_matrices,
         PADDED_MATRICES=triton.next_power_of_2(num_matrices),
         SHARING=sharing,
@@ -230,6 +258,5 @@ def _launch(
         DEPTH=tile.depth,
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=_MAX_REGISTERS,
-        **launch_options(),
+        **launch_options(all_registers=True),
     )

@@ -4,13 +4,13 @@ import functools
 import hashlib
 import json
 import logging
-import os
 import tempfile
 from pathlib import Path
 
 import torch
 import triton
 
+from ..caches import cache_folder
 from . import card_name, tiles
 from .tiles import BUCKETS, Shape, Tile
 
@@ -21,8 +21,7 @@ _DIGEST_BYTES = 12
 
 
 def folder() -> Path:
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "microengine", "tiles")
+    return cache_folder("tiles")
 
 
 def load(device: torch.device, shape: Shape) -> dict[int, Tile]:

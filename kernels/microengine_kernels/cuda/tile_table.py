@@ -101,16 +101,18 @@ class TileTable:
         """Gives a new shape its stored tiles, or else the defaults. It waits for the device."""
         if shape in self._chosen:
             return
-        wanted = {bucket: tiles.default_tile(shape, bucket) for bucket in BUCKETS}
-        wanted |= tile_store.load(self.device, shape)
-
-        faults = self._check(shape, list(wanted.values()))
+        self._chosen[shape] = dict.fromkeys(BUCKETS, tiles.base_tile(shape))
+        try:
+            wanted = {bucket: tiles.default_tile(shape, bucket) for bucket in BUCKETS}
+            wanted |= tile_store.load(self.device, shape)
+            faults = self._check(shape, list(wanted.values()))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # not even the base tile runs, which the start-up check will report
+            return
         for tile, fault in faults.items():
             _log.warning("the matmul of %s takes its base tile, not %s: %s", shape, tile, fault)
-
-        chosen = dict.fromkeys(BUCKETS, tiles.base_tile(shape))
-        chosen |= {bucket: tile for bucket, tile in wanted.items() if tile not in faults}
-        self._chosen[shape] = chosen
+        self._chosen[shape] |= {key: tile for key, tile in wanted.items() if tile not in faults}
 
     def admits(self, shape: Shape, tile: Tile) -> bool:
         """Returns whether the tile runs, and gives the base tile's bits."""

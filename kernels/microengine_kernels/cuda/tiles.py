@@ -7,6 +7,7 @@ import torch
 import triton
 
 from ..reference.matrices import RowMatrix
+from . import chain
 from .chain import HOPPER, INTERPRETER, compute_capability
 
 # A step takes the tile of the first bucket that holds its tokens, or else that of the last.
@@ -145,8 +146,8 @@ def _defaults(shape: Shape) -> list[Tile]:
     if _has_round_sizes(shape):
         tiles.append(_WIDE_DEFAULT)
     # Some later GPUs have too little shared memory for it.
-    if _can_use_tma(shape) and compute_capability() == HOPPER:
-        tiles.append(_HOPPER_DEFAULT)
+    if _has_round_sizes(shape) and compute_capability() == HOPPER:
+        tiles.append(_HOPPER_DEFAULT._replace(persistent=_can_use_tma(shape)))
     return tiles
 
 
@@ -158,4 +159,5 @@ def _has_round_sizes(shape: Shape) -> bool:
 
 def _can_use_tma(shape: Shape) -> bool:
     is_half = shape.dtype != torch.float32
-    return compute_capability() >= HOPPER and is_half and _has_round_sizes(shape)
+    is_allowed = chain.EXPERIMENTAL and compute_capability() >= HOPPER
+    return is_allowed and is_half and _has_round_sizes(shape)

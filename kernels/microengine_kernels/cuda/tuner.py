@@ -45,7 +45,7 @@ def tune(backend: Backend, seconds: float) -> list[Tuning]:
     few tokens go first, and those that an earlier run finished go last. No new tile is tried after
     `seconds`.
     """
-    if not isinstance(backend, TritonBackend) or not backend.exact:
+    if not isinstance(backend, TritonBackend) or not backend.has_own_matmul:
         raise ValueError("only the exact matmul on a CUDA card has tiles to tune")
     deadline = monotonic() + seconds
     table = backend.tiles

@@ -25,8 +25,8 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 
 def join_halves(products: Tensor, gate: Gate) -> Tensor:
-    """Applies a gate to rows that hold the gate's products and then the up projection's."""
-    gates, ups = products.float().chunk(2, dim=-1)
+    """Applies a gate to rows that hold the gate's products and the up projection's in turn."""
+    gates, ups = products.float().unflatten(-1, (-1, 2)).unbind(-1)
     gates = gates.clamp(max=gate.limit)
     ups = ups.clamp(-gate.limit, gate.limit) + gate.offset
     return gates * (gates * (gate.slope + gate.cubic * gates * gates)).sigmoid() * ups

@@ -238,6 +238,7 @@ class ReferenceBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.on_reference: dict[str, str] = {}
         self._most_drafts = 0  # of one sequence, in any batch so far
 
     @property
@@ -265,7 +266,7 @@ class ReferenceBackend:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def attender(self, batch: Batch) -> Attender:
-        return functools.partial(attend_without_rotation, ReferenceOps(batch).attention)
+        return functools.partial(attend_without_rotation, self._ops(batch).attention)
 
     def new_loras(self) -> Loras:
         return ReferenceLoras()
@@ -276,7 +277,10 @@ class ReferenceBackend:
         return functools.partial(self._run, forward, loras)
 
     def _run(self, forward: Callable[[Ops], Tensor], loras: Loras | None, batch: Batch) -> Tensor:
-        result = forward(ReferenceOps(batch, self._most_drafts, loras))
+        result = forward(self._ops(batch, loras))
         num_drafts = batch.attention.seq_lens_cpu - batch.attention.known_lens_cpu
         self._most_drafts = max(self._most_drafts, int(num_drafts.max()))
         return result
+
+    def _ops(self, batch: Batch, loras: Loras | None = None) -> Ops:
+        return ReferenceOps(batch, self._most_drafts, loras)

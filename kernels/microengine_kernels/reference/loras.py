@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from ..loras import Factors, LoraTable, LoraTerm
-from .matrices import RowMatrix
+from .matrices import RowMatrix, in_turn
 
 
 class ReferencePartLoras:
     """Implements `PartLoras`."""
+
+    rank_padding = 1
 
     def __init__(self, part: RowMatrix) -> None:
         self._part = part
@@ -18,7 +20,10 @@ class ReferencePartLoras:
 
     def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
         stored = self._part.stored
-        self._by_slot[slot] = Factors.join(terms, len(stored)).to(stored.device, self._part.dtype)
+        factors = Factors.join(terms, len(stored), self.rank_padding)
+        if self._part.gated:
+            factors = factors._replace(up=in_turn(factors.up))
+        self._by_slot[slot] = factors.to(stored.device, self._part.dtype)
         return False
 
     def clear(self, slot: int) -> None:

@@ -28,7 +28,7 @@ class PackedRows(NamedTuple):
     """One step's `SamplingRows` on the host."""
 
     arrays: dict[str, numpy.ndarray]  # to upload, and then give to `RowPacker.unpack`
-    with_extras: list[int]  # the sampled whose state `has_extras`
+    with_extras: list[int]  # the sampled rows whose state `has_extras`
     most_entries: int
     most_recent: int
 
@@ -42,7 +42,7 @@ class RowPacker:
         self._row_of: dict[SamplingState, int] = {}
         self._free_rows: list[int] = []
 
-    def pack(self, sampled: Sequence[SampledRow]) -> PackedRows:
+    def pack(self, sampled: Sequence[SampledRow], for_drafts: bool = False) -> PackedRows:
         rows = []
         positions = []
         with_extras = []
@@ -69,7 +69,9 @@ class RowPacker:
                     cells[first + _RECENT_START] = len(recent_tokens)
                     cells[first + _NUM_RECENT] = len(recent)
                     recent_tokens += recent
-            if state.masks is not None:
+            # A draft goes without a mask that would need a token that is still on the device.
+            is_blind = for_drafts and state.reads_tokens and min(recent, default=0) < 0
+            if state.masks is not None and not is_blind:
                 mask = state.masks.after(state.output, recent)
                 if mask is not None:
                     cells[first + _MASK_INDEX] = masks.setdefault(mask, len(masks))

@@ -1,6 +1,5 @@
 """Turns a step's logits into tokens, on the model's device or on the host."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,11 +11,12 @@ from torch import Tensor
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
 from microengine_kernels.rows import NO_TOKEN, NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
-from microengine_kernels.transfer import HOST, Download, can_pin, upload
+from microengine_kernels.transfer import HOST, Download, upload
 
 from ...outputs import TokenLogprob
 from ..batch import resolve_pending
 from .hooks import run_hooks
+from .logprobs import entry_of
 from .rows import PackedRows, RowPacker, SampledRow
 from .state import SamplingState
 
@@ -34,7 +34,7 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
 class Previous(NamedTuple):
     """What the device knows of the step before, and the host does not yet."""
 
-    tokens: Tensor  # of each of that step's sampled; negative where none counts
+    tokens: Tensor  # of each row that it has sampled; negative where none counts
     # For each row of this step, the drafts that its sequence lost in that one. None if no drafts.
     position_shifts: Tensor | None = None
 
@@ -45,8 +45,9 @@ class SamplingWork(NamedTuple):
     sampled: Sequence[SampledRow]
     scored: Sequence[ScoredRow]
     rows: PackedRows
-    reported: dict[int, int]  # the sampled that report logprobs, and of how many best tokens
+    reported: dict[int, int]  # the sampled rows that report logprobs, and of how many best tokens
     has_processors: bool
+    for_drafts: bool  # which report nothing, and may stay on the device
     uploads: dict[str, numpy.ndarray]  # to go to the model's device with the batch
 
 
@@ -61,6 +62,7 @@ class Sampler:
         offload: bool,
         *,
         processed_logprobs: bool = False,
+        triton: bool = True,
     ) -> None:
         """Ids from `num_tokens` up are never sampled, since the tokenizer cannot decode them.
 
@@ -71,22 +73,22 @@ class Sampler:
         self.packer = RowPacker(self.device)
         self._num_tokens = num_tokens
         self._kernels = kernels
+        self._triton = triton
         self._processed_logprobs = processed_logprobs
-        self._host_logits = torch.empty(0, dtype=torch.uint8, device=HOST)
 
     def prepare(
         self,
         sampled: Sequence[SampledRow],
         scored: Sequence[ScoredRow] = (),
-        with_logprobs: bool = True,
+        for_drafts: bool = False,
     ) -> SamplingWork:
-        """Packs what the sampled and scored need, on the host."""
-        rows = self.packer.pack(sampled)
+        """Packs what the sampled and the scored rows need, on the host."""
+        rows = self.packer.pack(sampled, for_drafts)
         reported = {}
         has_processors = False
         for row in rows.with_extras:
             state, _ = sampled[row]
-            if with_logprobs and state.params.logprobs is not None:
+            if state.params.logprobs is not None and not for_drafts:
                 reported[row] = state.params.logprobs
             if state.params.logits_processors:
                 has_processors = True
@@ -98,7 +100,7 @@ class Sampler:
             uploads["scored_tokens"] = numpy.array([token for _, token in scored], numpy.int32)
         if not self.offloaded:
             uploads |= rows.arrays
-        return SamplingWork(sampled, scored, rows, reported, has_processors, uploads)
+        return SamplingWork(sampled, scored, rows, reported, has_processors, for_drafts, uploads)
 
     def sample(
         self,
@@ -106,19 +108,23 @@ class Sampler:
         work: SamplingWork,
         uploaded: Mapping[str, Tensor],
         previous: Previous | None = None,
+        fetched: Download | None = None,
     ) -> "PendingSamples":
-        """Starts the work. `uploaded` holds `work.uploads` on the logits' device."""
+        """Starts the work. `uploaded` holds `work.uploads` on the logits' device.
+
+        `fetched` is the sampled rows' copy for an offloaded sampler, if that has been started.
+        """
         results: dict[str, Tensor] = {}
         num_sampled = len(work.sampled)
         if work.scored:
             count = max(state.params.prompt_logprobs or 0 for state, _ in work.scored)
             results["score_logprobs"], results["score_best"] = ops.logprobs(
-                logits[num_sampled:], uploaded["scored_tokens"], count, self._kernels
+                logits[num_sampled:], uploaded["scored_tokens"], count, self._kernels, self._triton
             )
             logits = logits[:num_sampled]
         if work.sampled:
             if self.offloaded:
-                logits = self._fetch(logits)
+                logits = (fetched or Download({"logits": logits})).wait()["logits"]
                 uploaded = upload(work.rows.arrays, HOST)
             results |= self._sample_rows(logits, work, uploaded, previous)
         return PendingSamples(work, results)
@@ -139,9 +145,9 @@ class Sampler:
         if previous is not None:
             rows = _caught_up(rows, previous)
         if self._processed_logprobs and work.reported:
-            tokens, logits = ops.sample_and_process(allowed, rows, self._kernels)
+            tokens, logits = ops.sample_and_process(allowed, rows, self._kernels, self._triton)
         else:
-            tokens = ops.sample(allowed, rows, self._kernels)
+            tokens = ops.sample(allowed, rows, self._kernels, self._triton)
         results = {"tokens": tokens}
 
         if work.reported:
@@ -149,19 +155,9 @@ class Sampler:
                 logits = logits.index_select(0, uploaded["reported_rows"])
                 tokens = tokens.index_select(0, uploaded["reported_rows"])
             results["sample_logprobs"], results["sample_best"] = ops.logprobs(
-                logits, tokens, max(work.reported.values()), self._kernels
+                logits, tokens, max(work.reported.values()), self._kernels, self._triton
             )
         return results
-
-    def _fetch(self, logits: Tensor) -> Tensor:
-        """Copies logits to a host buffer, and waits, so that the next step may reuse the buffer."""
-        size = logits.numel() * logits.element_size()
-        if size > len(self._host_logits):
-            capacity = 1 << (size - 1).bit_length()
-            self._host_logits = torch.empty(
-                capacity, dtype=torch.uint8, device=HOST, pin_memory=can_pin(logits.device)
-            )
-        return self._host_logits[:size].view(logits.dtype).view(logits.shape).copy_(logits)
 
 
 class PendingSamples:
@@ -170,22 +166,18 @@ class PendingSamples:
     def __init__(self, work: SamplingWork, results: Mapping[str, Tensor]) -> None:
         self.tokens = results.get("tokens")  # still on the sampler's device, for the next step
         self._work = work
-        self._download = Download(results)
-
-    @property
-    def reads_tokens(self) -> bool:
-        """Whether some sequence's next sample needs this step's token on the host."""
-        states = [self._work.sampled[row][0] for row in self._work.rows.with_extras]
-        return any(state.reads_tokens for state in states)
+        self._results = results
+        self._download = None if work.for_drafts else Download(results)
 
     def wait(self) -> list[Sample]:
-        """Returns a sample for each sample. The scored go to their sequences' states."""
+        """Returns a sample for each sampled row. Scores go to their sequences' states."""
         work = self._work
-        results = {name: tensor.tolist() for name, tensor in self._download.wait().items()}
+        download = self._download or Download(self._results)
+        results = {name: tensor.tolist() for name, tensor in download.wait().items()}
         for index, (state, token) in enumerate(work.scored):
             best = results["score_best"][index][: state.params.prompt_logprobs]
             assert state.prompt_logprobs
-            state.prompt_logprobs.append(_entry(token, results["score_logprobs"][index], best))
+            state.prompt_logprobs.append(entry_of(token, results["score_logprobs"][index], best))
 
         tokens = results.get("tokens", [])
         samples = list(map(Sample, tokens))
@@ -193,7 +185,9 @@ class PendingSamples:
             token = tokens[row]
             if token != NO_TOKEN:
                 best = results["sample_best"][index][:count]
-                samples[row] = Sample(token, _entry(token, results["sample_logprobs"][index], best))
+                samples[row] = Sample(
+                    token, entry_of(token, results["sample_logprobs"][index], best)
+                )
         return samples
 
 
@@ -205,12 +199,3 @@ def _caught_up(rows: SamplingRows, previous: Previous) -> SamplingRows:
     if rows.most_recent:
         return rows._replace(recent=resolve_pending(rows.recent, previous.tokens))
     return rows
-
-
-def _entry(token: int, logprobs: list[float], best: list[int]) -> TokenLogprob:
-    """Names a row of `ops.logprobs`, which has the token's own value and then the best tokens'."""
-    top = dict(zip(best, logprobs[1:], strict=False))
-    # Tokens that cannot be sampled come last, and JSON has no way to write their -inf.
-    while top and top[best[len(top) - 1]] == -math.inf:
-        top.popitem()
-    return TokenLogprob(token, logprobs[0], top)

@@ -37,13 +37,14 @@ class SamplingState:
             penalties = PenaltyEntries(params).for_prompt(prompt_token_ids)
         self.penalties = penalties.for_reply() if penalties else None
         self.grammar = masks.grammar if masks else None
-        # Whether sampling needs the token before it on the host, so that steps cannot overlap.
+        # Whether sampling needs the token before it on the host.
         self.reads_tokens = bool(params.logits_processors or (masks and masks.reads_tokens))
         # Whether its row needs more than settings: penalties, masks, processors or logprobs.
         self.has_extras = bool(
             self.penalties or masks or params.logits_processors or params.logprobs is not None
         )
 
+        self.has_late_masks = False  # whether a step has ever gone on without its mask
         self.output: list[int] = []
         self.prompt_logprobs: list[TokenLogprob | None] | None = None
         if params.prompt_logprobs is not None and choice == 0:  # it scores the prompt for them all

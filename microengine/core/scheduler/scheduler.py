@@ -1,6 +1,7 @@
 """Continuous batching under one token budget: by priority, and then first come first served."""
 
 import bisect
+import copy
 import itertools
 import math
 import operator
@@ -186,6 +187,20 @@ class Scheduler(Generic[S, T]):
                 span.sequence.num_pending -= 1 + len(span.drafts)
             self.pool.take_back(span.sequence)
 
+    def withdraw(self, span: Span[S]) -> Span[S]:
+        """Takes a sequence out of a step that has run. It is preempted, and computes that again.
+
+        Returns the span of an ended copy, which takes the samples.
+        """
+        sequence = span.sequence
+        sequence.num_pending -= 1 + len(span.drafts)
+        if sequence.blocks:
+            self._preempt(sequence)
+        ended = copy.copy(sequence)
+        ended.finished = True
+        ended.blocked_on = None
+        return replace(span, sequence=ended)
+
     def finish(self, sequence: S) -> None:
         """Ends a sequence in any state. It is safe to repeat."""
         if sequence.finished:
@@ -211,6 +226,7 @@ class Scheduler(Generic[S, T]):
                 break
             taken += 1
             over = self._accept(span.sequence, samples[row + taken])
+        span.sequence.verified = taken, len(span.drafts)
         self.num_drafted += len(span.drafts)
         self.num_accepted += taken
         return taken, over

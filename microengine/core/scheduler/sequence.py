@@ -57,6 +57,7 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are in the cache, or planned to be
         self.num_pending = 0  # tokens that planned steps add if all drafts are accepted
         self.pending_row = 0  # the row of that step that samples the latest pending token
+        self.verified = 0, 0  # of its latest drafts, how many were accepted, and how many it had
         self.num_unscored = 0  # the prompt's last tokens, whose logprobs are wanted but not planned
         self.num_cached = 0  # prompt tokens that the prefix cache supplied
 

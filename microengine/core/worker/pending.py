@@ -1,103 +1,138 @@
-"""Completes a batch on the device, from a step whose tokens the host has not seen yet.
+"""Completes a batch on the device, from tokens that the host has not seen yet.
 
-The host plans as if every draft of that step will be accepted, and writes a placeholder for each
-token. Here the device fills those in, and moves a sequence back by its rejected drafts.
+The host plans as if every draft in flight will be accepted, and writes a placeholder `-1 - row` for
+each such token. Here the device fills those in, and moves a sequence back by its rejected drafts.
 """
 
-from typing import NamedTuple
+import dataclasses
 
 import numpy
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from microengine_kernels.rows import NO_TOKEN
+from microengine_kernels.transfer import Download
 
 from ..batch import Batch, resolve_pending
+from ..request import Request
 from ..sampling.sampler import Previous
-from ..scheduler.plan import Plan
-from ..scheduler.sequence import Sequence
+from ..scheduler.plan import Plan, Span
 
 
-class Resolved(NamedTuple):
-    batch: Batch
-    previous: Previous  # what the sampler must know of the step before
+def delays_sampling(span: Span[Request]) -> bool:
+    """Returns whether a span's masks or processors need tokens that are still on the device."""
+    state = span.sequence.sampling
+    if state.reads_tokens:
+        return min(span.tokens_ahead, default=0) < 0
+    # Until `min_tokens`, a mask depends on how many drafts were accepted.
+    return len(state.output) < state.params.min_tokens and span.num_pending > 1
 
 
-def draft_arrays(previous_plan: Plan[Sequence]) -> dict[str, numpy.ndarray]:
-    """Returns what the device needs to verify a step's drafts, to upload with the next batch.
-
-    It is empty if that step had no drafts.
-    """
-    if not [span for span in previous_plan if span.drafts]:
-        return {}
-    first_rows: list[int] = []  # for each row that was sampled from, the first row of its span
-    drafts: list[int] = []  # and the token that it must have sampled for the next row to count
-    for span in previous_plan:
-        if span.samples:
-            first_rows += [len(first_rows)] * (1 + len(span.drafts))
-            drafts += [*span.drafts, NO_TOKEN]
-    return {
-        "previous_first_rows": numpy.array(first_rows, numpy.int32),
-        "previous_drafts": numpy.array(drafts, numpy.int32),
-    }
+def download_drafts(plan: Plan[Request], batch: Batch) -> Download | None:
+    """Starts to copy a true batch's ids to the host, if its drafts were placeholders."""
+    if any(span.drafts[0] < 0 for span in plan if span.drafts):
+        return Download({"ids": batch.token_ids})
+    return None
 
 
-def resolve(batch: Batch, previous_tokens: Tensor, block_size: int) -> Resolved:
-    """Fills in a batch whose extras include the previous step's `draft_arrays`."""
-    if "previous_drafts" not in batch.extras:
-        token_ids = _input_ids(batch.token_ids, previous_tokens)
-        return Resolved(batch.with_fields({"token_ids": token_ids}), Previous(previous_tokens))
-
-    num_rejected = _count_rejected(
-        previous_tokens, batch.extras["previous_drafts"], batch.extras["previous_first_rows"]
-    )
-    # A placeholder names its span's last row. The token that counts is that many rows earlier.
-    is_pending = batch.token_ids < 0
-    lost = torch.where(is_pending, resolve_pending(batch.token_ids, num_rejected), 0)
-    token_ids = _input_ids(batch.token_ids + lost, previous_tokens)
-    batch, token_shifts = _moved_back(batch, token_ids, lost, block_size)
-    previous = Previous(
-        tokens=torch.where(num_rejected > 0, NO_TOKEN, previous_tokens),
-        position_shifts=token_shifts.index_select(0, batch.output_rows),
-    )
-    return Resolved(batch, previous)
+def with_true_drafts(plan: Plan[Request], download: Download) -> Plan[Request]:
+    ids = download.wait()["ids"].tolist()
+    spans = []
+    end = 0
+    for span in plan:
+        end += span.end - span.start
+        spans.append(replace(span, drafts=tuple(ids[end - len(span.drafts) : end])))
+    return spans
 
 
-def _input_ids(token_ids: Tensor, previous_tokens: Tensor) -> Tensor:
-    # A row that failed sampled no token. Its request is about to end, so any id will do.
-    return resolve_pending(token_ids, previous_tokens).clamp_(min=0)
+@dataclasses.dataclass
+class PendingTokens:
+    """The rows that a step has sampled, followed by any drafts for the next step."""
+
+    step: tuple[Batch, Tensor | None] | None = None  # its batch and its tokens
+    _is_verified: bool = False
+
+    def uploads(self) -> dict[str, numpy.ndarray]:
+        """Returns an offloaded sampler's tokens, to go to the device with the next batch."""
+        return {"pending": self.step[1].numpy()} if self.step and self.step[1] is not None else {}
+
+    def _verify(self, next_batch: Batch) -> None:
+        """Finds, once, which rows count."""
+        if self._is_verified:
+            return
+        self._is_verified = True
+        batch, tokens = self.step or (next_batch, None)
+        tokens = next_batch.extras.get("pending", batch.token_ids[:0] if tokens is None else tokens)
+        self._inputs = tokens  # what each row's placeholder stands for
+        self._counted = tokens  # the same, with NO_TOKEN for a row after a rejected draft
+        self._lost: Tensor | None = None  # how many positions the host has each row too far on
+        if len(tokens) and (batch.host.known_lens < batch.host.seq_lens).any():
+            self._lost = _count_rejected(batch, tokens)
+            rows = torch.arange(len(tokens), device=tokens.device)
+            self._inputs = tokens.index_select(0, rows - self._lost)
+            self._counted = torch.where(self._lost > 0, NO_TOKEN, tokens)
+
+    def add_drafts(self, batch: Batch, drafts: Tensor, previous: Previous | None) -> list[int]:
+        """Returns their placeholders. `previous` is what `resolve` gave for the drafts' batch."""
+        self._verify(batch)
+        first = len(self._inputs)
+        self._inputs = torch.cat([self._inputs, drafts])
+        self._counted = torch.cat([self._counted, drafts.clamp(min=0)])
+        if self._lost is not None:
+            shifts = previous.position_shifts if previous else None
+            shifts = torch.zeros_like(drafts) if shifts is None else shifts[: len(drafts)]
+            self._lost = torch.cat([self._lost, shifts])
+        return [-1 - row for row in range(first, len(self._inputs))]
+
+    def resolve(self, batch: Batch, block_size: int) -> tuple[Batch, Previous]:
+        """Returns the true batch, and what its sampler must know."""
+        self._verify(batch)
+        # A row that failed sampled no token. Its request is about to end, so any id will do.
+        fields = {"token_ids": resolve_pending(batch.token_ids, self._inputs).clamp_(min=0)}
+        if self._lost is None:
+            return batch.with_fields(fields), Previous(self._counted)
+
+        paging = batch.attention
+        lost = torch.where(batch.token_ids < 0, resolve_pending(batch.token_ids, self._lost), 0)
+        # A span moves as its first token does.
+        first_rows = paging.query_start_loc[:-1].clamp(max=len(lost) - 1)
+        seq_shifts = lost.index_select(0, first_rows) * (paging.query_lens > 0)
+        token_shifts = seq_shifts.index_select(0, paging.seq_indices)
+        positions = batch.positions - token_shifts
+        # A draft model reads all of a step's tokens, and samples after the last that counts.
+        shifts = torch.maximum(lost, token_shifts).index_select(0, batch.output_rows)
+        outputs = batch.output_rows - shifts + token_shifts.index_select(0, batch.output_rows)
+
+        def slots(tables: Tensor, rows: Tensor | slice, offset: int = 0) -> Tensor:
+            places = positions[rows] + offset
+            blocks = tables[paging.seq_indices[rows], places // block_size]
+            return blocks * block_size + places % block_size
+
+        fields |= {
+            "positions": positions,
+            "output_rows": outputs,
+            "seq_lens": paging.seq_lens - seq_shifts,
+            "known_lens": paging.known_lens - seq_shifts,
+            "slot_mapping": slots(paging.block_tables, slice(None)),
+        }
+        if paging.window_slot_mapping.numel():
+            fields["window_slot_mapping"] = slots(paging.window_block_tables, slice(None))
+        if batch.next_slots.numel():
+            next_slots = slots(paging.block_tables, outputs, offset=1)
+            fields["next_slots"] = torch.where(batch.next_slots < 0, -1, next_slots)
+        if batch.rope_positions.numel():
+            fields["rope_positions"] = batch.rope_positions - token_shifts
+        return batch.with_fields(fields), Previous(self._counted, shifts)
 
 
-def _count_rejected(tokens: Tensor, drafts: Tensor, first_rows: Tensor) -> Tensor:
-    """Returns, for each row, how many rows of its span up to it follow a wrong draft."""
-    wrong = (tokens != drafts).int()
+def _count_rejected(batch: Batch, tokens: Tensor) -> Tensor:
+    """Returns, for each sampled row, how many rows of its span up to it follow a wrong draft."""
+    rows = batch.output_rows[: len(tokens)]
+    seqs = batch.attention.seq_indices.index_select(0, rows)
+    first_rows = torch.searchsorted(seqs, seqs)
+    wrong = (tokens != batch.token_ids.roll(-1).index_select(0, rows)).int()
     wrong_before = wrong.cumsum(0) - wrong
     rejected = wrong_before > wrong_before.index_select(0, first_rows)
     counts = rejected.cumsum(0, dtype=torch.int32)
     return counts - counts.index_select(0, first_rows)
-
-
-def _moved_back(
-    batch: Batch, token_ids: Tensor, lost: Tensor, block_size: int
-) -> tuple[Batch, Tensor]:
-    """Moves each sequence back by the `lost` of its first token. Also returns each token's move."""
-    attention = batch.attention
-    seq_of_token = attention.seq_indices
-    seq_shifts = torch.zeros_like(attention.seq_lens).index_add_(0, seq_of_token, lost)
-    token_shifts = seq_shifts.index_select(0, seq_of_token)
-
-    positions = batch.positions - token_shifts
-    blocks = attention.block_tables[seq_of_token, positions // block_size]
-    fields = {
-        "token_ids": token_ids,
-        "positions": positions,
-        "seq_lens": attention.seq_lens - seq_shifts,
-        "known_lens": attention.known_lens - seq_shifts,
-        "slot_mapping": blocks * block_size + positions % block_size,
-    }
-    if attention.window_slot_mapping.numel():
-        blocks = attention.window_block_tables[seq_of_token, positions // block_size]
-        fields["window_slot_mapping"] = blocks * block_size + positions % block_size
-    if batch.rope_positions.numel():
-        fields["rope_positions"] = batch.rope_positions - token_shifts
-    return batch.with_fields(fields), token_shifts

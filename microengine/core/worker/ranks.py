@@ -1,5 +1,7 @@
 """What an engine asks of the processes that share its model."""
 
+from typing import Any
+
 from torch import Tensor
 
 from ...errors import describe
@@ -26,6 +28,9 @@ class Ranks:
     def share(self, tensor: Tensor) -> Tensor:
         """Returns the first rank's tensor, on every rank. The others give one of its shape."""
         return tensor
+
+    def note_graphs(self, forward_pass: Any) -> None:
+        """Takes note of a `ForwardPass` whose graphs must be dropped before the ranks end."""
 
     def step_failed(self, error: BaseException) -> str:
         """Takes note of a step that raised, and returns what to tell its requests."""

@@ -1,29 +1,33 @@
 """The model runner: a model on its device, with its cache, that runs the steps of a plan."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
 from microengine_kernels import CpuKernels
+from microengine_kernels.transfer import Download, upload
 
 from ...models.model import Forward, Model
 from ..batch import AttentionState, Batch
 from ..request import Request
+from ..sampling.params import SamplingParams
 from ..sampling.rows import SampledRow
-from ..sampling.sampler import PendingSamples, Sampler, ScoredRow
+from ..sampling.sampler import PendingSamples, Sampler, SamplingWork, ScoredRow
+from ..sampling.state import SamplingState
 from ..scheduler.plan import Plan
 from ..scheduler.sequence import Sequence
 from . import pending
 from .batch_builder import BatchBuilder
-from .graphs import Graphs
 from .kv_cache import KVCache, bytes_per_sequence
 from .ranks import Ranks
+from .replay import Graphs, RecordGraphs
 
-RecordGraphs = Callable[[Forward, BatchBuilder], Graphs]
+_ENDED = SamplingState(SamplingParams(temperature=0), ())  # for rows that no one will read
 
 
 class Placement(NamedTuple):
@@ -33,6 +37,7 @@ class Placement(NamedTuple):
     offload: bool  # whether the sampler runs on the host, apart from the model
     num_threads: int
     cpu_kernels: CpuKernels | None  # None stands for the torch references
+    triton: bool = True  # whether a GPU may take the Triton kernels
 
 
 class LaunchedStep(NamedTuple):
@@ -40,7 +45,10 @@ class LaunchedStep(NamedTuple):
 
     plan: Plan[Request]
     state: AttentionState
-    samples: PendingSamples
+    samples: PendingSamples | None
+    # If there are no samples yet, this starts them, once the step before has been committed.
+    sample_later: Callable[[Plan[Request]], PendingSamples] | None = None
+    token_ids: Download | None = None  # of its batch, if the device made its drafts
 
 
 class ForwardPass:
@@ -73,51 +81,60 @@ class ModelRunner:
         self.sampler = sampler
         self.placement = placement
         self.ranks = ranks or Ranks()
-        self.is_asynchronous = sampler.device.type != "cpu"
+        self.is_asynchronous = placement.device.type != "cpu"
         self.can_rewind = not bytes_per_sequence(model)
         # A batch takes the last pass that serves it. LoRA adds one.
         self.passes = [ForwardPass(model.bind(cache.memory))]
-        self._index = index
+        self.index = index
         self._builder = BatchBuilder(cache, model, placement.device)
         self._torch_threads = _torch_threads(model, placement)
         self._record_graphs = record_graphs
+        self.pending = pending.PendingTokens()  # those of the latest step
         self.record_graphs(self.passes[0])
 
     def record_graphs(self, forward_pass: ForwardPass) -> None:
         if self._record_graphs:
             forward_pass.graphs = self._record_graphs(forward_pass.forward, self._builder)
+            self.ranks.note_graphs(forward_pass)
+
+    def stop_using_graphs(self) -> None:
+        self._record_graphs = self.passes[0].graphs = None
 
     def launch(
-        self,
-        plan: Plan[Request],
-        previous: LaunchedStep | None = None,
-        on_phase: Callable[[str], None] = lambda _: None,
-        with_logprobs: bool = True,
+        self, plan: Plan[Request], on_phase: Callable[[str], None] = lambda _: None
     ) -> LaunchedStep:
-        """Starts a step. `previous` is the step before it, if that has not been committed yet."""
+        """Starts a step. Its forward pass never waits for the host to see the step before."""
         on_phase("batch")
-        work = self.sampler.prepare(*_logit_rows(plan), with_logprobs)
-        from_previous = None
-        if previous is None or previous.samples.tokens is None:
-            batch = self.build_batch(plan, work.uploads)
-        else:
-            batch = self.build_batch(plan, work.uploads | pending.draft_arrays(previous.plan))
-            batch, from_previous = pending.resolve(
-                batch, previous.samples.tokens, self.cache.block_size
-            )
+        work = token_ids = previous = None
+        uploads: Mapping[str, numpy.ndarray] = {}
+        if self.sampler.offloaded:
+            uploads = self.pending.uploads()
+        elif not any(pending.delays_sampling(s) for s in plan if s.sequence.sampling.has_extras):
+            work = self.sampler.prepare(*logit_rows(plan))
+            uploads = work.uploads
+        batch = self.build_batch(plan, uploads)
+        if batch.host.token_ids.min() < 0:
+            batch, previous = self.pending.resolve(batch, self.cache.block_size)
+            token_ids = pending.download_drafts(plan, batch)
 
         on_phase("model")
-        self.ranks.announce(self._index, batch)
+        self.ranks.announce(self.index, batch)
         logits = self.forward(batch)
 
         on_phase("sample")
-        samples = self.sampler.sample(logits, work, batch.extras, from_previous)
         row = -1
         for span in plan:
             if span.end >= span.length:
                 row += 1 + len(span.drafts)
                 span.sequence.pending_row = row
-        return LaunchedStep(plan, batch.attention.state, samples)
+        if work:
+            samples = self._sample(batch, logits, work, batch.extras, previous)
+            return LaunchedStep(plan, batch.attention.state, samples, None, token_ids)
+        fetched = None
+        if self.sampler.offloaded and row >= 0:
+            fetched = Download({"logits": logits[: row + 1]})
+        later = functools.partial(self._sample_later, batch, logits, fetched)
+        return LaunchedStep(plan, batch.attention.state, None, later, token_ids)
 
     def build_batch(
         self, plan: Plan[Sequence], extras: Mapping[str, numpy.ndarray] | None = None
@@ -151,8 +168,22 @@ class ModelRunner:
     def close(self) -> None:
         """Frees the model and its cache, and ends the other ranks."""
         self.passes = []
-        del self.model, self.cache, self.sampler, self.placement, self._builder
+        del self.model, self.cache, self.sampler, self.placement, self._builder, self.pending
         self.ranks.close()
+
+    def _sample(
+        self, batch: Batch, logits: Tensor, work: SamplingWork, *more: Any
+    ) -> PendingSamples:
+        samples = self.sampler.sample(logits, work, *more)
+        self.pending = pending.PendingTokens((batch, samples.tokens))
+        return samples
+
+    def _sample_later(
+        self, batch: Batch, logits: Tensor, fetched: Download | None, plan: Plan[Request]
+    ) -> PendingSamples:
+        work = self.sampler.prepare(*logit_rows(plan, has_pending=False))
+        uploaded = upload(work.uploads, logits.device) if work.uploads else {}
+        return self._sample(batch, logits, work, uploaded, None, fetched)
 
     def _copy_states(self, pairs: tuple[tuple[int, int], ...]) -> None:
         if pairs:
@@ -171,19 +202,21 @@ class ModelRunner:
             return chosen.forward(batch)
 
 
-def _logit_rows(plan: Plan[Request]) -> tuple[list[SampledRow], list[ScoredRow]]:
+def logit_rows(
+    plan: Plan[Request], has_pending: bool = True
+) -> tuple[list[SampledRow], list[ScoredRow]]:
     """Says what the sampler does with each row of a plan's logits, in the order of the rows."""
     sampled: list[SampledRow] = []
     scored: list[ScoredRow] = []
     for span in plan:
         sequence = span.sequence
-        if span.drafts:
-            # Each row follows the tokens up to its own position.
-            ahead = span.tokens_ahead
-            for position in span.sampled_positions:
-                sampled.append((sequence.sampling, ahead[: position + 1 - len(sequence.token_ids)]))
-        elif span.end >= span.length:
-            sampled.append((sequence.sampling, span.tokens_ahead))
+        if span.end >= span.length:
+            state = _ENDED if sequence.finished else sequence.sampling
+            ahead = span.tokens_ahead if has_pending else span.drafts
+            if span.drafts:  # each row follows the tokens up to its own position
+                first = len(ahead) + 1 - len(span.sampled_positions)
+                sampled += [(state, ahead[:count]) for count in range(first, len(ahead))]
+            sampled.append((state, ahead))
         if span.scored:
             scored += [(sequence.sampling, sequence.token_ids[at + 1]) for at in span.scored]
     return sampled, scored

@@ -1,6 +1,7 @@
 """Graphs, overlap and the memory profile: on the CPU, and with `--gpu` on a GPU."""
 
 import random
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -27,9 +28,11 @@ from microengine.core.sampling.sampler import PendingSamples
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
 from microengine.core.worker.runner import ModelRunner
+from microengine.diagnostics import doctor
 from microengine.models.cache import PagedRows
 from microengine.startup import memory
 from microengine.startup.pools import Pools
+from microengine.structured_output.matching import MatcherState
 from microengine_kernels import cuda
 
 SEEDED = SamplingParams(max_tokens=30, seed=1, allowed_token_ids=range(60, 72))
@@ -84,6 +87,7 @@ def test_the_cpu_gives_the_plain_loops_replies(tiny, monkeypatch, mode, limits):
         )
     speculation = {"num_speculative_tokens": 3} if "drafts" in mode else {"speculation": "off"}
     with Engine(tiny(), **speculation, **limits) as engine:
+        replays.clear()  # those of the check at start-up
         engine.internals.core.overlaps = mode.startswith(("overlap", "both"))
         assert with_aborts(engine) == expected and is_idle(engine)
         stats = engine.stats()
@@ -95,15 +99,88 @@ def test_the_cpu_gives_the_plain_loops_replies(tiny, monkeypatch, mode, limits):
     assert bool(stats["accepted_tokens"]) == ("drafts" in mode)
 
 
-def test_a_step_is_launched_before_the_last_is_seen_unless_a_request_reads_its_tokens(tiny):
-    for params, in_flight in ((greedy(9), 1), (greedy(9, bad_words=["ab"]), 0)):
-        engine = Engine(tiny(), speculation="off")
-        core = engine.internals.core
-        core.overlaps, deltas = True, []
-        submit(engine, [1, 2], params, deltas.append)
-        for _ in range(4):
-            core.step()
-        assert len(deltas) == 4 - in_flight
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"bad_words": ["ab"]}, {"structured_outputs": {"regex": "[a-f]+"}, "ignore_eos": False}],
+)
+def test_a_forward_pass_is_launched_before_the_last_step_is_seen(tiny, options):
+    engine = Engine(tiny(), speculation="off")
+    core = engine.internals.core
+    core.overlaps, deltas, seen = True, [], []
+    forward = core.runner.forward
+    core.runner.forward = lambda batch: seen.append(len(deltas)) or forward(batch)
+    submit(engine, [1, 2], greedy(9, min_tokens=9).replace(**options), deltas.append)
+    for _ in range(4):
+        core.step()
+    assert seen == [0, 0, 1, 2] and len(deltas) == 3
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_next"])
+def test_a_late_mask_holds_no_other_row_back_and_changes_no_bit(family, monkeypatch, name):
+    params = [
+        SEEDED.replace(allowed_token_ids=None, structured_outputs={"regex": "[a-f]{9}"}),
+        SEEDED,
+    ]
+    expected = replies(Engine(family(name), **PLAIN), PROMPTS[:2], params)
+    engine = Engine(family(name), speculation="off")
+    core = engine.internals.core
+    core.overlaps, release, masks = True, threading.Event(), MatcherState.masks
+
+    def late_once(self, num_tokens, runs):
+        assert num_tokens != 3 or release.wait(60)
+        return masks(self, num_tokens, runs)
+
+    monkeypatch.setattr(MatcherState, "masks", late_once)
+    (slow,), (other,) = (submit(engine, *each) for each in zip(PROMPTS, params, strict=False))
+    core.run_until(lambda: other.finished)
+    assert len(slow.sampling.output) == 3 and engine.stats()["preemptions"] == 1
+    release.set()
+    core.run_until(lambda: slow.finished)
+    assert [slow.sampling.output, other.sampling.output] == [each.token_ids for each in expected]
+
+
+def keep_drafts_on_the_device(engine):
+    core = engine.internals.core
+    core.overlaps = core.speculator.drafter.sees_past_pending = True
+    return engine
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("limits", [TIGHT, {}])
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3", "draft"])
+def test_a_models_drafts_need_no_wait_and_change_no_bit(
+    tiny, family, monkeypatch, name, graphs, limits
+):
+    model, options = tiny(), {"draft_model": tiny(rms_norm_eps=0.2)}
+    if name != "draft":
+        model, options = family(name), {"speculation": "mtp"}
+    expected = replies(Engine(model, **PLAIN), PROMPTS, PARAMS)
+    if graphs:
+        monkeypatch.setattr(cuda, "graph_recorder", lambda device: lambda work: work)
+    engine = keep_drafts_on_the_device(Engine(model, num_speculative_tokens=3, **options, **limits))
+    assert with_aborts(engine) == expected and is_idle(engine)
+    assert 0 < engine.stats()["accepted_tokens"] < engine.stats()["draft_tokens"]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "draft"])
+def test_drafts_on_the_device_are_those_that_the_host_would_have_made(tiny, family, name):
+    model, options = tiny(), {"draft_model": tiny(rms_norm_eps=0.2)}
+    if name != "draft":
+        model, options = family(name), {"speculation": "mtp"}
+    params = SEEDED.replace(max_tokens=60, allowed_token_ids=[60, 61], frequency_penalty=0.1)
+    verified = []
+    for change in (lambda engine: engine, keep_drafts_on_the_device):
+        engine = change(Engine(model, num_speculative_tokens=3, **options))
+        scheduler, seen = engine.internals.core.scheduler, []
+        commit = scheduler.commit
+        scheduler.commit = lambda plan, samples, c=commit, s=seen: (
+            s.append(plan[0].drafts) or c(plan, samples)
+        )
+        reply(engine, PROMPTS[1], params)
+        verified.append(seen[:12])
+        assert 5 < engine.stats()["accepted_tokens"] < engine.stats()["draft_tokens"]
+    assert verified[0] == verified[1]
 
 
 @pytest.mark.parametrize("count", [None, 1, 5])
@@ -274,7 +351,8 @@ def test_only_the_cuda_backend_calls_torch_cuda():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_doctor(capsys, flags, dtype):
     assert main(["doctor", "--dtype", dtype, *flags]) == 0
-    num_checks = 13 if "reference" in flags else 14  # the references do not promise exactness
+    # The references do not promise exactness, and a card also compares each op.
+    num_checks = 1 + len(doctor.CASES) * (2 - ("reference" in flags) + ("cuda" in flags))
     lines = capsys.readouterr().out.splitlines()
     assert sum(line.startswith("ok ") for line in lines) == num_checks
 
@@ -284,7 +362,7 @@ def test_doctor_finds_a_wrong_op(capsys, monkeypatch):
     assert main(["doctor"]) == 1
     assert [
         line.split()[1] for line in capsys.readouterr().out.splitlines() if "WRONG" in line
-    ] == ["DeltaNet"]
+    ] == ["DeltaNet,"]
 
 
 @pytest.mark.gpu

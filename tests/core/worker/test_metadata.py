@@ -10,7 +10,7 @@ import torch
 from microengine.core.batch import AttentionState
 from microengine.core.scheduler.plan import Span
 from microengine.core.scheduler.sequence import Sequence
-from microengine.diagnostics.self_check import build_batch
+from microengine.diagnostics.trial import build_batch
 
 
 @pytest.mark.parametrize(
@@ -104,3 +104,12 @@ def test_the_whole_engine_on_a_second_device(tiny):
             for run in ("overlapped", "drafting")
             for counts in report[run].values()
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v3"])
+def test_a_step_with_mtp_drafts_never_waits_for_a_second_device(family, name):
+    script = Path(__file__).parents[2] / "support/on_simulated_device.py"
+    report = json.loads(subprocess.check_output([sys.executable, script, "mtp", family(name)]))
+    assert report["drafting steps"] == 5 and report["waits"] == report["sync"] == 0
+    assert report["to_host"] == 6 + 5  # each step's tokens, and its drafts

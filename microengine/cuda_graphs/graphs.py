@@ -11,14 +11,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from microengine_kernels import cuda
 from microengine_kernels.cuda import Work
 
-from ...models.model import Forward
-from ..batch import AttentionState, Batch
-from ..scheduler.cost import Shape
-from ..scheduler.plan import MAX_EXTRA_ROWS, Plan, Span
-from ..scheduler.sequence import Sequence
-from .batch_builder import MAX_PADDING_TOKENS, BatchBuilder, Padding
+from ..core.batch import AttentionState, Batch
+from ..core.scheduler.cost import Shape
+from ..core.scheduler.plan import MAX_EXTRA_ROWS, Plan, Span
+from ..core.scheduler.sequence import Sequence
+from ..core.worker.batch_builder import MAX_PADDING_TOKENS, BatchBuilder, Padding
+from ..models.model import Forward
 
 _DECODE_TOKENS = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 513, 32))
 _MIXED_TOKENS = (16, 32, 64, 96, 128, 192, 256, 320, *range(384, 2049, MAX_PADDING_TOKENS))
@@ -102,6 +103,14 @@ class Graphs:
         _copy_inputs(batch.tensors(), graph.inputs)
         graph.replay()
         return self._logits
+
+
+def record_graphs(
+    forward: Forward, builder: BatchBuilder, limits: GraphLimits, device: torch.device
+) -> Graphs | None:
+    """Each set of graphs has its own stream and memory, so that dropping one harms no other."""
+    record = cuda.graph_recorder(device)
+    return Graphs(forward, builder, limits=limits, record=record) if record else None
 
 
 def _graph_state(state: AttentionState) -> AttentionState:

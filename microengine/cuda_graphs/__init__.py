@@ -1,0 +1,1 @@
+"""Replays recorded steps, in place of their many launches."""
