@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .config import EngineConfig
-from .core.sampling.params import SamplingParams, StructuredOutputsParams
+from .core.sampling.param_types import RepetitionDetectionParams, StructuredOutputsParams
+from .core.sampling.params import SamplingParams
 from .errors import ContextLengthError, InvalidInputError, ModelLoadError
 from .outputs import CompletionOutput, EngineStats, RequestOutput, TokenLogprob, ToolCall
 from .startup.imports import paused_collector
@@ -30,6 +31,7 @@ __all__ = [
     "InvalidInputError",
     "LoRARequest",
     "ModelLoadError",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

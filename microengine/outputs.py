@@ -6,7 +6,7 @@ from typing import Literal, TypedDict
 
 import msgspec
 
-FinishReason = Literal["stop", "length", "error", "tool_calls"]
+FinishReason = Literal["stop", "length", "error", "tool_calls", "repetition"]
 
 
 class TokenLogprob(msgspec.Struct, frozen=True):
@@ -14,7 +14,7 @@ class TokenLogprob(msgspec.Struct, frozen=True):
 
     token_id: int
     logprob: float
-    top_logprobs: dict[int, float]  # of the best ids, best first
+    top_logprobs: dict[int, float]  # of the best ids, best first, and then any that were named
 
 
 class ToolCall(msgspec.Struct, frozen=True, kw_only=True):

@@ -32,6 +32,7 @@ ORDER = [
     "models",
     "core",
     "cuda_graphs",
+    "reply_rules",
     "hybrid_cache",
     "structured_output",
     "speculation",
@@ -53,7 +54,17 @@ ORDER = [
     "__main__",
 ]
 OPTIONAL = {"structured_output", "hybrid_cache", "speculation", "control", "kv_transfer", "lora"}
-OPTIONAL |= {"media", "distributed", "diagnostics", "server", "ray", "cli", "bench", "cuda_graphs"}
+OPTIONAL |= {
+    "media",
+    "distributed",
+    "diagnostics",
+    "server",
+    "ray",
+    "cli",
+    "bench",
+    "cuda_graphs",
+    "reply_rules",
+}
 
 
 def part_of(module):

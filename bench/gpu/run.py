@@ -1,19 +1,16 @@
 """Measures the engine on a GPU, with random weights of Qwen3-0.6B's and Qwen3-8B's shapes.
 
 It needs no network, and prints a Markdown table. It stops within eight minutes, a baseline
-included. Tuning, the tests, each further column and the mixtures' shapes add their own time.
+included. Tuning, each further column and the mixtures' shapes add their own time.
 """
 
 import argparse
-import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -21,6 +18,7 @@ import torch
 from bench.gpu import workloads
 from bench.gpu.job import Job, read_reports
 from bench.gpu.limits import Limits, measure_limits
+from bench.gpu.processes import ROOT, run_until
 from bench.gpu.table import END_MARKER, START_MARKER, Figures, Table, docs_have_markers, write_docs
 from bench.support.checkouts import bench_only
 from bench.support.random_model import (
@@ -33,8 +31,6 @@ from bench.support.random_model import (
     save_without_weights,
     toy_of,
 )
-
-ROOT = Path(__file__).resolve().parents[2]
 
 TOTAL_SECONDS = 460  # which leaves 20 for this script's own start and end
 PART_SECONDS = 170  # for one process: a start, with cold compiles, and its workloads
@@ -105,28 +101,15 @@ class Runner:
 
         self.log(label)
         with tempfile.TemporaryFile() as output:
-            status = run_until(command, msgspec.json.encode(job), output, seconds)
+            status = run_until(
+                command, msgspec.json.encode(job), output, seconds, bench_only().name
+            )
             if status is None:
                 self.failures.append(f"{label}: not finished in {seconds:.0f} s")
             elif status:
                 self.failures.append(f"{label}: exit status {status}")
             output.seek(0)
             return output.read().decode()
-
-
-def run_until(command: list[str], stdin: bytes, stdout: IO[bytes], seconds: float) -> int | None:
-    """Returns a command's exit status, or None if it overran and was killed with its children."""
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=stdout, start_new_session=True, cwd=bench_only().name
-    ) as process:
-        try:
-            process.communicate(stdin, timeout=seconds)
-        except subprocess.TimeoutExpired:
-            return None
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-        return process.returncode
 
 
 def measure_column(runner: Runner, model: Model, column: Column, job: Job) -> Figures:
@@ -264,7 +247,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--baseline-name", default="Baseline", help="the heading of the baseline's column")
     add("--also", nargs="+", choices=EXTRA_COLUMNS, default=[], help="further columns")
     add("--tune", type=int, metavar="SECONDS", help="first tune each shape for this long")
-    add("--tests", action="store_true", help="afterwards, run the tests that are marked gpu")
     add("--commit", help="the name of this commit (default: ask git)")
     add("--write-docs", action="store_true", help="put the table into docs/gpu.md")
 
@@ -292,11 +274,7 @@ def main() -> int:
     elif arguments.write_docs:
         write_docs(text)
 
-    status = int(bool(runner.failures))
-    if arguments.tests:
-        command = [sys.executable, "-m", "pytest", "-q", "--gpu", "--tb=short"]
-        status = subprocess.call(command, cwd=ROOT) or status
-    return status
+    return int(bool(runner.failures))
 
 
 if __name__ == "__main__":

@@ -115,6 +115,12 @@ class LogitsRow {
     for (const auto& [id, logit] : overrides) {
       set(id, logit);
     }
+
+    for (const int32_t* pair = recent_end; pair < recent_end + 2 * row.num_subtracted; pair += 2) {
+      if (holds(pair[0])) {
+        set(pair[0], logits_[pair[0]] - read<float>(pair + 1));
+      }
+    }
   }
 
   // Draws a token under the row's temperature and filters. Returns kNoToken if none is allowed.

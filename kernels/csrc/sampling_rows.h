@@ -24,7 +24,8 @@ struct RowSettings {
   int32_t num_entries;
   int32_t recent_start;  // the row's run of `SamplingRows::recent`
   int32_t num_recent;
-  int32_t mask_index;  // into `SamplingRows::masks`, or negative for no mask
+  int32_t num_subtracted;  // the pairs of a token and a float that follow that run
+  int32_t mask_index;      // into `SamplingRows::masks`, or negative for no mask
 };
 
 // An entry is a token that a row penalises or biases.

@@ -26,6 +26,9 @@ ROW_SETTINGS = numpy.dtype(
         ("num_entries", numpy.int32),
         ("recent_start", numpy.int32),  # the row's run of `SamplingRows.recent`
         ("num_recent", numpy.int32),
+        # After that run come this many pairs: a distinct token, and the bits of a float32 that is
+        # subtracted from its logit last of all. No such float is negative.
+        ("num_subtracted", numpy.int32),
         ("mask_index", numpy.int32),  # into `SamplingRows.masks`, or NO_MASK
     ]
 )
@@ -47,3 +50,4 @@ class SamplingRows(NamedTuple):
     masks: Tensor  # [masks * ceil(vocabulary / 32)]: a bit for each token, set where it is allowed
     most_entries: int  # of any one row
     most_recent: int
+    most_subtracted: int = 0

@@ -61,5 +61,5 @@ def token_ids(
 
 def check_ids(params: SamplingParams, vocab_size: int) -> None:
     """Refuses parameters that name a token outside the vocabulary."""
-    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+    for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
         token_ids(getattr(params, name) or (), vocab_size, name)

@@ -10,6 +10,7 @@ from ..core.sampling.params import SamplingParams
 from ..core.scheduler.sequence import Media
 from ..errors import ContextLengthError, InvalidInputError
 from ..lora.registry import Adapter
+from ..reply_rules.rules import RuleMaker
 from ..startup.load import LoadedModel
 from ..structured_output.compiler import CallGrammars, GrammarCompiler
 from ..threads import ThreadPools, raise_if_cancelled
@@ -49,7 +50,8 @@ class InputProcessor:
         if self.tokenizer.eos_token_id is not None:
             eos_token_ids |= {self.tokenizer.eos_token_id}
         size = min(self.tokenizer.num_tokens, self.vocab_size)
-        self.vocabulary = Vocabulary(self.tokenizer, size, eos_token_ids, generation.banned)
+        rules = RuleMaker(self.tokenizer, self.vocab_size)
+        self.vocabulary = Vocabulary(self.tokenizer, size, eos_token_ids, generation.banned, rules)
         self._pool_tokens = loaded.limits.num_kv_blocks * block_size
         self._compiler = GrammarCompiler(self.tokenizer, size, threads)
 
@@ -89,7 +91,7 @@ class InputProcessor:
             key = (id(params), prompt.plan, adapter)
             if key not in compiled:
                 compiled[key] = self._compile(params, prompt.plan, adapter, grammars)
-            for sampling in compiled[key].states(prompt.token_ids):
+            for sampling in compiled[key].states(prompt.token_ids, prompt.plan):
                 reader = ReplyReader(prompt.plan, self.tokenizer, params) if prompt.plan else None
                 output = TextOutputProcessor(sampling, self.tokenizer, reader)
                 stop_ids = compiled[key].stop_ids

@@ -277,11 +277,11 @@ class LLM:
         progress = checked("use_tqdm", use_tqdm, bool)
         priorities = for_each_prompt("priority", priority, len(prompts))
         all_given = for_each_prompt("sampling_params", given, len(prompts))
-        params = map(self._settled, all_given, priorities)
+        params = list(map(self._settled, all_given, priorities))
         call = list(map(Submission, prompts, params, [adapter for _, adapter in loras]))
         parent = ParentRequest(call, self._inputs.requests(call))
         results = run_call(self.engine.internals, parent, progress)
-        return list(map(self._output, results, [choice for choice, _ in loras]))
+        return list(map(self._output, results, params, [choice for choice, _ in loras]))
 
     def _settled(self, params: object, priority: int | None) -> SamplingParams:
         """Returns one request's parameters, with a seed of its own if it samples."""
@@ -295,7 +295,9 @@ class LLM:
             params = params.replace(priority=priority)
         return params
 
-    def _output(self, result: RequestOutput, lora_request: LoraChoice) -> LLMOutput:
+    def _output(
+        self, result: RequestOutput, params: SamplingParams, lora_request: LoraChoice
+    ) -> LLMOutput:
         prompt_logprobs = None
         if result.prompt_logprobs is not None:
             prompt_logprobs = [
@@ -306,17 +308,17 @@ class LLM:
             prompt=result.prompt,
             prompt_token_ids=result.prompt_token_ids,
             prompt_logprobs=prompt_logprobs,
-            outputs=[self._completion(reply) for reply in result.outputs],
+            outputs=[self._completion(reply, params.logprobs) for reply in result.outputs],
             lora_request=lora_request,
         )
 
-    def _completion(self, reply: CompletionOutput) -> LLMCompletion:
+    def _completion(self, reply: CompletionOutput, num_best: int | None) -> LLMCompletion:
         if reply.error:  # a script for vLLM would take the broken reply for a whole one
             raise RuntimeError(f"a reply failed: {reply.error}")
         logprobs = None
         cumulative_logprob = None
         if reply.logprobs is not None:
-            logprobs = [self._by_id(entry) for entry in reply.logprobs]
+            logprobs = [self._by_id(entry, num_best) for entry in reply.logprobs]
             cumulative_logprob = sum((entry.logprob for entry in reply.logprobs), 0.0)
         return LLMCompletion(
             index=reply.index,
@@ -328,9 +330,9 @@ class LLM:
             stop_reason=reply.stop_reason,
         )
 
-    def _by_id(self, entry: TokenLogprob) -> dict[int, Logprob]:
+    def _by_id(self, entry: TokenLogprob, num_best: int | None = None) -> dict[int, Logprob]:
         """The position's own token comes first, and then the best ones in order."""
-        ranks = {token: rank for rank, token in enumerate(entry.top_logprobs, 1)}
+        ranks = {token: rank for rank, token in enumerate(list(entry.top_logprobs)[:num_best], 1)}
         logprobs = {}
         for token, value in ({entry.token_id: entry.logprob} | entry.top_logprobs).items():
             text = self._inputs.tokenizer.token_bytes(token).decode(errors="replace")

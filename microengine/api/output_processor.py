@@ -31,7 +31,7 @@ class TextOutputProcessor:
         self._stops = StopStrings(params.stop or (), params.include_stop_str_in_output)
 
     def process(self, sample: Sample, is_stop: bool, is_full: bool) -> CompletionOutput:
-        """Stop ids count first, then stop strings, then length."""
+        """Stop ids count first, then stop strings, then length, then a loop."""
         sampling = self._sampling
         params = sampling.params
         token = sample.token
@@ -40,7 +40,8 @@ class TextOutputProcessor:
             data = b""
         num_generated = len(sampling.output)
         may_stop = num_generated > params.min_tokens
-        reasoning, text, calls = self._split(token, data, is_stop or is_full, may_stop)
+        loops = may_stop and sampling.rules is not None and sampling.rules.is_looping
+        reasoning, text, calls = self._split(token, data, is_stop or is_full or loops, may_stop)
 
         stop_reason: str | int | None = self._stops.matched_stop
         if is_stop and token in (params.stop_token_ids or ()):
@@ -50,6 +51,8 @@ class TextOutputProcessor:
             finish_reason = "tool_calls" if self._reader and self._reader.ends_in_calls else "stop"
         elif is_full:
             finish_reason = "length"
+        elif loops:
+            finish_reason, stop_reason = "repetition", "repetition_detected"
         return CompletionOutput(
             index=sampling.choice,
             text=text,

@@ -20,6 +20,7 @@ from ..core.sampling.params import SamplingParams
 from ..core.sampling.rows import RowPacker, SampledRow
 from ..core.sampling.state import SamplingState
 from ..errors import InvalidInputError
+from ..reply_rules.rules import RuleMaker
 from .arguments import as_list, check_ids, token_ids
 
 Params = SamplingParams | Sequence[SamplingParams]
@@ -139,8 +140,9 @@ def _one_for_each_row(name: str, given: Any, kind: type, num_rows: int) -> list[
 
 def _sampled_row(row: _RowInput, size: int) -> SampledRow:
     params = row.params
-    for name in ("bad_words", "structured_outputs"):
-        if getattr(params, name):
+    names = ["bad_words", "structured_outputs", "thinking_token_budget"]
+    for name in names + ["dry_sequence_breakers"] * bool(params.dry_multiplier):
+        if getattr(params, name) not in (None, ()):
             message = f"{name} needs a tokenizer, so only an engine can apply it"
             raise InvalidInputError(message, name)
     if params.n != 1:
@@ -153,6 +155,9 @@ def _sampled_row(row: _RowInput, size: int) -> SampledRow:
     state = SamplingState(params, row.prompt, masks)
     for token in row.output:
         state.record(token)
+    if params.has_rules:
+        state.rules = RuleMaker(None, size).rules(params, row.prompt + row.output, None)
+        state.has_extras = True
     return state, ()
 
 

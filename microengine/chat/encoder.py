@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from ..core.sampling.params import StructuredOutputsParams
+from ..core.sampling.param_types import StructuredOutputsParams
 from ..errors import InvalidInputError, one_line
 from ..options import checked
 from ..structured_output.schemas import Json

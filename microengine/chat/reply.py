@@ -30,16 +30,16 @@ class ReplyPlan:
 
         ending = prompt.text[-_PROMPT_ENDING:].rstrip()
         opened = next((each for each in REASONING_FORMATS if ending.endswith(each.opening)), None)
-        self._is_thinking = opened is not None and options.add_generation_prompt
-        self._thought = opened if self._is_thinking else prompt.thought
-        if not self.starts_text and not self._is_thinking:
-            self._thought = None
-        self.may_think = self._thought is not None and not ending.endswith(self._thought.closing)
+        self.is_thinking = opened is not None and options.add_generation_prompt
+        self.thought = opened if self.is_thinking else prompt.thought
+        if not self.starts_text and not self.is_thinking:
+            self.thought = None
+        self.may_think = self.thought is not None and not ending.endswith(self.thought.closing)
         self.skips_thought = self.may_think and prompt.thinking_is_off
         self.forbids_calls = bool(options.tools) and not self.tools
 
         # A template's own switch is enough for a reply of any text.
-        is_told = prompt.has_thinking_switch and not self._is_thinking
+        is_told = prompt.has_thinking_switch and not self.is_thinking
         self._limits_text = self.forbids_calls or (self.skips_thought and not is_told)
         choice = self.choice
         is_limited = choice.mode == "required" or not choice.parallel or choice.names is not None
@@ -47,10 +47,10 @@ class ReplyPlan:
 
     def parser_config(self, params: SamplingParams) -> ParserConfig:
         return ParserConfig(
-            self._thought,
+            self.thought,
             self._form,
             {tool.name: tool.parameters for tool in self.tools},
-            is_thinking=self._is_thinking,
+            is_thinking=self.is_thinking,
             # What looks like a call within an answer of a set form is a part of that answer.
             calls_stand_alone=params.structured_outputs is not None and self.choice.mode == "auto",
         )

@@ -111,6 +111,8 @@ class Request(Sequence):
         fault = sampling.error
         if fault is None and sampling.masks is not None:
             fault = sampling.masks.fault(sampling.output)
+        if fault is None and sampling.params.no_repeat_ngram_size:
+            fault = "no_repeat_ngram_size leaves no token, or the model's logits are not finite"
         if fault:
             return InvalidInputError(fault)
         return RequestFailedError("the model produced logits that are not finite")

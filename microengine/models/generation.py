@@ -22,6 +22,7 @@ _DEFAULTS = {
     "repetition_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
+    "no_repeat_ngram_size": "no_repeat_ngram_size",
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
@@ -35,7 +36,6 @@ _UNSUPPORTED: Json = {
     "force_words_ids": [],
     "guidance_scale": 1,
     "sequence_bias": [],
-    "no_repeat_ngram_size": 0,
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,

@@ -9,6 +9,7 @@ from ..core.scheduler.scheduler import Scheduler
 from ..core.worker.runner import ModelRunner
 from ..models.checkpoint import Checkpoint
 
+LEAST_CHANCE = 0.05  # of a draft that could pay
 _PRIOR_TRIALS = 4  # how many trials the prior counts for
 
 
@@ -32,7 +33,9 @@ class Wanted(NamedTuple):
 class Drafter(Protocol):
     """Guesses the tokens that follow a sequence."""
 
-    sees_past_pending: bool  # whether it can draft before the host has seen the latest tokens
+    @property
+    def sees_past_pending(self) -> bool:
+        """Whether it can draft before the host has seen the latest tokens."""
 
     def chances(self, span: Span[Request], limit: int) -> Iterable[float]:
         """Returns, for up to `limit` drafts, the chance that all up to each are accepted."""

@@ -11,10 +11,9 @@ from ..core.sampling.masks import MASK_TIMEOUT
 from ..core.scheduler.cost import Shape
 from ..core.scheduler.plan import MAX_EXTRA_ROWS, Plan, Span
 from ..core.scheduler.scheduler import Scheduler
-from .drafter import Drafter, Wanted
+from .drafter import LEAST_CHANCE, Drafter, Wanted
 
 MAX_DRAFTS = 16
-_LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.03  # a smaller one is within the error of the estimates
 _REST_STEPS = 8
 _IDLE_SHARE = 0.8  # of the host's idle time, which the search may take
@@ -123,7 +122,7 @@ class CostSpeculator:
         if plain == 0:  # no step has been timed yet
             return math.inf
         wider = self._scheduler.cost.seconds(shape.with_drafts(1, pairs=0))
-        return max(_LEAST_CHANCE, shape.tokens * (wider / plain - 1))
+        return max(LEAST_CHANCE, shape.tokens * (wider / plain - 1))
 
     def _best_number(self, plan: Plan[Request], shape: Shape, candidates: list[_Candidate]) -> int:
         """Returns how many of the likeliest candidates give the most expected tokens a second."""

@@ -12,7 +12,7 @@ from ..diagnostics.trace import Trace
 from ..hybrid_cache.snapshots import SnapshotPool
 from ..hybrid_cache.windows import WindowedPool
 from ..speculation.drafter import DrafterInputs
-from ..speculation.drafters import DRAFTERS
+from ..speculation.drafters import DRAFTERS, BestDrafter
 from ..speculation.speculator import CostSpeculator
 from .limits import Limits
 from .load import LoadedModel
@@ -30,12 +30,13 @@ def make_core(
         max_step_ms=config.max_step_ms,
     )
     speculator = None
-    if make_drafter := DRAFTERS.get(limits.speculation):
+    if limits.speculation in DRAFTERS:
         given = DrafterInputs(
             scheduler, loaded.runner, loaded.draft_runner, loaded.draft_checkpoint, clock
         )
         count = config.num_speculative_tokens
-        speculator = CostSpeculator(make_drafter(given), scheduler, count, clock)
+        drafter = BestDrafter(limits.speculation, given, is_fixed=count is not None)
+        speculator = CostSpeculator(drafter, scheduler, count, clock)
     tracer = Trace(config.trace, clock) if config.trace else None
     return EngineCore(scheduler, loaded.runner, speculator, tracer, clock)
 

@@ -12,7 +12,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from ..chat.reply import ReplyPlan
 from ..core.sampling.masks import Mask, mask_bytes
-from ..core.sampling.params import SamplingParams, StructuredOutputsParams
+from ..core.sampling.param_types import StructuredOutputsParams
+from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError, one_line
 from ..text.tokenizer import Tokenizer
 from ..threads import ThreadPools
@@ -99,6 +100,7 @@ class GrammarCompiler:
             first_mask=Mask(bits[: mask_bytes(self._size)]),
             can_roll_back=not _IRREVERSIBLE.search(source),
             executor=MaskExecutor(self._threads),
+            tokenizer=self._tokenizer,
         )
 
     def _vocabulary(self, eos_token_ids: frozenset[int], as_text: frozenset[int]) -> LLTokenizer:

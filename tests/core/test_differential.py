@@ -29,6 +29,11 @@ OPTIONS = [
     {"stop": ["aab", "cc"]},
     {"min_tokens": 3, "stop_token_ids": [66]},
     {"bad_words": ["aaa", "bab"]},
+    {"dry_multiplier": 0.8, "dry_sequence_breakers": ["cb"]},
+    {"no_repeat_ngram_size": 9},
+    {"repetition_detection": {"max_pattern_size": 3, "min_count": 4}},
+    {"logprob_token_ids": [64, 200]},
+    {"prediction": "abcabbaacabcabcaaabbb"},
 ]
 LIMITS = [
     {"allowed_token_ids": [64, 65, 66], "ignore_eos": True},

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import tiny_families
-import tiny_gguf
-import tiny_schemes
 from helpers import (
     INSTRUCTION_SETS,
     PLAIN,
@@ -20,6 +18,7 @@ from helpers import (
 )
 from microengine import Engine, SamplingParams
 from microengine_kernels import cuda
+from on_demand import tiny_gguf, tiny_schemes
 from schedules import alone, assert_equal_under_every_schedule, mixed_params
 
 # The engine options that choose each set of exact kernels.

@@ -29,7 +29,7 @@ def start(tiny, interpreted_triton, caplog, monkeypatch, tmp_path):
     """Starts an engine on the Triton kernels, and returns it with what it logged."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(trial, "LENGTH", 10)  # the interpreter is slow
-    monkeypatch.setattr(trial, "SHORT_LENGTH", 8)
+    monkeypatch.setattr(trial, "SHORT_LENGTH", 9)
     monkeypatch.setattr("microengine.diagnostics.self_check._SAMPLED_ROWS", 4)
 
     def start(model=None, **options):
@@ -196,7 +196,7 @@ def test_a_kept_verdict_shortens_the_trial_and_hides_no_new_fault(start, monkeyp
     lengths = []
     plant(monkeypatch, trial, "random_text", lambda text: lengths.append(len(text)) or text)
     start()
-    assert ", exact" in start()[1] and lengths == [10, 8]
+    assert ", exact" in start()[1] and lengths == [10, 9]
     start(dtype="float16")
     assert lengths[2:] == [10] and len(list(cache_folder("verdicts").iterdir())) == 2
 

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-import tiny_gguf
 import tiny_loras
-import tiny_schemes
 from helpers import ALL_KERNELS, greedy, random_prompts
 from microengine import Engine
+from on_demand import tiny_gguf, tiny_schemes
 from tiny_loras import ATTENTION, MLP, reply
 
 TOLERANCE = 1e-3

@@ -6,11 +6,10 @@ import random
 import pytest
 import torch
 
-import tiny_gguf
-import tiny_schemes
 from helpers import INSTRUCTION_SETS, PLAIN, greedy, is_idle
 from microengine import Engine
 from microengine_kernels import cuda
+from on_demand import tiny_gguf, tiny_schemes
 from schedules import mixed_params
 from tiny_loras import ATTENTION, alone, replies, reply
 

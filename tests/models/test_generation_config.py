@@ -42,6 +42,12 @@ def test_a_setting_gives_transformers_tokens(folder, setting):
     assert ours(folder) == theirs(folder) != plain
 
 
+def test_no_repeat_ngram_size_gives_transformers_tokens(folder):
+    plain = theirs(configure(folder, do_sample=False, suppress_tokens=list(range(6, 259))))
+    configure(folder, no_repeat_ngram_size=2)
+    assert ours(folder) == theirs(folder) != plain
+
+
 def test_suppressed_tokens_are_not_drawn_whatever_the_params(folder):
     with Engine(configure(folder, suppress_tokens=[5, 6])) as engine:
         assert set(reply(engine, "abc", greedy(9, allowed_token_ids=[5, 6, 7])).token_ids) == {7}

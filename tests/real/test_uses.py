@@ -171,6 +171,35 @@ class TestGranite4(ToolModel):
 class TestSmolLM3(ToolModel):
     model = SMOLLM3
 
+    def test_a_budget_bounds_its_thought_on_the_three_apis(self, server):
+        messages = [say("user", "Is 391 a prime? Answer in one sentence.")]
+        tokenizer = server.internals.inputs.tokenizer
+        extra = {"extra_body": {"thinking_token_budget": 64}, **GREEDY}
+
+        keys = {"messages": messages, "max_tokens": 90, **extra}
+        whole = server.client.chat.completions.create(**keys)
+        thought, answer = (
+            whole.choices[0].message.reasoning_content,
+            whole.choices[0].message.content,
+        )
+        assert whole.usage.completion_tokens_details.reasoning_tokens == 64
+        assert len(tokenizer.encode(thought)) <= 64 and "391" in answer
+        chunks = server.client.chat.completions.create(stream=True, **keys)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == answer
+
+        keys = {"input": messages, "max_output_tokens": 90, **extra}
+        *_, last = server.client.responses.create(stream=True, **keys)
+        for response in (server.client.responses.create(**keys), last.response):
+            assert (response.output[0].content[0].text, response.output_text) == (thought, answer)
+
+        keys = {"messages": messages, "model": "tiny", "max_tokens": 90}
+        keys["thinking"] = {"type": "enabled", "budget_tokens": 64}
+        keys["extra_body"] = {"temperature": 0}
+        with server.claude.messages.stream(**keys) as stream:
+            streamed = stream.get_final_message()
+        for reply in (server.claude.messages.create(**keys), streamed):
+            assert (reply.content[0].thinking, reply.content[1].text) == (thought, answer)
+
     def test_it_thinks_and_then_calls_whole_and_streamed(self, server):
         keys = {"messages": WEATHER, "tools": TOOLS, "max_tokens": 600, **GREEDY}
         whole = server.client.chat.completions.create(**keys).choices[0].message

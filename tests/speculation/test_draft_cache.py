@@ -12,7 +12,7 @@ PARAMS = greedy(8)
 
 def count_reads(engine):
     """Returns a list that gets the number of tokens in each of the drafter's spans."""
-    drafter = engine.internals.core.speculator.drafter
+    drafter = engine.internals.core.speculator.drafter.sources[-1]
     sample = drafter.sample
     reads = []
 
@@ -85,7 +85,7 @@ def test_drafts_stay_right_while_blocks_are_shared_and_reused(self_drafting):
 def test_an_mtp_head_uses_the_blocks_that_it_has_read(family):
     options = {"speculation": "mtp", "num_speculative_tokens": 2, "block_size": 4}
     engine = Engine(family("deepseek_v3"), dtype="float32", **options)
-    drafter = engine.internals.core.speculator.drafter
+    drafter = engine.internals.core.speculator.drafter.sources[-1]
     draft = drafter.draft
     drafts = []
 

@@ -10,14 +10,13 @@ import json
 import random
 import sys
 
-import av
 import numpy
 import pytest
 import torch
-from PIL import Image
 
 from helpers import greedy, replies
 from microengine import Engine
+from on_demand import Image, av
 
 PROMPTS = [random.Random(length).choices(range(60, 66), k=length) for length in (21, 3, 14, 9)]
 PARAMS = greedy(20, logprobs=1)

@@ -14,6 +14,7 @@ import msgspec
 
 from helpers import greedy, replies
 from microengine import Engine
+from microengine.diagnostics import self_check
 from microengine_kernels import cuda
 from microengine_kernels.cpu.backend import CpuBackend
 
@@ -38,7 +39,13 @@ def run_case(model, options, padded=False, overlapped=False):
 
         return replay
 
+    def check_graphs(runner, check=self_check.graph_fault):
+        fault = check(runner)
+        result["replays"] = 0
+        return fault
+
     with (
+        mock.patch.object(self_check, "graph_fault", check_graphs),
         mock.patch.object(CpuBackend, "pack", counted_pack),
         mock.patch.object(cuda, "graph_recorder", lambda device: record if padded else None),
     ):

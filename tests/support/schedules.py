@@ -13,7 +13,7 @@ def mixed_params(count, max_tokens):
     seeded = SamplingParams(max_tokens=max_tokens, ignore_eos=True, logprobs=2, temperature=0.8)
     kinds = [
         greedy(max_tokens, logprobs=2),
-        seeded,
+        seeded.replace(dry_multiplier=0.8, logprob_token_ids=[1, 9]),
         seeded.replace(top_p=0.9, repetition_penalty=1.2),
         seeded.replace(top_k=20, frequency_penalty=0.5, presence_penalty=0.3),
     ]

@@ -15,6 +15,7 @@ from .sampling_settings import (
     NUM_ENTRIES,
     NUM_RECENT,
     NUM_SETTINGS,
+    NUM_SUBTRACTED,
     PRESENCE_PENALTY,
     RECENT_START,
     REPETITION_PENALTY,
@@ -102,6 +103,18 @@ def _penalize(
             original = tl.load(logits + token).to(tl.float32)
             tl.store(row + token, _penalized(original, count, bias_bits, settings), mask=allowed)
 
+    num_subtracted = tl.load(settings + NUM_SUBTRACTED)
+    for first in range(0, num_subtracted, _ENTRIES_PER_TILE):
+        indices = first + tl.arange(0, _ENTRIES_PER_TILE)
+        pairs = recent + num_recent + 2 * indices
+        ids = tl.load(pairs, mask=indices < num_subtracted, other=-1)
+        in_slice = (ids >= start) & (ids < end)
+        amounts = tl.load(pairs + 1, mask=in_slice, other=0).to(tl.float32, bitcast=True)
+        tl.debug_barrier()
+        x = tl.load(row + ids, mask=in_slice, other=0.0) - amounts
+        tl.debug_barrier()
+        tl.store(row + ids, x, mask=in_slice)
+
 
 @triton.jit(do_not_specialize_on_alignment=["settings", "entries", "recent", "masks"])
 def prepare_rows_kernel(
@@ -139,7 +152,8 @@ def prepare_rows_kernel(
         x = tl.where(allowed, x, -INFINITY)
     tl.store(row + ids, x)
 
-    if tl.load(settings + NUM_ENTRIES) + tl.load(settings + NUM_RECENT) > 0:
+    num_changes = tl.load(settings + NUM_ENTRIES) + tl.load(settings + NUM_RECENT)
+    if num_changes + tl.load(settings + NUM_SUBTRACTED) > 0:
         start = tl.program_id(1) * SLICE_SIZE
         end = tl.minimum(start + SLICE_SIZE, vocab_size)
         # The barriers let each pass see what other threads wrote in the one before.

@@ -92,9 +92,23 @@ def _draw(logits: Tensor, rows: SamplingRows) -> _Drawn:
 
 def penalize(logits: Tensor, rows: SamplingRows) -> None:
     """Applies biases and penalties in place, touching only the tokens that have them."""
-    if not rows.most_entries and not rows.most_recent:
-        return
-    settings = _Settings(rows)
+    if rows.most_entries or rows.most_recent:
+        _apply_entries(logits, rows, _Settings(rows))
+    if rows.most_subtracted:
+        _subtract(logits, rows, _Settings(rows))
+
+
+def _subtract(logits: Tensor, rows: SamplingRows, settings: _Settings) -> None:
+    indices = torch.arange(rows.most_subtracted, device=logits.device)
+    pairs = settings["recent_start"] + settings["num_recent"] + 2 * indices
+    pairs = pairs.clamp(max=len(rows.recent) - 2)
+    ids = rows.recent[pairs].long()
+    valid = (indices < settings["num_subtracted"]) & (ids < logits.shape[1])
+    amounts = torch.where(valid, rows.recent[pairs + 1].view(torch.float32), 0)
+    logits.scatter_add_(1, torch.where(valid, ids, 0), -amounts.to(logits.dtype))
+
+
+def _apply_entries(logits: Tensor, rows: SamplingRows, settings: _Settings) -> None:
     entries = _current_entries(rows, settings)
 
     valid = entries.valid & (entries.ids >= 0) & (entries.ids < logits.shape[1])

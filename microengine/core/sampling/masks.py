@@ -37,6 +37,9 @@ class Grammar(Protocol):
 
     def mask(self, drafts: Sequence[int]) -> Mask: ...
 
+    def forced_tokens(self, deadline: float) -> Sequence[int]:
+        """Returns the usual tokens of the text that must come next, if they come in time."""
+
     def close(self) -> None: ...
 
 
@@ -89,8 +92,17 @@ class Masks:
         own.grammar = grammar
         return own
 
-    def after(self, output: list[int], recent: Sequence[int]) -> bytes | None:
-        """Returns the mask for the token after `output` and `recent`, or None for no limit."""
+    def after(
+        self, output: list[int], recent: Sequence[int], forced: int | None = None
+    ) -> bytes | None:
+        """Returns the mask for the token after `output` and `recent`, or None for no limit.
+
+        A `forced` token is the only one, unless the grammar rules it out, as inside a character.
+        """
+        if forced is not None:
+            legal_bits = self.grammar.mask(recent).bits if self.grammar else None
+            if legal_bits is None or legal_bits[forced // 8] >> forced % 8 & 1:
+                return _bits(self._size, [forced]).tobytes()
         is_early = len(output) + len(recent) < self._min_tokens
         completions = self._completions(output, recent) if self._longer_words else []
         if not (output or recent):

@@ -5,37 +5,16 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from msgspec import Meta
-from msgspec.structs import astuple, force_setattr
+from msgspec.structs import force_setattr
 
 from ...errors import InvalidInputError
 from ...options import Options
+from . import param_types as types
+from .param_types import BestTokens, StructuredOutputsParams, Text, TokenId
 
 # A processor is called as (output ids, logits) or as (prompt ids, output ids, logits).
 # It returns new logits, or edits them in place.
 LogitsProcessor = Callable[..., Any]
-
-_Text = Annotated[str, Meta(min_length=1)]
-_TokenId = Annotated[int, Meta(ge=0)]
-_BestTokens = Annotated[int, Meta(ge=0, le=100)]
-
-
-class StructuredOutputsParams(Options, frozen=True, kw_only=True):
-    """The form that a reply must take. Give exactly one field."""
-
-    json: dict[str, Any] | _Text | None = None  # a JSON schema
-    json_object: bool = False
-    regex: str | None = None
-    choice: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
-    grammar: _Text | None = None  # Lark or GBNF
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        given = [value for value in astuple(self) if value is not None and value is not False]
-        if len(given) != 1:
-            names = ", ".join(self.__struct_fields__)
-            raise InvalidInputError(
-                f"structured_outputs needs exactly one of {names}", "structured_outputs"
-            )
 
 
 class SamplingParams(Options, frozen=True, kw_only=True):
@@ -66,16 +45,24 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     presence_penalty: Annotated[
         float, Meta(ge=-2, le=2, description="once a token has been generated")
     ] = 0.0
+    dry_multiplier: types.DryMultiplier = 0.0
+    dry_base: types.DryBase = 1.75
+    dry_allowed_length: types.DryAllowedLength = 2
+    dry_penalty_last_n: types.DryLastN = -1
+    dry_sequence_breakers: types.DryBreakers = ("\n", ":", '"', "*")
+    no_repeat_ngram_size: types.NgramSize = 0
+    repetition_detection: types.RepetitionDetection = None
+    thinking_token_budget: types.ThinkingBudget = None
     logit_bias: Annotated[
-        dict[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None,
+        dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None,
         Meta(description="what to add to the logits of these token ids"),
     ] = None
     allowed_token_ids: Annotated[
-        Annotated[tuple[_TokenId, ...], Meta(min_length=1)] | None,
+        Annotated[tuple[TokenId, ...], Meta(min_length=1)] | None,
         Meta(description="the only token ids to draw"),
     ] = None
     bad_words: Annotated[
-        tuple[_Text, ...] | None, Meta(description="text whose tokens are never completed")
+        tuple[Text, ...] | None, Meta(description="text whose tokens are never completed")
     ] = ()
     structured_outputs: Annotated[
         StructuredOutputsParams | None,
@@ -84,17 +71,18 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     logits_processors: tuple[Any, ...] | None = ()
     seed: Annotated[int | None, Meta(description="makes the draws repeatable")] = None
     logprobs: Annotated[
-        _BestTokens | None,
+        BestTokens | None,
         Meta(description="report each token's log-probability, and those of this many best tokens"),
     ] = None
+    logprob_token_ids: types.LogprobTokenIds = None
     prompt_logprobs: Annotated[
-        _BestTokens | None, Meta(description="the same for the prompt's tokens")
+        BestTokens | None, Meta(description="the same for the prompt's tokens")
     ] = None
     stop: Annotated[
-        tuple[_Text, ...] | _Text | None, Meta(description="text that ends the reply")
+        tuple[Text, ...] | Text | None, Meta(description="text that ends the reply")
     ] = ()
     stop_token_ids: Annotated[
-        tuple[_TokenId, ...] | None, Meta(description="token ids that end the reply")
+        tuple[TokenId, ...] | None, Meta(description="token ids that end the reply")
     ] = ()
     ignore_eos: Annotated[
         bool, Meta(description="keep going past the model's end-of-sequence tokens")
@@ -105,18 +93,21 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     skip_special_tokens: Annotated[
         bool, Meta(description="leave special tokens out of the text")
     ] = True
+    prediction: types.Prediction = None
     priority: Annotated[int, Meta(description="lower goes first")] = 0
     cache_salt: Annotated[
-        _Text | None, Meta(description="only requests with the same salt share cached text")
+        Text | None, Meta(description="only requests with the same salt share cached text")
     ] = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.structured_outputs, dict):
-            items = self.structured_outputs.items()
-            given = {str(name): value for name, value in items if value is not None}
-            force_setattr(self, "structured_outputs", StructuredOutputsParams(**given))
+        for name, struct in types.STRUCTS.items():
+            if isinstance(value := getattr(self, name), dict):
+                given = {str(key): each for key, each in value.items() if each is not None}
+                force_setattr(self, name, struct(**given))
         super().__post_init__()
 
+        if self.logprob_token_ids and self.logprobs is None:
+            force_setattr(self, "logprobs", 0)
         if isinstance(self.stop, str):
             force_setattr(self, "stop", (self.stop,))
         for name in ("stop", "stop_token_ids", "bad_words", "logits_processors"):
@@ -140,3 +131,9 @@ class SamplingParams(Options, frozen=True, kw_only=True):
     def has_penalty(self) -> bool:
         """Whether a token's logit depends on the tokens before it."""
         return bool(self.frequency_penalty or self.presence_penalty or self.repetition_penalty != 1)
+
+    @property
+    def has_rules(self) -> bool:
+        """Whether an option follows the reply's text."""
+        repeats = self.dry_multiplier or self.no_repeat_ngram_size or self.repetition_detection
+        return bool(repeats) or self.thinking_token_budget is not None

@@ -21,6 +21,7 @@ _ENTRIES_START = SETTING_COLUMNS["entries_start"]
 _NUM_ENTRIES = SETTING_COLUMNS["num_entries"]
 _RECENT_START = SETTING_COLUMNS["recent_start"]
 _NUM_RECENT = SETTING_COLUMNS["num_recent"]
+_NUM_SUBTRACTED = SETTING_COLUMNS["num_subtracted"]
 _MASK_INDEX = SETTING_COLUMNS["mask_index"]
 
 
@@ -29,8 +30,7 @@ class PackedRows(NamedTuple):
 
     arrays: dict[str, numpy.ndarray]  # to upload, and then give to `RowPacker.unpack`
     with_extras: list[int]  # the sampled rows whose state `has_extras`
-    most_entries: int
-    most_recent: int
+    most: tuple[int, ...]  # entries, recent tokens and subtractions of any one row
 
 
 class RowPacker:
@@ -61,18 +61,24 @@ class RowPacker:
         for index in with_extras:
             state, recent = sampled[index]
             first = index * NUM_SETTINGS
+            cells[first + _RECENT_START] = len(recent_tokens)
             penalties = state.penalties
             if penalties is not None:
                 cells[first + _ENTRIES_START] = self.penalties.place(penalties)
                 cells[first + _NUM_ENTRIES] = penalties.num_entries
                 if recent and penalties.counts_output:
-                    cells[first + _RECENT_START] = len(recent_tokens)
                     cells[first + _NUM_RECENT] = len(recent)
                     recent_tokens += recent
-            # A draft goes without a mask that would need a token that is still on the device.
-            is_blind = for_drafts and state.reads_tokens and min(recent, default=0) < 0
-            if state.masks is not None and not is_blind:
-                mask = state.masks.after(state.output, recent)
+            if for_drafts and state.reads_tokens and min(recent, default=0) < 0:
+                continue  # a draft goes without what needs a token that is still on the device
+            rules = state.rules and state.rules.after(recent)
+            forced = rules.forced_token if rules else None
+            if rules and forced is None:
+                subtractions = rules.subtractions()
+                cells[first + _NUM_SUBTRACTED] = len(subtractions)
+                recent_tokens += subtractions.ravel().tolist()
+            if state.masks is not None:
+                mask = state.masks.after(state.output, recent, forced)
                 if mask is not None:
                     cells[first + _MASK_INDEX] = masks.setdefault(mask, len(masks))
 
@@ -83,25 +89,16 @@ class RowPacker:
         }
         if with_extras:  # or else no row reads the table, and its changes can wait
             arrays["changed_rows"], arrays["changed_entries"] = self.penalties.take_changes()
-        return PackedRows(
-            arrays,
-            with_extras,
-            most_entries=max(cells[_NUM_ENTRIES::NUM_SETTINGS], default=0),
-            most_recent=max(cells[_NUM_RECENT::NUM_SETTINGS], default=0),
-        )
+        counts = (_NUM_ENTRIES, _NUM_RECENT, _NUM_SUBTRACTED)
+        most = tuple(max(cells[column::NUM_SETTINGS], default=0) for column in counts)
+        return PackedRows(arrays, with_extras, most)
 
     def unpack(self, packed: PackedRows, uploaded: Mapping[str, Tensor]) -> SamplingRows:
         """Returns the kernels' inputs, given the packed arrays on the sampler's device."""
         if packed.with_extras:
             self.penalties.write(uploaded["changed_rows"], uploaded["changed_entries"])
-        return SamplingRows(
-            settings=uploaded["settings"],
-            entries=self.penalties.tensor,
-            recent=uploaded["recent"],
-            masks=uploaded["masks"],
-            most_entries=packed.most_entries,
-            most_recent=packed.most_recent,
-        )
+        arrays = uploaded["settings"], self.penalties.tensor, uploaded["recent"], uploaded["masks"]
+        return SamplingRows(*arrays, *packed.most)
 
     def release(self, state: SamplingState) -> None:
         """Frees all that a finished sequence holds."""

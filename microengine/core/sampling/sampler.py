@@ -1,5 +1,6 @@
 """Turns a step's logits into tokens, on the model's device or on the host."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
-from microengine_kernels.rows import NO_TOKEN, NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
+from microengine_kernels.rows import NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
 from microengine_kernels.transfer import HOST, Download, upload
 
 from ...outputs import TokenLogprob
 from ..batch import resolve_pending
+from . import logprobs
 from .hooks import run_hooks
-from .logprobs import entry_of
 from .rows import PackedRows, RowPacker, SampledRow
 from .state import SamplingState
 
@@ -74,6 +75,7 @@ class Sampler:
         self._num_tokens = num_tokens
         self._kernels = kernels
         self._triton = triton
+        self._logprobs = functools.partial(ops.logprobs, kernels=kernels, triton=triton)
         self._processed_logprobs = processed_logprobs
 
     def prepare(
@@ -93,7 +95,7 @@ class Sampler:
             if state.params.logits_processors:
                 has_processors = True
         if reported:
-            rows.arrays["reported_rows"] = numpy.array(list(reported), numpy.int32)
+            rows.arrays.update(logprobs.arrays_for(sampled, reported))
 
         uploads = {}
         if scored:
@@ -118,8 +120,8 @@ class Sampler:
         num_sampled = len(work.sampled)
         if work.scored:
             count = max(state.params.prompt_logprobs or 0 for state, _ in work.scored)
-            results["score_logprobs"], results["score_best"] = ops.logprobs(
-                logits[num_sampled:], uploaded["scored_tokens"], count, self._kernels, self._triton
+            results["score_logprobs"], results["score_best"] = self._logprobs(
+                logits[num_sampled:], uploaded["scored_tokens"], count
             )
             logits = logits[:num_sampled]
         if work.sampled:
@@ -151,12 +153,7 @@ class Sampler:
         results = {"tokens": tokens}
 
         if work.reported:
-            if len(work.reported) < len(work.sampled):
-                logits = logits.index_select(0, uploaded["reported_rows"])
-                tokens = tokens.index_select(0, uploaded["reported_rows"])
-            results["sample_logprobs"], results["sample_best"] = ops.logprobs(
-                logits, tokens, max(work.reported.values()), self._kernels, self._triton
-            )
+            results |= logprobs.of_samples(logits, tokens, work.reported, uploaded, self._logprobs)
         return results
 
 
@@ -174,20 +171,12 @@ class PendingSamples:
         work = self._work
         download = self._download or Download(self._results)
         results = {name: tensor.tolist() for name, tensor in download.wait().items()}
-        for index, (state, token) in enumerate(work.scored):
-            best = results["score_best"][index][: state.params.prompt_logprobs]
-            assert state.prompt_logprobs
-            state.prompt_logprobs.append(entry_of(token, results["score_logprobs"][index], best))
-
-        tokens = results.get("tokens", [])
-        samples = list(map(Sample, tokens))
-        for index, (row, count) in enumerate(work.reported.items()):
-            token = tokens[row]
-            if token != NO_TOKEN:
-                best = results["sample_best"][index][:count]
-                samples[row] = Sample(
-                    token, entry_of(token, results["sample_logprobs"][index], best)
-                )
+        if work.scored:
+            logprobs.record_scores(work.scored, results)
+        samples = list(map(Sample, results.get("tokens", [])))
+        if work.reported:
+            for row, entry in logprobs.entries(work.sampled, work.reported, results):
+                samples[row] = Sample(entry.token_id, entry)
         return samples
 
 

@@ -14,6 +14,7 @@ from ...outputs import TokenLogprob
 from .masks import Masks
 from .params import SamplingParams
 from .penalties import PenaltyEntries
+from .rules import ReplyRules
 
 
 class SamplingState:
@@ -26,11 +27,14 @@ class SamplingState:
         masks: Masks | None = None,
         choice: int = 0,
         penalties: PenaltyEntries | None = None,
+        rules: ReplyRules | None = None,
     ) -> None:
         """`penalties` are those of its prompt, if they have been made for several choices."""
         self.params = params
         self.prompt_token_ids = prompt_token_ids
         self.masks = masks
+        self.rules = rules
+        self.prediction: Sequence[int] = ()
         self.choice = choice  # which of the request's `n` replies this is
         self.settings = _fixed_settings(params, choice)
         if penalties is None and (params.has_penalty or params.logit_bias):
@@ -38,11 +42,12 @@ class SamplingState:
         self.penalties = penalties.for_reply() if penalties else None
         self.grammar = masks.grammar if masks else None
         # Whether sampling needs the token before it on the host.
-        self.reads_tokens = bool(params.logits_processors or (masks and masks.reads_tokens))
-        # Whether its row needs more than settings: penalties, masks, processors or logprobs.
-        self.has_extras = bool(
-            self.penalties or masks or params.logits_processors or params.logprobs is not None
+        self.reads_tokens = bool(
+            params.logits_processors or rules or (masks and masks.reads_tokens)
         )
+        # Whether its row needs more than settings: penalties, masks, processors or logprobs.
+        self.has_extras = bool(self.penalties or masks or self.reads_tokens)
+        self.has_extras |= params.logprobs is not None
 
         self.has_late_masks = False  # whether a step has ever gone on without its mask
         self.output: list[int] = []
@@ -58,6 +63,8 @@ class SamplingState:
             self.grammar.record(token)
         if self.penalties is not None:
             self.penalties.record(token)
+        if self.rules is not None:
+            self.rules = self.rules.after((token,))
 
     def close(self) -> None:
         if self.grammar is not None:

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Collection, Mapping
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import msgspec
 
@@ -11,6 +11,12 @@ from ...options import checked, fields, reject_unknown
 from ..limits import MAX_FIELDS, check_limits
 from ..wire import Json
 
+# The options that every protocol takes under these names, beside its own.
+EXTRA_SAMPLING = (
+    *("top_k", "seed", "priority", "cache_salt", "thinking_token_budget", "repetition_detection"),
+    *("dry_multiplier", "dry_base", "dry_allowed_length", "dry_penalty_last_n"),
+    *("dry_sequence_breakers", "no_repeat_ngram_size", "prediction"),
+)
 _LEAST_TOP_P = 1e-30  # keeps the best token alone, which is what clients mean by 0
 
 
@@ -26,6 +32,24 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str | None = None
     sampling: Json = {}
+
+
+class _TextPart(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class _Prediction(msgspec.Struct):
+    """OpenAI's form of a predicted output."""
+
+    type: Literal["content"]
+    content: str | list[_TextPart]
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
 
 
 BodyT = TypeVar("BodyT", bound=Body)
@@ -49,6 +73,8 @@ def parse_body(raw: object, body_type: type[BodyT]) -> BodyT:
     sampling = {name: given[name] for name in undeclared if name in body_type.sampling_names}
     if sampling.get("top_p") == 0 and sampling["top_p"] is not False:
         sampling["top_p"] = _LEAST_TOP_P
+    if isinstance(sampling.get("prediction"), dict):
+        sampling["prediction"] = checked("prediction", sampling["prediction"], _Prediction).text
     return body_type(**values, sampling=sampling)
 
 

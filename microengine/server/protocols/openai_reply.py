@@ -134,7 +134,12 @@ class OpenAIReply(Reply):
 
     def _usage(self) -> Json:
         usage = self.generation.usage()
+        details = {"reasoning_tokens": usage.reasoning_tokens} if usage.reasoning_tokens else {}
+        if usage.predicted:
+            details["accepted_prediction_tokens"] = usage.predicted[0]
+            details["rejected_prediction_tokens"] = usage.predicted[1]
         return {
+            **({"completion_tokens_details": details} if details else {}),
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,

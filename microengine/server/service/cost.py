@@ -17,6 +17,9 @@ _ID_WRITTEN = 24  # its JSON, and the copies on the way to the socket
 _LOGPROB_HELD = 100
 _LOGPROB_WRITTEN = 150  # likewise
 _PENALTY = 48  # an entry of one choice, on the host and in the sampler's table
+_REPEAT = 8  # a token of one choice's text, and the length of the repeat that ends there
+_PATTERN = 24  # one size of pattern that one choice looks for
+_PREDICTED = 12  # a character of a prediction, for one choice
 _GRAMMAR = 256 * 1024  # one running choice's copy
 
 
@@ -41,7 +44,8 @@ class Cost:
         self.has_grammar = has_grammar
         self._token_bytes = _REPLY_TOKEN + (_ID_WRITTEN if returns_ids else 0)
         if params.logprobs is not None:
-            self._token_bytes += (params.logprobs + 1) * (_LOGPROB_HELD + _LOGPROB_WRITTEN)
+            num_entries = params.logprobs + 1 + len(params.logprob_token_ids or ())
+            self._token_bytes += num_entries * (_LOGPROB_HELD + _LOGPROB_WRITTEN)
 
         num_choices = len(prompt_lengths) * params.n
         prompt_tokens = sum(prompt_lengths)
@@ -60,6 +64,13 @@ class Cost:
         if params.repetition_penalty != 1:
             # About one token in four of a long prompt is new to it.
             items["repetition_penalty"] = params.n * prompt_tokens // 4 * _PENALTY
+        if params.dry_multiplier or params.no_repeat_ngram_size:
+            name = "dry_multiplier" if params.dry_multiplier else "no_repeat_ngram_size"
+            items[name] = params.n * prompt_tokens * _REPEAT
+        if detection := params.repetition_detection:
+            items["repetition_detection"] = num_choices * detection.max_pattern_size * _PATTERN
+        if params.prediction:
+            items["prediction"] = num_choices * len(params.prediction) * _PREDICTED
         if has_grammar:
             items["structured_outputs"] = min(num_choices, max_num_seqs) * _GRAMMAR
 

@@ -43,3 +43,4 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
     cached_tokens: int  # the prompt tokens that were found in the prefix cache
     completion_tokens: int
     reasoning_tokens: int  # the completion tokens that were reasoning
+    predicted: tuple[int, int] | None  # how many predicted tokens the replies had, and lacked

@@ -16,6 +16,7 @@ from ...core.request import Request
 from ...kv_transfer.connector import RemoteConnector
 from ...kv_transfer.messages import TransferParams
 from ...outputs import CompletionOutput, TokenLogprob, join_deltas
+from ...speculation.prediction import PredictionUse
 from .cost import Cost
 from .events import Event, Usage
 
@@ -57,6 +58,7 @@ class Generation:
         self._observer = observer
         self._returns_ids = returns_ids
         self._num_collected = 0
+        self._uses: list[PredictionUse] = []
 
         self._prompt_scores: _PromptScores | None = None
         if requests[0].sampling.params.prompt_logprobs is not None:
@@ -102,7 +104,13 @@ class Generation:
             cached_tokens=sum(request.num_cached for request in first_choices),
             completion_tokens=sum(len(request.sampling.output) for request in self._requests),
             reasoning_tokens=sum(each.output.num_reasoning_tokens for each in self._requests),
+            predicted=self._predicted() if self._requests[0].sampling.prediction else None,
         )
+
+    def _predicted(self) -> tuple[int, int]:
+        self._uses = self._uses or list(map(PredictionUse, self._requests))
+        accepted, rejected = zip(*(use.counts() for use in self._uses), strict=True)
+        return sum(accepted), sum(rejected)
 
     def _first_choices(self) -> Sequence[Request]:
         return self._requests[:: self.choices_per_prompt]

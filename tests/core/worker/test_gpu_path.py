@@ -141,7 +141,7 @@ def test_a_late_mask_holds_no_other_row_back_and_changes_no_bit(family, monkeypa
 
 def keep_drafts_on_the_device(engine):
     core = engine.internals.core
-    core.overlaps = core.speculator.drafter.sees_past_pending = True
+    core.overlaps = core.speculator.drafter.sources[-1].sees_past_pending = True
     return engine
 
 

@@ -9,7 +9,12 @@ from ...service.generation import Generation
 from ...wire import Json
 from ..blocks import Block, BlockReply
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "repetition": "max_tokens",
+    "tool_calls": "tool_use",
+}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),

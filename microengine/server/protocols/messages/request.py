@@ -13,7 +13,7 @@ from ....errors import InvalidInputError
 from ....options import checked
 from ...service.specs import ChatSpec
 from ...wire import Json
-from ..body import Body, function_tool, kind_of, past_call
+from ..body import EXTRA_SAMPLING, Body, function_tool, kind_of, past_call
 
 _FIELD_NAMES = {"stop": "stop_sequences", "structured_outputs": "output_config.format"}
 _MODES: dict[str, Literal["none", "auto", "required"]] = {
@@ -45,6 +45,7 @@ class _Choice(msgspec.Struct):
 
 class _Thinking(msgspec.Struct):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
 
 
 class _Format(msgspec.Struct):
@@ -60,7 +61,7 @@ class _Output(msgspec.Struct):
 class MessagesBody(Body, kw_only=True):
     ignored: ClassVar = None  # clients send the fields of any beta that the real service has
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],)}
-    sampling_names: ClassVar = {"temperature", "top_p", "top_k", "seed", "priority", "cache_salt"}
+    sampling_names: ClassVar = {"temperature", "top_p", *EXTRA_SAMPLING}
 
     messages: list[_Message]
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
@@ -111,6 +112,8 @@ def read_request(body: MessagesBody) -> ChatSpec:
         messages += _turns(message, f"messages[{index}].content", is_first=index == 0)
 
     sampling = body.sampling | {"stop": body.stop_sequences}
+    if body.thinking and body.thinking.budget_tokens is not None:
+        sampling = {"thinking_token_budget": body.thinking.budget_tokens} | sampling
     if form := body.output_config.format or body.output_format:
         sampling["structured_outputs"] = {"json": form.schema}
     last = messages[-1]

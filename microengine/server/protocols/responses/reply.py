@@ -14,6 +14,8 @@ _TEXT_EVENTS = {"reasoning": "response.reasoning_text", "text": "response.output
 _ARGUMENTS_EVENT = "response.function_call_arguments"
 _INPUT_EVENT = "response.custom_tool_call_input"
 
+_CUT_SHORT = ("length", "repetition")
+
 
 class ResponsesReply(BlockReply):
     def __init__(
@@ -63,7 +65,7 @@ class ResponsesReply(BlockReply):
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         }
-        if self.last_event.finish_reason == "length":
+        if self.last_event.finish_reason in _CUT_SHORT:
             response["status"] = "incomplete"
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         return response
@@ -133,7 +135,7 @@ class ResponsesReply(BlockReply):
         if block.kind == "call":
             is_cut = not is_whole(block.text)
         else:
-            is_cut = block is self.blocks[-1] and self.last_event.finish_reason == "length"
+            is_cut = block is self.blocks[-1] and self.last_event.finish_reason in _CUT_SHORT
         return self._item(block, block.text) | {"status": "incomplete" if is_cut else "completed"}
 
     def _item(self, block: Block, text: str | None) -> Json:

@@ -12,7 +12,7 @@ from ....errors import InvalidInputError
 from ....options import checked
 from ...service.specs import ChatSpec
 from ...wire import Json
-from ..body import Body, function_tool, kind_of, past_call
+from ..body import EXTRA_SAMPLING, Body, function_tool, kind_of, past_call
 from ..openai_body import IGNORED, ResponseFormat
 
 CUSTOM_INPUT = "input"  # the one argument of the function that stands for a custom tool
@@ -55,7 +55,7 @@ class ResponsesBody(Body, kw_only=True):
         "top_logprobs": (0,),
     }
     sampling_names: ClassVar = {
-        *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "priority", "cache_salt"),
+        *("temperature", "top_p", "min_p", "stop", *EXTRA_SAMPLING),
         *("repetition_penalty", "frequency_penalty", "presence_penalty"),
     }
 

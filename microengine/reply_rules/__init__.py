@@ -1,0 +1,1 @@
+"""The sampling options that follow a reply's text: repeats, loops and the thinking budget."""
