@@ -107,6 +107,13 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[
         bool, Meta(description="reuse the KV blocks of text seen before")
     ] = True
+    prefix_cache_dir: Annotated[
+        _Name | None,
+        Meta(description="a folder that keeps the prefix cache, and so reveals the prompts"),
+    ] = None
+    prefix_cache_max_bytes: Annotated[
+        int, Meta(ge=1, le=1 << 62, description="the most that that folder's entries take")
+    ] = 16 << 30
     speculation: Annotated[
         Literal["auto", "off", "ngram", "draft", "mtp"],
         Meta(
@@ -165,6 +172,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
             raise InvalidInputError(
                 "num_speculative_tokens has no effect with speculation='off'", "speculation"
             )
+        if self.prefix_cache_dir and not self.enable_prefix_caching:
+            message = "prefix_cache_dir needs prefix caching, which is off"
+            raise InvalidInputError(message, "prefix_cache_dir")
         if self.gpu_memory_utilization and self.num_kv_blocks:
             raise InvalidInputError(
                 "give gpu_memory_utilization or num_kv_blocks, not both", "gpu_memory_utilization"

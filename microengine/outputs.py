@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 import msgspec
 
@@ -49,6 +49,14 @@ class RequestOutput(msgspec.Struct, frozen=True, kw_only=True):
     outputs: list[CompletionOutput]  # one for each of the `n` choices
 
 
+class DiskCacheStats(TypedDict):
+    hit_tokens: int  # that were loaded, and so not computed
+    read_bytes: int
+    read_seconds: float
+    written_bytes: int
+    write_seconds: float
+
+
 class EngineStats(TypedDict):
     """What an engine has done since it started, and how full its KV cache is."""
 
@@ -59,6 +67,7 @@ class EngineStats(TypedDict):
     accepted_tokens: int
     free_blocks: int
     total_blocks: int
+    disk_cache: NotRequired[DiskCacheStats]
 
 
 def join_deltas(deltas: Sequence[CompletionOutput]) -> CompletionOutput:

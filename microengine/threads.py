@@ -24,6 +24,8 @@ class ThreadPools:
             "inputs": 4,
             "control": 4,
             "kv-transfer": 4,
+            "disk-reads": 2,
+            "disk-writes": 1,  # which keeps them in order
             # Costly work queues for one thread, since each more would take the GIL from the steps.
             "large-inputs": 1,
             "large-grammars": 1,

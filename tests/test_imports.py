@@ -41,11 +41,10 @@ ORDER = [
     "startup",
     "control",
     "lora",
-    "kv_transfer.messages",
-    "kv_transfer.copier",
+    "kv_transfer",
+    "disk_cache",
     "distributed",
     "api",
-    "kv_transfer",
     "server",
     "bench",
     "ray",
@@ -54,17 +53,8 @@ ORDER = [
     "__main__",
 ]
 OPTIONAL = {"structured_output", "hybrid_cache", "speculation", "control", "kv_transfer", "lora"}
-OPTIONAL |= {
-    "media",
-    "distributed",
-    "diagnostics",
-    "server",
-    "ray",
-    "cli",
-    "bench",
-    "cuda_graphs",
-    "reply_rules",
-}
+OPTIONAL |= {"media", "distributed", "diagnostics", "server", "ray", "cli", "bench"}
+OPTIONAL |= {"cuda_graphs", "reply_rules", "disk_cache"}
 
 
 def part_of(module):

@@ -78,7 +78,7 @@ class BaseEngine:
 
     def stats(self) -> EngineStats:
         """Returns what the engine has done since it started."""
-        return self.internals.core.stats()
+        return self.internals.stats()
 
     def _prompts_call(
         self, prompts: Prompt | Sequence[Prompt], params: Params, lora: LoraChoices

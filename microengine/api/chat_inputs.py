@@ -9,6 +9,7 @@ from ..chat.reply import ReplyPlan
 from ..chat.tools import read_choice, read_tools
 from ..core.sampling.params import SamplingParams
 from ..errors import ContextLengthError, InvalidInputError
+from ..hybrid_cache.breakpoints import find_breakpoints
 from ..lora.registry import Adapter
 from ..options import checked
 from ..startup.load import LoadedModel
@@ -25,6 +26,7 @@ class TokenizedChat(NamedTuple):
     token_ids: list[int]
     encoder_inputs: dict[str, Any]  # empty if it has no media
     plan: ReplyPlan | None
+    breakpoints: Sequence[int] = ()
 
 
 def chat_options(tools: Tools, tool_choice: GivenChoice, variables: Variables) -> ChatOptions:
@@ -50,6 +52,7 @@ class ChatProcessor:
         self.encoder = loaded.chat
         self.media = loaded.media
         self._inputs = inputs
+        self._keeps_snapshots = bool(loaded.limits.num_snapshots)
 
     def encode(self, messages: Conversation, options: ChatOptions) -> EncodedPrompt:
         return self.with_media(self.tokenize(messages, options))
@@ -63,14 +66,18 @@ class ChatProcessor:
             raise ContextLengthError(f"the conversation {problem}", "messages")
         chat = self.tokenize_any_length(messages, options)
         field = "the conversation, with its media," if chat.encoder_inputs else "the conversation"
-        return chat._replace(token_ids=self._inputs.checked_ids(chat.token_ids, field, "messages"))
+        ids = self._inputs.checked_ids(chat.token_ids, field, "messages")
+        breakpoints = []
+        if self._keeps_snapshots:
+            breakpoints = find_breakpoints(messages, options.blocks, ids, self._inputs.tokenizer)
+        return chat._replace(token_ids=ids, breakpoints=breakpoints)
 
     def with_media(self, chat: TokenizedChat) -> EncodedPrompt:
         """Does the other half, which runs the media's encoders."""
         embeddings = None
         if self.media and chat.encoder_inputs:
             embeddings = self.media.encode(chat.token_ids, chat.encoder_inputs, raise_if_cancelled)
-        return EncodedPrompt(chat.token_ids, media=embeddings, plan=chat.plan)
+        return EncodedPrompt(chat.token_ids, None, embeddings, chat.plan, chat.breakpoints)
 
     def tokenize_any_length(self, messages: Conversation, options: ChatOptions) -> TokenizedChat:
         media: list[Medium] | None = [] if self.media else None

@@ -26,6 +26,7 @@ class EncodedPrompt(NamedTuple):
     text: str | None = None  # if it was given as text
     media: Media | None = None
     plan: ReplyPlan | None = None  # by which replies are split into reasoning, text and calls
+    breakpoints: Sequence[int] = ()  # where other prompts may part from it
 
 
 class Submission(NamedTuple):
@@ -96,6 +97,7 @@ class InputProcessor:
                 output = TextOutputProcessor(sampling, self.tokenizer, reader)
                 stop_ids = compiled[key].stop_ids
                 request = Request(sampling, self.max_model_len, stop_ids, output, prompt.media)
+                request.breakpoints = prompt.breakpoints
                 if adapter:
                     adapter.apply_to(request)
                 requests.append(request)

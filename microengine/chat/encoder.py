@@ -46,6 +46,7 @@ class ChatOptions(NamedTuple):
     add_special_tokens: bool = False  # whether the tokenizer adds its own to the template's
     structured_outputs: StructuredOutputsParams | None = None  # those of the replies
     encoder: "ChatEncoder | None" = None  # in place of the model's
+    blocks: Sequence[Json] = ()  # as the caller gave them, with any `cache_control` marks
 
 
 class RenderedChat(NamedTuple):

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -35,6 +36,7 @@ Command = Callable[[dict[str, Any]], int]
 _EXIT_BAD_INPUT = 2
 _EXIT_INTERRUPTED = 130  # as a shell reports SIGINT
 _EXIT_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
+_EXIT_TERMINATED = 143  # as a shell reports SIGTERM
 
 
 class _Parser(argparse.ArgumentParser):
@@ -135,6 +137,9 @@ def _run(argv: Sequence[str] | None) -> int:
 
         # The other ranks stop here, before one of them takes the port or the output file.
         follow_under_torchrun(EngineConfig(**pick(values, EngineConfig)))
+
+    if values.get("prefix_cache_dir"):  # so that the engine is closed, and finishes its writes
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(_EXIT_TERMINATED))
 
     command: Command = arguments.run
     return command(values)

@@ -51,6 +51,7 @@ class Control:
         self.identity = Identity(worker)
         self.is_paused = False
         self.on_pause: Callable[[], None] = lambda: None
+        self.on_reset: Callable[[], None] = lambda: None  # when a user empties the prefix cache
         self.has_thread = False  # whether a thread of the engine's own runs the steps
         self._worker: Worker | None = worker
         self._changes: deque[_Change] = deque()  # which wait for replies to end
@@ -95,7 +96,7 @@ class Control:
         return self._after_replies(functools.partial(self._rewrite, tensors, update))
 
     def reset_prefix_cache(self) -> Future[None]:
-        return self.core.call(self.core.scheduler.pool.reset_cache)
+        return self.core.call(self._reset_cache)
 
     def pause(self, mode: PauseMode, *, clear_cache: bool = False) -> Future[None]:
         """New requests wait until `resume`, which cancels a pause that is still pending."""
@@ -216,6 +217,10 @@ class Control:
             )
         return None
 
+    def _reset_cache(self) -> None:
+        self.core.scheduler.pool.reset_cache()
+        self.on_reset()
+
     def _pause(self, mode: PauseMode, clear_cache: bool) -> None:
         if mode == "abort":
             self.core.fail(self._replies(), EngineUnavailableError(_ABORTED))
@@ -223,7 +228,7 @@ class Control:
             self._kept.setdefault(request, request.blocked_on)
             self.core.block(request, Future())  # `_resume` replaces it
         if clear_cache:
-            self.core.scheduler.pool.reset_cache()
+            self._reset_cache()
         self.is_paused = True
         self.on_pause()
         self._advance()

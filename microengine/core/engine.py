@@ -58,7 +58,7 @@ class EngineCore:
         self.closed = False
         scheduler.on_finish = self._release
 
-        self._connector: KVConnector | None = None
+        self._connectors: list[KVConnector] = []
         self._tracer = tracer
         self._clock = clock
         self._lock = threading.Lock()
@@ -150,8 +150,9 @@ class EngineCore:
         return future
 
     def connect(self, connector: KVConnector) -> None:
-        self._connector = connector
-        self.scheduler.pool.on_cached = connector.on_cached
+        self._connectors.append(connector)
+        self.scheduler.pool.on_cached.append(connector.on_cached)
+        self.scheduler.starts_load = self._starts_load
 
     def stop(self, error: Exception | None = None) -> None:
         """Has the next step fail all requests with `error`, and free the model. It never blocks."""
@@ -203,9 +204,9 @@ class EngineCore:
 
     def block(self, request: Request, future: Future[Any] | None) -> None:
         """Keeps a request out of the steps until `future` is done. If that fails, so does it."""
-        if future is None and self._connector and not request.has_loaded_kv:
+        if future is None and self._connectors and not request.has_loaded_kv:
             request.has_loaded_kv = True
-            future = self._connector.load(request, self.scheduler.pool.keys(request))
+            future = self._load(request, on_arrival=True)
         self.scheduler.block(request, future)
         if future:
             future.add_done_callback(functools.partial(self._post, self._unblock, request))
@@ -340,6 +341,16 @@ class EngineCore:
                 self._tracer.arrive(request)
             self.block(request, self.barrier)
 
+    def _load(self, request: Request, on_arrival: bool) -> Future[Any] | None:
+        keys = self.scheduler.pool.keys(request)
+        due = [each for each in self._connectors if each.loads_on_arrival == on_arrival]
+        return next(filter(None, (connector.load(request, keys) for connector in due)), None)
+
+    def _starts_load(self, request: Request) -> bool:
+        if future := self._load(request, on_arrival=False):
+            self.block(request, future)
+        return future is not None
+
     def _unblock(self, request: Request, future: Future[Any]) -> None:
         if request.blocked_on is not future:  # it has ended, or waits for something else now
             return
@@ -371,8 +382,8 @@ class EngineCore:
             self._tracer.finish(request)
         if request.on_finish:
             request.on_finish()
-        if self._connector:
-            self._connector.on_finish(request)
+        for connector in self._connectors:
+            connector.on_finish(request)
         if self.speculator:
             self.speculator.release(request)
         self.runner.release(request)

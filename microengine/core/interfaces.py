@@ -41,11 +41,15 @@ class Speculator(Protocol):
 class KVConnector(Protocol):
     """Fills the prefix cache from elsewhere. It is called between steps, and must not block."""
 
+    @property
+    def loads_on_arrival(self) -> bool:
+        """Whether `load` is asked once, or else whenever a request is the next to start."""
+
     def load(self, request: Request, keys: list[bytes]) -> Future[Any] | None:
         """May start to cache the blocks with these keys. The request waits for the future."""
 
-    def on_cached(self, keys: list[bytes]) -> None:
-        """The blocks with these keys have been computed."""
+    def on_cached(self, request: Request, indices: range) -> None:
+        """These blocks of a request have been computed, or the state that ends one."""
 
     def on_finish(self, request: Request) -> None:
         """A request has ended, and its blocks have not been reused yet."""

@@ -2,8 +2,8 @@
 
 Cached blocks are of use to such a model only up to a block boundary at which a copy of its state
 was kept too. These snapshots are large, so they are taken only where a later request is likely to
-resume: near the end of a prompt, near the end of a reply, and where a prompt diverges from a cached
-one.
+resume: near the end of a prompt and of a reply, at a prompt's breakpoints, at intervals, and where
+a prompt diverges from a cached one.
 """
 
 from collections import abc
@@ -17,7 +17,9 @@ from ..core.scheduler.plan import Span
 from ..core.scheduler.sequence import Sequence
 
 _PROMPT_MARGIN = 8  # tokens; a chat's next turn may lack those that opened the reply
-_LEAST_GAIN = 32  # tokens that a snapshot where prompts diverge must save
+_LEAST_GAIN = 32  # tokens that a snapshot within a prompt must save
+_LEAST_INTERVAL = 512  # tokens; it doubles until a prompt has few enough
+_MOST_INTERVALS = 16
 
 
 @dataclass
@@ -62,10 +64,7 @@ class SnapshotPool(BlockPool):
             return False
 
         start = len(hits) * self.block_size
-        last_boundary = (
-            (len(sequence.token_ids) - _PROMPT_MARGIN) // self.block_size * self.block_size
-        )
-        stops = [last_boundary] if last_boundary > start else []
+        stops = self._stops(sequence, start)
         if diverges_at >= start + _LEAST_GAIN:
             stops.append(diverges_at)
 
@@ -96,6 +95,9 @@ class SnapshotPool(BlockPool):
                     self.snapshots.forget(state.reply_key)
                 state.reply_key = key
             self.snapshots.publish(snapshot, key)
+            if boundary in state.stops:  # a reply's will be replaced in a few steps
+                for listener in self.on_cached:
+                    listener(span.sequence, range(num_blocks - 1, num_blocks))
         state.saving.remove(snapshot)
         self.snapshots.release(snapshot)
 
@@ -109,6 +111,17 @@ class SnapshotPool(BlockPool):
         for snapshot in state.saving:
             self.snapshots.release(snapshot)
         super().release(sequence)
+
+    def _stops(self, sequence: Sequence, start: int) -> list[int]:
+        """Returns the block boundaries after `start` from which another prompt may well resume."""
+        end = len(sequence.token_ids) - _PROMPT_MARGIN
+        interval = _LEAST_INTERVAL
+        while end // interval > min(_MOST_INTERVALS, self.snapshots.size // 2):
+            interval *= 2
+        within = [*sequence.breakpoints, *range(interval, end, interval)]
+        places = [place for place in within if start + _LEAST_GAIN <= place < end]
+        boundaries = {place - place % self.block_size for place in (*places, end)}
+        return [boundary for boundary in boundaries if boundary > start]
 
     def _is_promised(self, key: bytes, num_blocks: int) -> bool:
         """Returns whether a running sequence has yet to save a snapshot after this block."""

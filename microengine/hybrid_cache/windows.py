@@ -105,10 +105,11 @@ class WindowedPool(BlockPool):
         return plan
 
     def publish(self, sequence: Sequence, num_committed: int) -> None:
-        first_new = sequence.num_published
+        if self.caching:
+            for index in range(sequence.num_published, num_committed // self.block_size):
+                key = self.keys(sequence)[index]
+                self.window_blocks.publish(sequence.window_blocks[index], key)
         super().publish(sequence, num_committed)
-        for index in range(first_new, sequence.num_published):
-            self.window_blocks.publish(sequence.window_blocks[index], sequence.block_keys[index])
 
         first = self.first_needed(num_committed)
         for block in sequence.window_blocks[self._first_held[sequence] : first]:

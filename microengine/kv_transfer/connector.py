@@ -26,6 +26,11 @@ class RemoteConnector(NamedTuple):
     producer: Producer | None = None
     consumer: Consumer | None = None
 
+    @property
+    def loads_on_arrival(self) -> bool:
+        """A lease could lapse while its request queues."""
+        return True
+
     def check(self, params: TransferParams | None, *, streamed: bool) -> None:
         params = params or TransferParams()
         if params.do_remote_prefill and not self.consumer:
@@ -83,7 +88,7 @@ class RemoteConnector(NamedTuple):
             return None
         return self.consumer.start(transfer.pull, request, keys)
 
-    def on_cached(self, keys: list[bytes]) -> None:
+    def on_cached(self, request: Request, indices: range) -> None:
         """A consumer pulls, so nothing is sent ahead."""
 
     def on_finish(self, request: Request) -> None:

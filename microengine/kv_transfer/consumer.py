@@ -6,7 +6,7 @@ import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Coroutine
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +21,6 @@ from .messages import (
     CHECKSUM_BYTES,
     READ_ROUTE,
     RELEASE_ROUTE,
-    BlockKind,
     Offer,
     Read,
     Reason,
@@ -122,7 +121,7 @@ class Consumer:
         began_at = time.perf_counter()
         filled: list[Part] = []
         try:
-            for kind, indices in self._pieces(pinned.missing):
+            for kind, indices in cache.pieces(pinned.missing):
                 read = Read(offer.handle, identity, kind, indices)
                 await self._pull_piece(pinned, engine_id, read)
                 filled += [(kind, index) for index in indices]
@@ -154,13 +153,6 @@ class Consumer:
                     await asyncio.sleep(_POLL_SECONDS)
         except TimeoutError:
             raise TransferError("no_room", "the KV cache had no room for it") from None
-
-    def _pieces(self, parts: list[Part]) -> Iterator[tuple[BlockKind, list[int]]]:
-        for kind in dict.fromkeys(kind for kind, _ in parts):
-            indices = [index for its_kind, index in parts if its_kind == kind]
-            count = self._cache.blocks_in_a_piece(kind)
-            for start in range(0, len(indices), count):
-                yield kind, indices[start : start + count]
 
     async def _pull_piece(self, pinned: PinnedBlocks, engine_id: str, read: Read) -> None:
         cache = self._cache

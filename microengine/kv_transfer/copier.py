@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-import numpy
 import torch
 from torch import Tensor
 
@@ -57,34 +56,32 @@ class BlockCopier:
         return self._shard.size * sum(layer.shape[1] for layer in self._layers[kind])
 
     def read_blocks(self, kind: BlockKind, blocks: list[int]) -> Tensor:
-        """Returns the bytes of some blocks, on the host: by rank, then by layer, then by block."""
-        size = len(blocks) * self.block_bytes(kind) // self._shard.size
-        own = torch.empty(size, dtype=torch.uint8, device="cpu")
-        for layer, rows in self._beside_layers(kind, own, len(blocks)):
+        """Returns `[blocks, bytes]` on the host. A block's bytes go by rank, and then by layer."""
+        size = self.block_bytes(kind) // self._shard.size
+        own = torch.empty(len(blocks), size, dtype=torch.uint8, device="cpu")
+        for layer, rows in self._beside_layers(kind, own):
             if layer.is_cpu:  # torch would start threads, which spin against the step's
-                numpy.take(layer.numpy(), blocks, axis=0, out=rows.numpy(), mode="clip")
+                rows.numpy()[:] = layer.numpy()[blocks]
             else:
                 rows.copy_(layer[blocks])
         if self._shard.size == 1:
             return own
-        return torch.cat(self._ranks.collectives.all_gather(own))
+        return torch.cat(self._ranks.collectives.all_gather(own), dim=1)
 
     def write_blocks(self, kind: BlockKind, blocks: list[int], content: Tensor | None) -> None:
         """Writes what `read_blocks` gave. Only the first rank has the `content`."""
         if content is None:
             size = len(blocks) * self.block_bytes(kind)
             content = torch.empty(size, dtype=torch.uint8, device="cpu")
-        own = self._ranks.share(content).view(self._shard.size, -1)[self._shard.rank]
-        for layer, rows in self._beside_layers(kind, own, len(blocks)):
+        by_rank = self._ranks.share(content.view(-1)).view(len(blocks), self._shard.size, -1)
+        for layer, rows in self._beside_layers(kind, by_rank[:, self._shard.rank]):
             if layer.is_cpu:
                 layer.numpy()[blocks] = rows.numpy()
             else:
                 layer[blocks] = rows.to(layer.device)
 
-    def _beside_layers(
-        self, kind: BlockKind, content: Tensor, num_blocks: int
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Pairs each layer with its rows of one rank's `content`."""
+    def _beside_layers(self, kind: BlockKind, content: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Pairs each layer with its columns of one rank's `content`."""
         layers = self._layers[kind]
-        parts = content.split([num_blocks * layer.shape[1] for layer in layers])
-        return list(zip(layers, (part.view(num_blocks, -1) for part in parts), strict=True))
+        parts = content.split([layer.shape[1] for layer in layers], dim=1)
+        return list(zip(layers, parts, strict=True))

@@ -29,14 +29,14 @@ class BlockPinner:
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool = pool
-        self._allocators: dict[BlockKind, BlockAllocator] = {"blocks": pool.blocks}
+        self.allocators: dict[BlockKind, BlockAllocator] = {"blocks": pool.blocks}
         self._sizes: dict[BlockKind, int] = {"blocks": pool.num_blocks}
         self._num_pinned: Counter[BlockKind] = Counter()
         if isinstance(pool, WindowedPool):
-            self._allocators["windows"] = pool.window_blocks
+            self.allocators["windows"] = pool.window_blocks
             self._sizes["windows"] = pool.all_quotas
         if isinstance(pool, SnapshotPool):
-            self._allocators["states"] = pool.snapshots
+            self.allocators["states"] = pool.snapshots
             self._sizes["states"] = pool.snapshots.size
 
     def within_budget(self, num_blocks: int) -> bool:
@@ -44,34 +44,34 @@ class BlockPinner:
         if not self._num_pinned.total():
             return True
         return all(
-            self._num_pinned[kind] + len(self._indices(kind, num_blocks)) <= size // 2
+            self._num_pinned[kind] + len(self.indices(kind, num_blocks)) <= size // 2
             for kind, size in self._sizes.items()
         )
 
     def fits(self, keys: list[bytes], spare: int) -> bool:
         """Returns whether `pin` would leave this many blocks free."""
-        for kind, allocator in self._allocators.items():
-            indices = self._indices(kind, len(keys))
+        for kind, allocator in self.allocators.items():
+            indices = self.indices(kind, len(keys))
             cached = [allocator.block_of[keys[i]] for i in indices if keys[i] in allocator.block_of]
             needed = len(indices) - sum(map(allocator.is_used, cached))
             if needed + (spare if kind == "blocks" else 0) > allocator.num_free:
                 return False
         if isinstance(self._pool, WindowedPool):
-            return len(self._indices("windows", len(keys))) + spare <= self._pool.free_quota
+            return len(self.indices("windows", len(keys))) + spare <= self._pool.free_quota
         return True
 
     def pin(self, pinned: PinnedBlocks, keys: list[bytes], cache_epoch: int | None) -> None:
         """Pins the cached blocks, and then new ones, which might have evicted those."""
         blocks = {}
-        for kind, allocator in self._allocators.items():
-            for index in self._indices(kind, len(keys)):
+        for kind, allocator in self.allocators.items():
+            for index in self.indices(kind, len(keys)):
                 if keys[index] in allocator.block_of:
                     blocks[kind, index] = allocator.block_of[keys[index]]
                     allocator.share(blocks[kind, index])
                 else:
                     pinned.missing.append((kind, index))
         for kind, index in pinned.missing:
-            blocks[kind, index] = self._allocators[kind].take()
+            blocks[kind, index] = self.allocators[kind].take()
 
         pinned.keys = keys
         pinned.cache_epoch = cache_epoch
@@ -81,7 +81,7 @@ class BlockPinner:
     def publish(self, pinned: PinnedBlocks, parts: Collection[Part]) -> None:
         """Offers parts that have been filled to the prefix cache."""
         for kind, index in parts:
-            self._allocators[kind].publish(pinned.blocks[kind, index], pinned.keys[index])
+            self.allocators[kind].publish(pinned.blocks[kind, index], pinned.keys[index])
 
     def unpin(self, pinned: PinnedBlocks) -> None:
         """It is safe to repeat."""
@@ -89,10 +89,11 @@ class BlockPinner:
             blocks, pinned.blocks = pinned.blocks, {}
         # An ending is useless without its beginning, so it is evicted first.
         for (kind, _), block in sorted(blocks.items(), reverse=True):
-            self._allocators[kind].release(block)
+            self.allocators[kind].release(block)
         self._count(blocks, -1)
 
-    def _indices(self, kind: BlockKind, num_blocks: int) -> range:
+    def indices(self, kind: BlockKind, num_blocks: int) -> range:
+        """Returns which blocks of this kind a prompt needs in order to go on after so many."""
         pool = self._pool
         if kind == "windows" and isinstance(pool, WindowedPool):
             return range(pool.first_needed(num_blocks * pool.block_size), num_blocks)

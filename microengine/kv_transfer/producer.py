@@ -60,7 +60,7 @@ class Producer:
 
         self._renew(read.handle)
         data = await self._cache.copy(ReadBlocks, lease.pinned, read.kind, read.indices, {})
-        content = data.numpy().data
+        content = data.view(-1).numpy().data
         return await self._cache.on_thread(lambda: b"".join([content, checksum(read, content)]))
 
     def release(self, handle: str) -> None:

@@ -43,7 +43,7 @@ def connect(
         return RemoteConnector()
     engine_id, peers = cluster or Cluster(uuid.uuid4().hex, peers=None)
     peers = peers or HttpPeers(options.peer_urls, options.api_key)
-    cache = LocalCache(internals.control, internals.threads)
+    cache = LocalCache(internals.control, internals.threads, "kv_role")
     producer = consumer = None
     if options.kv_role != "kv_consumer":
         producer = Producer(cache, engine_id, options.kv_lease_seconds)

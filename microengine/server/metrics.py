@@ -5,6 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Iterator
+from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -101,6 +102,12 @@ class Metrics(Collector):
         accepted = stats["accepted_tokens"]
         yield self._count("spec_decode_num_draft_tokens", "Tokens drafted.", stats["draft_tokens"])
         yield self._count("spec_decode_num_accepted_tokens", "Drafts accepted.", accepted)
+
+        for name, value in stats.get("disk_cache", {}).items():
+            meaning = f"The disk cache's {name.replace('_', ' ')}."
+            disk = CounterMetricFamily(f"microengine:disk_cache_{name}", meaning, labels=_LABELS)
+            disk.add_metric([self._model_name], cast(float, value))
+            yield disk
 
         steps = CounterMetricFamily(
             "microengine:steps", "Steps, by attention state.", labels=[*_LABELS, "state"]

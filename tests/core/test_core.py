@@ -122,14 +122,19 @@ def test_a_blocked_request_waits_in_the_scheduler_and_shares_its_futures_fate(co
     assert (tokens(first), second.deltas[-1].error) == ([2, 3, 4], "OSError: no disk")
 
 
-def test_a_connector_loads_a_prompt_and_hears_of_new_blocks(core):
+@pytest.mark.parametrize("on_arrival", [True, False])
+def test_a_connector_loads_a_prompt_and_hears_of_new_blocks(core, on_arrival):
     loading, asked, cached, finished = Future(), [], [], []
 
     def load(request, keys):
-        asked.extend(keys)
-        return loading
+        asked[:] = keys
+        return None if loading.done() else loading
 
-    core.connect(SimpleNamespace(load=load, on_cached=cached.extend, on_finish=finished.append))
+    def on_cached(request, indices):
+        cached.extend(request.block_keys[index] for index in indices)
+
+    hooks = {"load": load, "on_cached": on_cached, "on_finish": finished.append}
+    core.connect(SimpleNamespace(loads_on_arrival=on_arrival, **hooks))
     request = submit(core, list(range(9)))
     assert not core.step() and len(asked) == 2
     loading.set_result(None)

@@ -108,7 +108,7 @@ async def play(engine, rng, calls, weights):
     return records
 
 
-def test_each_reply_is_as_it_is_alone(family, seed):
+def test_each_reply_is_as_it_is_alone(family, tmp_path, seed):
     rng = random.Random(seed)
     name = FAMILIES[seed % len(FAMILIES)]
     folder = family(name)
@@ -124,6 +124,8 @@ def test_each_reply_is_as_it_is_alone(family, seed):
         max_num_seqs=rng.choice([2, 5, 16]),
         max_num_batched_tokens=rng.choice([5, 17, 512]),
         speculation=rng.choice(["ngram", "mtp" if name in WITH_MTP else "off"]),
+        prefix_cache_dir=rng.choice([None, tmp_path, tmp_path]),
+        prefix_cache_max_bytes=rng.choice([1 << 18, 1 << 30]),
     )
     stems = [rng.choices(range(64, 67), k=40) for _ in range(2)]
     calls = [random_call(rng, stems) for _ in range(12)]

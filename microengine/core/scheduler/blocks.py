@@ -4,7 +4,7 @@ import hashlib
 import math
 from array import array
 from collections import abc
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .allocator import BlockAllocator
 from .plan import Span
@@ -27,7 +27,7 @@ class BlockPool:
         self.caching = caching
         self.blocks = BlockAllocator(num_blocks)
         self.epoch = 0  # sequences of different epochs share no block
-        self.on_cached: abc.Callable[[list[bytes]], None] | None = None  # takes new blocks' keys
+        self.on_cached: list[abc.Callable[[Any, range], None]] = []  # told of new blocks
         self._promised: dict[bytes, Sequence] = {}  # keys that a running sequence will compute
 
     @property
@@ -86,8 +86,8 @@ class BlockPool:
         for index in range(sequence.num_published, num_full):
             self._promised.pop(keys[index], None)
             self.blocks.publish(sequence.blocks[index], keys[index])
-        if self.on_cached:
-            self.on_cached(keys[sequence.num_published : num_full])
+        for listener in self.on_cached:
+            listener(sequence, range(sequence.num_published, num_full))
         sequence.num_published = num_full
 
     def release(self, sequence: Sequence) -> None:

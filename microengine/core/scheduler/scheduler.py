@@ -59,10 +59,12 @@ class Scheduler(Generic[S, T]):
         self._num_reserved = min(math.ceil(_RESERVED_SHARE * max_num_seqs), max_num_seqs - 1)
         self._accept = accept
         self.on_finish: abc.Callable[[S], None] = lambda _: None
+        self.starts_load: abc.Callable[[S], bool] = lambda _: False  # which then blocks it
 
         self.running: list[S] = []  # sorted by `sort_key`
         self.waiting: WaitingQueue[S] = WaitingQueue()
         self.blocked: set[S] = set()  # those that neither run nor may start
+        self._loading: set[S] = set()  # those of them whose places are kept
         self._free_state_slots: list[int] = []
         self._arrivals = itertools.count()
         self._turn = 0  # of the latest call, or of the latest sequence to start
@@ -99,6 +101,7 @@ class Scheduler(Generic[S, T]):
         """Keeps a sequence out of the steps, with its blocks, until this is called with None."""
         was_blocked = sequence.blocked_on is not None
         sequence.blocked_on = future
+        self._loading.discard(sequence)
         if not sequence.blocks and was_blocked != (future is not None):
             self.waiting.discard(sequence)
             self.blocked.discard(sequence)
@@ -209,6 +212,7 @@ class Scheduler(Generic[S, T]):
             self._stop_running(sequence)
         self.waiting.discard(sequence)
         self.blocked.discard(sequence)
+        self._loading.discard(sequence)
         sequence.blocked_on = None
         sequence.finished = True
         self.on_finish(sequence)
@@ -281,11 +285,12 @@ class Scheduler(Generic[S, T]):
     def _admit(self, prompts: list[S], spare_tokens: int) -> None:
         """Starts waiting sequences while the step has room for them, and adds them to `prompts`."""
         backlog = sum(prompt.num_left for prompt in prompts)
-        most_large = self._max_num_seqs - (self._num_reserved if self._caps_large_calls else 0)
+        places = self._max_num_seqs
+        most_large = places - (self._num_reserved if self._caps_large_calls else 0)
         full = False  # if so, only short prompts may still start
         # These wait for their prefix or for a step in flight, and keep their places meanwhile.
         deferred: set[S] = set()
-        while self.waiting and len(self.running) + len(deferred) < self._max_num_seqs:
+        while self.waiting and sum(map(len, (self.running, deferred, self._loading))) < places:
             if not full and backlog >= spare_tokens:
                 full = True
                 self.waiting.measure(self.pool)
@@ -299,6 +304,9 @@ class Scheduler(Generic[S, T]):
             if hits is None or unsettled:
                 deferred.add(sequence)
                 queue.skip_first()
+                continue
+            if not sequence.num_pending and self.starts_load(sequence):
+                self._loading.add(sequence)
                 continue
             num_cached = len(hits) * self.pool.block_size
             if full and not may_overtake(sequence.length - num_cached, prompts, spare_tokens):

@@ -45,6 +45,7 @@ class Sequence:
         self.max_length = max_length
         self.cache_salt = cache_salt
         self.media = media
+        self.breakpoints: Iterable[int] = ()  # positions at which other prompts may part from it
         self.lora_slot = 0  # where the runner keeps its LoRA adapter; 0 is the base model
         self.lora_digest = b""  # of that adapter's weights, for the prefix cache
         self.cache_epoch: int | None = None  # the prefix cache's, when it was first looked up

@@ -117,6 +117,7 @@ def read_request(body: MessagesBody) -> ChatSpec:
     if form := body.output_config.format or body.output_format:
         sampling["structured_outputs"] = {"json": form.schema}
     last = messages[-1]
+    contents = [body.system, *(message.content for message in body.messages)]
     options = ChatOptions(
         tools=read_tools(_functions(body.tools)),
         tool_choice=_tool_choice(body.tool_choice),
@@ -124,6 +125,7 @@ def read_request(body: MessagesBody) -> ChatSpec:
         reasoning_effort=body.output_config.effort,
         thinks=body.thinking.type != "disabled" if body.thinking else None,
         continue_final_message=last["role"] == "assistant" and "tool_calls" not in last,
+        blocks=[*body.tools, *(block for each in contents for block in _as_blocks(each))],
     )
     # Clients ask for as many tokens as Claude could give, so that is cut to fit the context.
     return ChatSpec(
