@@ -1,6 +1,6 @@
 """The engine's options. Each is an `Engine` keyword, a `--flag` and a TOML key."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -56,6 +56,9 @@ class EngineConfig(Options, frozen=True, kw_only=True):
     ] = None
     chat_template: Annotated[
         _Name | None, Meta(description="a Jinja template, or its file, in place of the model's")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, Meta(description="the template's variables, where a call gives none")
     ] = None
     device: DeviceOption = "auto"
     dtype: Annotated[

@@ -1,6 +1,5 @@
 """The base class of every struct of options, which checks their names, types and ranges."""
 
-import difflib
 import functools
 import math
 import reprlib
@@ -10,9 +9,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec import Meta
 
-from .errors import InvalidInputError
-
-_LONGEST_NAME = 100  # a longer one is near to none, and comparing it would take long
+from .errors import InvalidInputError, meant_by
 
 
 def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
@@ -20,11 +17,10 @@ def reject_unknown(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name in known:
             continue
-        nearest = difflib.get_close_matches(name[:_LONGEST_NAME], known, n=1, cutoff=0.7)
-        if nearest:
-            hint = f"did you mean {nearest[0]!r}?"
-        else:
-            hint = f"the options are {', '.join(sorted(known))}"
+        meant = meant_by(name, known)
+        hint = (
+            f"did you mean {meant!r}?" if meant else f"the options are {', '.join(sorted(known))}"
+        )
         raise InvalidInputError(f"unknown option {reprlib.repr(name)}; {hint}", name)
 
 

@@ -2,6 +2,8 @@
 // so each expert's weights are read once, and a token's results are added in its own order.
 #pragma once
 
+#include <optional>
+
 #include "stack.h"
 
 namespace ISA {
@@ -181,22 +183,43 @@ struct SortChoices : Op {
   }
 };
 
-// Multiplies each chosen expert's rows by one of its two matrices. The gated one reads the tokens
-// of `in`, and the other reads what that one wrote.
+// These are the adapters of a stack of experts, at slot * experts + expert. `slots` may be null.
+struct ExpertLoras {
+  const LoraSlots* slots;
+  const LoraRows& rows;  // the layer's own
+};
+
+// Multiplies each chosen expert's rows by one of its two matrices. The first reads the tokens of
+// `in`, and the second reads what the first wrote.
 struct MultiplyExperts : StackOp {
+  // This is what one thread needs for the adapters of its task.
+  struct LoraRoom {
+    LoraRows rows;
+    Scratch scratch;
+  };
+
   const Route& route;
+  bool is_first;
   Rows in;
   Norm norm;
+  ExpertLoras loras;
+  std::vector<LoraRoom> rooms;
 
-  MultiplyExperts(const Route& route, std::vector<Matrix> matrices, Rows in, Norm norm, Gate gate,
-                  Scratch& scratch)
-      : StackOp(std::move(matrices), gate, scratch), route(route), in(in), norm(norm) {}
+  MultiplyExperts(const Route& route, bool is_first, std::vector<Matrix> matrices, Rows in,
+                  Norm norm, Gate gate, ExpertLoras loras, Scratch& scratch)
+      : StackOp(std::move(matrices), gate, scratch),
+        route(route),
+        is_first(is_first),
+        in(in),
+        norm(norm),
+        loras(loras) {}
 
   // Tasks are counted before the choices are made, so there are enough for any choices.
   void plan() override {
     const int num_choices = route.num_rows() * route.routing.top_k;
     plan_for(std::min<int>(num_choices, matrices.size()));
     target().reserve(size_t(num_choices) * out().stride * sizeof(float));
+    rooms.resize(loras.slots ? step->num_threads : 0);
   }
 
   void run(int task, int thread) override {
@@ -205,24 +228,63 @@ struct MultiplyExperts : StackOp {
       return;
     }
     const auto [expert, places] = choices.groups[task / num_ranges];
-    const bool is_first = matrices[0].gated;
-    const Rows inner = Choices::rows(choices.inner, matrices[0].inputs);
+    const Rows inputs = is_first ? in : Choices::rows(choices.inner, matrices[0].inputs);
 
     const int num_blocks = ceil_div(places.size(), block_rows());
     for (int index = 0; index < num_blocks; index++) {
       const Range block = Range::part(places.size(), index, num_blocks);
       const int first = places.first + block.first;
       const auto source = [&](int row) {
-        return is_first ? in[choices.tokens[first + row]] : inner[first + row];
+        return inputs[input_row(first + row)];
       };
-      multiply(out().from(first), expert, block.size(), source, norm, task, thread);
+      std::optional<LoraTerms> terms;
+      if (loras.slots) {
+        terms.emplace(shrunk(inputs, expert, {first, first + block.size()}, rooms[thread]));
+      }
+      multiply(out().from(first), expert, block.size(), source, norm, task, thread,
+               terms ? &*terms : nullptr);
+      if (is_first && !matrices[0].gated) {
+        activate(out().from(first), block.size(), panels_of(task));
+      }
     }
   }
 
  private:
+  int input_row(int place) const {
+    return is_first ? route.choices.tokens[place] : place;
+  }
+
+  // Returns the adapters' terms for some places of one expert, ready to be expanded.
+  LoraTerms shrunk(Rows inputs, int expert, Range places, LoraRoom& room) const {
+    room.rows.slots.clear();
+    room.rows.sources.clear();
+    for (int place = places.first; place < places.end; place++) {
+      const int slot = loras.rows.slots[route.choices.tokens[place]];
+      room.rows.slots.push_back(slot * matrices.size() + expert);
+      room.rows.sources.push_back(input_row(place));
+    }
+    room.rows.group();
+    LoraTerms terms(inputs, norm, *loras.slots, room.rows, room.scratch);
+    const int num_groups = terms.plan(/*num_threads=*/1);
+    for (int group = 0; group < num_groups; group++) {
+      terms.shrink(group, /*thread=*/0);
+    }
+    return terms;
+  }
+
+  // Makes each product of a matrix that is not gated its own gate.
+  void activate(Rows products, int count, Range panels) const {
+    for (int row = 0; row < count; row++) {
+      for (int i = panels.first * kPanel; i < panels.end * kPanel; i += kLanes) {
+        const Vec value = load(products[row] + i);
+        store(products[row] + i, gate(value, value));
+      }
+    }
+  }
+
   // Returns the scratch that this op writes to.
   Scratch& target() const {
-    return matrices[0].gated ? route.choices.inner : route.choices.results;
+    return is_first ? route.choices.inner : route.choices.results;
   }
 
   // Returns that scratch as rows.

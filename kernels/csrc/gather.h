@@ -11,20 +11,29 @@ namespace ISA {
 struct Embed : RowOp {
   Rows out;
   Matrix table;
+  // With `places`, it writes only the tokens that the adapter in `slot` has its own rows for.
+  const int32_t* places;  // each token's row of `table`, or -1
+  int slot;
 
-  Embed(Rows out, Matrix table) : out(out), table(table) {}
+  Embed(Rows out, Matrix table, const int32_t* places, int slot)
+      : out(out), table(table), places(places), slot(slot) {}
 
   int num_rows() const override {
     return step->num_tokens;
   }
 
   void plan() override {
-    check_indices("token_ids", step->token_ids, step->num_tokens, table.outputs);
+    if (!places) {  // or else the model's own table has checked them
+      check_indices("token_ids", step->token_ids, step->num_tokens, table.outputs);
+    }
     RowOp::plan();
   }
 
   void run_row(int row) override {
-    const int token = step->token_ids[row];
+    const int token = places ? places[step->token_ids[row]] : step->token_ids[row];
+    if (places && (token < 0 || step->lora_slots[step->seq_indices[row]] != slot)) {
+      return;
+    }
     if (table.has_blocks()) {
       const BlockPanel panel(table, token / kPanel);
       panel.decode(token % kPanel, table.scales[token], out[row], table.inputs);

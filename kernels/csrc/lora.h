@@ -73,6 +73,7 @@ struct LoraRows {
   };
 
   std::vector<int> slots;     // for each row
+  std::vector<int> sources;   // the input's row for each, unless those are the same
   std::vector<int> order;     // the rows, sorted by slot
   std::vector<Group> groups;  // without the base model's rows
 
@@ -84,7 +85,12 @@ struct LoraRows {
       const int token = outputs_only ? step.output_rows[row] : row;
       slots[row] = step.lora_slots[step.seq_indices[token]];
     }
+    group();
+  }
 
+  // Groups rows whose `slots` have been filled in.
+  void group() {
+    const int count = slots.size();
     order.resize(count);
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](int a, int b) {
@@ -145,7 +151,8 @@ class LoraTerms {
     const int* members = &rows_.order[group.first];
     float* x = scratch_.floats() + room_start(thread);
     for (int i = 0; i < group.size; i++) {
-      normalize(x + i * room_stride(), in_[members[i]]);
+      const int source = rows_.sources.empty() ? members[i] : rows_.sources[members[i]];
+      normalize(x + i * room_stride(), in_[source]);
     }
 
     with_dtype(lora->dtype, [&](auto element) {

@@ -311,12 +311,15 @@ void bind_program(nb::module_& module) {
   const auto rotary = [](Program& self, Rows out, Address frequencies, Address axes, float scale) {
     self.rotary(out, at<float>(frequencies), at<int32_t>(axes), scale);
   };
+  const auto embed = [](Program& self, Rows out, Matrix table, Address places, int slot) {
+    self.embed(out, table, at<int32_t>(places), slot);
+  };
   nb::class_<Program>(module, "Program")
       .def(nb::init<int, int>(), "max_tokens"_a = Program::kNoLimit,
            "max_outputs"_a = Program::kNoLimit)
       .def("clear", &Program::clear)
       .def("num_ops", &Program::num_ops)
-      .def("embed", &Program::embed, "out"_a, "table"_a)
+      .def("embed", embed, "out"_a, "table"_a, "places"_a = 0, "slot"_a = 0)
       .def("place_media", &Program::place_media, "x"_a, "part"_a)
       .def("select_outputs", &Program::select_outputs, "out"_a, "x"_a)
       .def("rotary", rotary, "out"_a, "frequencies"_a, "axes"_a, "scale"_a)
@@ -332,7 +335,8 @@ void bind_program(nb::module_& module) {
            "rotary"_a, "cache"_a, "norm"_a, "scale"_a)
       .def("linear_by_head", &Program::linear_by_head, "out"_a, "x"_a, "matrices"_a)
       .def("experts", &Program::experts, "out"_a, "x"_a, "logits"_a, "routing"_a, "gate_up"_a,
-           "down"_a, "norm"_a, "gate"_a, "add_to_out"_a)
+           "down"_a, "norm"_a, "gate"_a, "add_to_out"_a, "first_loras"_a = nb::none(),
+           "second_loras"_a = nb::none())
       .def("delta_net", &Program::delta_net, "out"_a, "x"_a, "prepared"_a, "layer"_a)
       .def("copy_rows", &Program::copy_rows, "rows"_a, "cache"_a, "num_slots"_a, "to_cache"_a)
       .def("run", &Program::run, "pool"_a, "step"_a, "first_op"_a = 0,

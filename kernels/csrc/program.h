@@ -24,8 +24,9 @@ class Program {
   // Each of these records the op of the same name in microengine_kernels/interface.py. With
   // `add_to_out`, the result is added to `out` and does not replace it.
 
-  void embed(Rows out, Matrix table) {
-    add<Embed>(out, table);
+  void embed(Rows out, Matrix table, const int32_t* places = nullptr, int slot = 0) {
+    has_loras_ |= places != nullptr;
+    add<Embed>(out, table, places, slot);
   }
 
   void place_media(Rows x, int part) {
@@ -107,11 +108,16 @@ class Program {
   }
 
   void experts(Rows out, Rows in, Rows logits, Routing routing, std::vector<Matrix> gate_up,
-               std::vector<Matrix> down, Norm norm, Gate gate, bool add_to_out) {
+               std::vector<Matrix> down, Norm norm, Gate gate, bool add_to_out,
+               const LoraSlots* first_loras = nullptr, const LoraSlots* second_loras = nullptr) {
+    has_loras_ |= first_loras || second_loras;
+    const LoraRows& rows = in.outputs_only ? lora_outputs_ : lora_tokens_;
     const Route& route = add<Route>(logits, routing, choices_);
     add<SortChoices>(route);
-    add<MultiplyExperts>(route, gate_up, in, norm, gate, scratch_);
-    add<MultiplyExperts>(route, down, in, Norm{}, gate, scratch_);
+    add<MultiplyExperts>(route, /*is_first=*/true, gate_up, in, norm, gate,
+                         ExpertLoras{first_loras, rows}, scratch_);
+    add<MultiplyExperts>(route, /*is_first=*/false, down, in, Norm{}, gate,
+                         ExpertLoras{second_loras, rows}, scratch_);
     add<CombineExperts>(out, route, add_to_out);
   }
 

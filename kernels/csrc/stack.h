@@ -48,8 +48,9 @@ struct StackOp : Op {
 
   // Multiplies `count` rows by a task's panels of one matrix. `source(i)` returns row i.
   template <class Source>
-  void multiply(Rows out, int matrix, int count, Source source, Norm norm, int task, int thread) {
-    const Matmul matmul{.matrix = matrices[matrix], .gate = gate};
+  void multiply(Rows out, int matrix, int count, Source source, Norm norm, int task, int thread,
+                const LoraTerms* loras = nullptr) {
+    const Matmul matmul{.matrix = matrices[matrix], .gate = gate, .loras = loras};
     const Range panels = panels_of(task);
     matmul.warm(panels.first);
 

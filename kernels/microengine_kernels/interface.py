@@ -153,7 +153,7 @@ class Ops(Protocol):
     """
 
     def embed(self, table: Matrix) -> Activation:
-        """Returns the table's row for each token."""
+        """Returns the table's row for each token, or the row that its adapter has in its place."""
 
     def place_media(self, x: Activation, part: int) -> Activation:
         """Returns `x` with the media's rows replaced by their part 0, or added to by a later part.
@@ -237,13 +237,14 @@ class Ops(Protocol):
         gate_up: Stack,
         down: Stack,
         *,
-        norm: Norm,
+        norm: Norm | None,
         add_to: Activation | None = None,
         gate: Gate = SILU,
     ) -> Activation:
         """Returns `add_to` plus the weighted sum of the chosen experts' MLPs of `norm(x)`.
 
-        It may reuse the memory of `add_to`, and overwrite `logits`.
+        If `gate_up` is not gated, each of its products is its own gate. It may reuse the memory of
+        `add_to`, and overwrite `logits`.
         """
 
     def delta_net(self, x: Activation, layer: DeltaNet, states: Tensor) -> Activation:

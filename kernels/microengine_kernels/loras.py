@@ -1,6 +1,7 @@
 """What every backend needs to keep LoRA adapters: their terms, and a table of them by matrix."""
 
 import abc
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -25,6 +26,15 @@ class LoraChange(NamedTuple):
 
     matrix: Sequence[Any]  # as `Backend.pack` returned it: a part for each format
     terms: list[LoraTerm]
+    expert: int | None = None  # if so, `matrix` is a stack
+
+
+class OwnEmbeddings(NamedTuple):
+    """The rows of an embedding that one adapter replaces."""
+
+    table: Sequence[Any]
+    places: Tensor  # int32: each token's row of `rows`, or -1; on the backend's device
+    rows: Sequence[Any]  # as `Backend.pack` returned them
 
 
 class Factors(NamedTuple):
@@ -68,13 +78,16 @@ def places_of(terms: Sequence[LoraTerm]) -> Iterator[tuple[LoraTerm, slice, slic
 
 
 class PartLoras(Protocol):
-    """The adapters of one part of a matrix, by slot, in a backend's own layout."""
+    """The adapters of one part of a matrix, in a backend's own layout.
 
-    def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
-        """Fills a slot. Returns whether ops that were recorded before cannot apply it."""
+    An entry's number is its adapter's slot or, in a stack, `slot * experts + expert`.
+    """
 
-    def clear(self, slot: int) -> None:
-        """Empties a slot, if it is not empty already."""
+    def put(self, entry: int, terms: Sequence[LoraTerm], slot: int) -> bool:
+        """Fills an entry. Returns whether ops that were recorded before cannot apply it."""
+
+    def clear(self, entry: int) -> None:
+        """Empties an entry, if it is not empty already."""
 
 
 P = TypeVar("P", bound=PartLoras)
@@ -90,26 +103,41 @@ class LoraTable(abc.ABC, Generic[P]):
         self.slots: set[int] = set()  # those that are filled
         # By the id of a part, which is kept here so that its id is never reused.
         self._parts: dict[int, tuple[Any, P]] = {}
+        self._entries: defaultdict[int, list[tuple[P, int]]] = defaultdict(list)  # by slot
+        self.embeddings: dict[int, OwnEmbeddings] = {}  # by slot; a change outdates compiled passes
 
     def add(self, slot: int, changes: Iterable[LoraChange]) -> bool:
         """Fills an empty slot. Returns whether passes that were compiled before cannot apply it."""
         self.slots.add(slot)
         outdates = False
         for change in changes:
-            for part, terms in self._by_part(change):
-                if id(part) not in self._parts:
-                    self._parts[id(part)] = part, self._new_part(part)
+            entry = slot
+            if change.expert is None:
+                targets = [(part, part, terms) for part, terms in self._by_part(change)]
+            else:
+                first, count = self._open_stack(change.matrix)
+                targets = [(change.matrix, first, change.terms)]
+                entry = slot * count + change.expert
+            for key, part, terms in targets:
+                if id(key) not in self._parts:
+                    self._parts[id(key)] = key, self._new_part(part)
                     outdates = True
-                outdates |= self._parts[id(part)][1].put(slot, terms)
+                loras = self._parts[id(key)][1]
+                self._entries[slot].append((loras, entry))
+                outdates |= loras.put(entry, terms, slot)
         return outdates
 
     def remove(self, slot: int) -> None:
         self.slots.discard(slot)
-        for _, loras in self._parts.values():
-            loras.clear(slot)
+        self.embeddings.pop(slot, None)
+        for loras, entry in self._entries.pop(slot, ()):
+            loras.clear(entry)
+
+    def embeddings_of(self, table: object) -> dict[int, OwnEmbeddings]:
+        return {slot: own for slot, own in self.embeddings.items() if own.table is table}
 
     def of(self, part: object) -> P | None:
-        """Returns the adapters of one part of a matrix, unless none has ever changed it."""
+        """Returns the adapters of a stack or a matrix's part, unless none has ever changed it."""
         entry = self._parts.get(id(part))
         return None if entry is None else entry[1]
 
@@ -120,6 +148,10 @@ class LoraTable(abc.ABC, Generic[P]):
     @abc.abstractmethod
     def _shape_of(self, part: Any) -> tuple[int, int]:
         """Returns the numbers of a part's channels and inputs."""
+
+    @abc.abstractmethod
+    def _open_stack(self, stack: Any) -> tuple[Any, int]:
+        """Returns a stack's first matrix, and the number of its matrices."""
 
     def _by_part(self, change: LoraChange) -> Iterator[tuple[Any, list[LoraTerm]]]:
         """Yields each part that has terms, with those. Their channels count from its start."""

@@ -48,7 +48,8 @@ def options_for(options: ChatOptions, params: object, adapter: Adapter | None) -
 class ChatProcessor:
     """Encodes conversations for one engine. It is thread-safe."""
 
-    def __init__(self, loaded: LoadedModel, inputs: InputProcessor) -> None:
+    def __init__(self, loaded: LoadedModel, inputs: InputProcessor, variables: Variables) -> None:
+        self.default_variables = variables or {}
         self.encoder = loaded.chat
         self.media = loaded.media
         self._inputs = inputs
@@ -57,7 +58,9 @@ class ChatProcessor:
     def encode(self, messages: Conversation, options: ChatOptions) -> EncodedPrompt:
         return self.with_media(self.tokenize(messages, options))
 
-    def tokenize(self, messages: Conversation, options: ChatOptions) -> TokenizedChat:
+    def tokenize(
+        self, messages: Conversation, options: ChatOptions, keeps_last: int | None = None
+    ) -> TokenizedChat:
         """Does the quick half of `encode`, after which the prompt's length is known."""
         context = self._inputs.max_model_len
         # A message takes a token at least, and a template's time may grow with their square.
@@ -65,6 +68,11 @@ class ChatProcessor:
             problem = f"has {len(messages)} messages, which cannot fit in max_model_len={context}"
             raise ContextLengthError(f"the conversation {problem}", "messages")
         chat = self.tokenize_any_length(messages, options)
+        if keeps_last and len(chat.token_ids) > keeps_last:
+            if chat.encoder_inputs:
+                name = "truncate_prompt_tokens"
+                raise InvalidInputError(f"{name} cannot cut a conversation with media", name)
+            chat = chat._replace(token_ids=chat.token_ids[-keeps_last:])
         field = "the conversation, with its media," if chat.encoder_inputs else "the conversation"
         ids = self._inputs.checked_ids(chat.token_ids, field, "messages")
         breakpoints = []
@@ -80,6 +88,7 @@ class ChatProcessor:
         return EncodedPrompt(chat.token_ids, None, embeddings, chat.plan, chat.breakpoints)
 
     def tokenize_any_length(self, messages: Conversation, options: ChatOptions) -> TokenizedChat:
+        options = options.with_defaults(self.default_variables)
         media: list[Medium] | None = [] if self.media else None
         encoder = options.encoder or self.encoder
         rendered = encoder.render(messages, options, media)

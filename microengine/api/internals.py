@@ -26,7 +26,7 @@ class Internals:
         self.threads = ThreadPools(usable_cores())
         self.core = make_core(config, loaded)
         self.inputs = InputProcessor(loaded, config.block_size, self.threads)
-        self.chats = ChatProcessor(loaded, self.inputs)
+        self.chats = ChatProcessor(loaded, self.inputs, config.default_chat_template_kwargs)
         self.control = Control(self.core, Worker(loaded))
         self.adapters = LoraRegistry(self.control, loaded.tokenizer, not config.chat_template)
         self._device = loaded.runner.placement.device

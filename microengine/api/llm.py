@@ -31,7 +31,17 @@ from .inputs import EncodedPrompt, Prompt, Submission
 AnyPrompt = Prompt | Mapping[str, Any]
 
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-_QUANTIZED_FILES = ("awq", "gptq", "fp8", "mxfp4", "compressed-tensors", "modelopt")
+# vLLM's names for a checkpoint's own scheme, some of which also choose a kernel, and ours.
+_QUANTIZED_FILES = {
+    **{name: name for name in ("awq", "gptq", "fp8", "mxfp4", "compressed-tensors", "modelopt")},
+    "awq_marlin": "awq",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+    "auto_awq": "awq",
+    "auto_gptq": "gptq",
+    "auto-round": "autoround",
+    "inc": "autoround",
+}
 
 # vLLM's permissions and capacities, with their types. No value of them changes a result here.
 _MET_BY_ANY_VALUE = {
@@ -123,7 +133,7 @@ class LLM:
         """`options` are vLLM's or `Engine`'s. Requests that have no seed derive one from `seed`."""
         self._seeds = random.Random(checked("seed", seed, int | None))
         self._request_ids = itertools.count()
-        names_the_files = quantization in _QUANTIZED_FILES
+        names_the_files = quantization in tuple(_QUANTIZED_FILES)
         if not names_the_files:
             options["quantization"] = quantization
 
@@ -230,7 +240,7 @@ class LLM:
 
     def _require_quantized_as(self, method: str | None) -> None:
         stored = self.engine.internals.control.worker.runner.model.precision.scheme
-        if stored is None or stored.lower() != method:
+        if stored is None or stored.lower() != _QUANTIZED_FILES[str(method)]:
             _refuse("quantization", method, f"the model's files are {stored or 'not quantised'}")
 
     def _encode(self, prompt: Any, field: str) -> EncodedPrompt:

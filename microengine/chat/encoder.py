@@ -48,6 +48,13 @@ class ChatOptions(NamedTuple):
     encoder: "ChatEncoder | None" = None  # in place of the model's
     blocks: Sequence[Json] = ()  # as the caller gave them, with any `cache_control` marks
 
+    def with_defaults(self, variables: Mapping[str, Any]) -> "ChatOptions":
+        """A caller who says in any way whether to think overrides all the defaults about that."""
+        of_thought = {*THINKING_SWITCHES, "reasoning_effort"}
+        if self.thinks is not None or self.reasoning_effort or of_thought & self.variables.keys():
+            variables = {name: each for name, each in variables.items() if name not in of_thought}
+        return self._replace(variables={**variables, **self.variables})
+
 
 class RenderedChat(NamedTuple):
     """The text that the chat template wrote, and the forms that it asks for."""
@@ -151,13 +158,13 @@ class ChatEncoder:
         self, messages: Sequence[Message], options: ChatOptions, media: list[Medium] | None = None
     ) -> RenderedChat:
         """Runs the template. Media are allowed only if there is a list to add them to."""
-        turns = template_turns(messages, media)
         if options.tool_choice.mode == "none":  # a model that is shown tools tries to call them
             options = options._replace(tools=())
+        template = self._template(with_tools=bool(options.tools))
+        turns = template_turns(messages, media, template.moves_system_turns)
         if options.tools and options.structured_outputs:
             # The grammar allows both. A model that knows only of its tools calls them for ever.
             turns = with_note_to_user(turns, _answer_guide(options.structured_outputs))
-        template = self._template(with_tools=bool(options.tools))
         setting = self._setting(template, options)
 
         text, fit = template.write(turns, setting)

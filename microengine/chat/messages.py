@@ -1,5 +1,6 @@
 """Checks a caller's chat messages, and puts them in the shape that chat templates expect."""
 
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from ..errors import InvalidInputError
 from ..structured_output.schemas import Json
 from ..text.tokenizer import require_unicode
 from .literals import as_object
-from .repairs import REASONING_KEYS
+from .repairs import REASONING_KEYS, as_parts, joined
 
 Message = Mapping[str, Any]
 
@@ -30,6 +31,8 @@ _MEDIA_KINDS = {
 }
 
 _OPTIONAL_TEXT_KEYS = ("name", "tool_call_id", *REASONING_KEYS)
+# Claude Code starts with such a line. It differs in every request, and would defeat the cache.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n*", re.MULTILINE)
 
 
 class Medium(NamedTuple):
@@ -41,15 +44,38 @@ class Medium(NamedTuple):
     field: str  # where the caller put it, for error messages
 
 
-def template_turns(messages: Sequence[Message], media: list[Medium] | None) -> list[Json]:
-    """Returns a turn for each message, and adds the messages' media to `media`.
+def template_turns(
+    messages: Sequence[Message], media: list[Medium] | None, moves_system_turns: bool = False
+) -> list[Json]:
+    """Returns the messages as turns, and adds their media to `media`.
 
-    If `media` is None, only text is allowed.
+    If `media` is None, only text is allowed. Where the template would move a later system turn to
+    the top, and so change every prefix, a developer's message becomes the user's.
     """
     if not isinstance(messages, list | tuple) or not messages:
         reason = f"messages must be a list of one or more, got {reprlib.repr(messages)}"
         raise InvalidInputError(reason, "messages")
-    return [_turn(message, f"messages[{index}]", media) for index, message in enumerate(messages)]
+    turns = []
+    has_begun = False
+    for index, message in enumerate(messages):
+        turn = _turn(message, f"messages[{index}]", media)
+        has_begun |= turn["role"] != "system"
+        if turn["role"] == "system" and not _keeps_text_without_billing(turn):
+            continue
+        if has_begun and moves_system_turns and message["role"] == "developer":
+            turn["role"] = "user"
+        turns.append(turn)
+    return turns or [turn]
+
+
+def _keeps_text_without_billing(turn: Json) -> bool:
+    """Removes any billing line from a system turn. Returns False if that was all of it."""
+    content = turn["content"]
+    texts = [part["text"] for part in as_parts(content)]
+    if not any(map(_BILLING_LINE.search, texts)):
+        return True
+    turn["content"] = joined(_BILLING_LINE.sub("", text) for text in texts)
+    return bool(turn["content"])
 
 
 def _turn(message: Message, field: str, media: list[Medium] | None) -> Json:
@@ -71,11 +97,21 @@ def _turn(message: Message, field: str, media: list[Medium] | None) -> Json:
     if role == "assistant" and content is None:
         content = message.get("refusal") or ""
     if isinstance(content, list):
+        if role == "tool" and media is None:  # a client cannot take a tool's result back
+            content = list(map(_as_text_or_note, content))
         allowed = media if role in ("user", "tool") else None
         turn["content"] = _content_parts(content, f"{field}.content", allowed) or ""
     else:
         turn["content"] = _text(content, f"{field}.content")
     return turn
+
+
+def _as_text_or_note(part: object) -> object:
+    part_type = _get(part, "type")
+    if not (isinstance(part_type, str) and part_type in _MEDIA_KINDS):
+        return part
+    note = f"[The {_MEDIA_KINDS[part_type]} is left out, since this model reads only text.]"
+    return {"type": "text", "text": note}
 
 
 def _get(value: object, key: object) -> object:

@@ -69,6 +69,10 @@ class Marked(NamedTuple):
     def is_kept_in(self, prompt: str) -> bool:
         return set(_MARK.findall(prompt)).issuperset(map(str, range(self.num_marks)))
 
+    def is_in_order_in(self, prompt: str) -> bool:
+        numbers = list(map(int, _MARK.findall(prompt)))
+        return numbers == sorted(numbers)
+
 
 def marked(turns: Turns, tools: Sequence[Json] = (), documents: Sequence[Json] = ()) -> Marked:
     numbers = itertools.count()

@@ -40,6 +40,8 @@ class Template:
             self.thought and thinking_on.rstrip().endswith(self.thought.opening)
         )
         self._repairs = self._find_repairs()
+        later_system = probes.marked(probes.conversation("suasu"))
+        self.moves_system_turns = not later_system.is_in_order_in(self._try(later_system.turns))
 
     def write(self, turns: Turns, setting: Setting) -> tuple[str, Fit]:
         """Renders a conversation, rewritten as little as it takes for every text to be kept."""
@@ -155,6 +157,12 @@ class Template:
             if text.startswith(start):
                 return f"{start}\n\n{instructions}{text.removeprefix(start)}"
         return self._render(repairs.with_instructions(turns, instructions), setting, fit)
+
+    def _try(self, turns: Turns) -> str:
+        try:
+            return self.renderer.render(turns, Setting())
+        except Exception:  # as above
+            return ""
 
     def _find_repairs(self) -> list[Repair]:
         needed: list[Repair] = []

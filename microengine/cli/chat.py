@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from ..api.engine import Engine
 
 _OPTIONS_IT_CANNOT_SHOW = ("logprobs", "n", "prompt_logprobs")
+_HELP = """\
+Enter sends a message, and Alt-Enter starts a new line. Pasted text is one message.
+Up and Down recall earlier messages.
+Ctrl-C stops a reply or clears the line, and keeps the conversation.
+/clear  forgets the conversation
+/help   shows this
+/exit   leaves, as Ctrl-D does"""
 
 
 class ChatCommandOptions(Options, frozen=True, kw_only=True):
@@ -70,7 +77,7 @@ class _Conversation:
 def chat(values: dict[str, Any]) -> int:
     """Talk with a model.
 
-    Ctrl-C stops a reply, /clear forgets the conversation, and Ctrl-D leaves.
+    Ctrl-C stops a reply, /help lists the keys and commands, and Ctrl-D leaves.
     """
     options = ChatCommandOptions(**pick(values, ChatCommandOptions))
     sampling = {"max_tokens": None} | pick(values, SamplingParams)
@@ -84,22 +91,37 @@ def chat(values: dict[str, Any]) -> int:
     with Engine(**pick(values, EngineConfig)) as engine:
         params = engine.default_params.replace(**sampling)
         conversation = _Conversation(engine, params, options.system)
-        for line in _typed_lines():
-            if line.strip() == "/clear":
-                conversation.clear()
-            elif line.strip():
-                conversation.ask(line)
+        for text in _typed_messages() if sys.stdin.isatty() else _piped_lines():
+            match text.strip():
+                case "/clear":
+                    conversation.clear()
+                case "/help":
+                    print(_HELP, file=sys.stderr)
+                case "/exit":
+                    break
+                case "":
+                    pass
+                case _:
+                    conversation.ask(text)
     return 0
 
 
-def _typed_lines() -> Iterator[str]:
-    """Yields the lines of standard input. A terminal gets a prompt sign and line editing."""
-    sign = ""
-    if sys.stdin.isatty():
-        sign = "> "
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 - importing it gives input() line editing
+def _piped_lines() -> Iterator[str]:
+    return (line.rstrip("\r\n") for line in sys.stdin)
 
+
+def _typed_messages() -> Iterator[str]:
+    """The history stays in memory, so nothing that was typed is written to a file."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+    from prompt_toolkit.output import create_output
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.newline(copy_margin=False))
+    output = create_output(always_prefer_tty=True)  # so that a pipe gets only the replies
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys, output=output)
+    print("Type a message, or /help.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            yield input(sign)
+            with contextlib.suppress(KeyboardInterrupt):
+                yield session.prompt()

@@ -12,6 +12,7 @@ from msgspec import inspect
 from ..errors import InvalidInputError
 from ..options import Options, pick, reject_unknown
 from ..text.encoding import decode_text
+from .spellings import parse_count
 
 
 def flag_of(name: str) -> str:
@@ -108,7 +109,7 @@ def _argparse_settings(kind: inspect.Type) -> dict[str, Any]:
         case inspect.DictType() | inspect.StructType():
             return {"type": _parse_json, "metavar": "JSON"}
         case inspect.IntType():
-            return {"type": int, "metavar": "N"}
+            return {"type": parse_count, "metavar": "N"}
         case inspect.FloatType():
             return {"type": float, "metavar": "N"}
         case _:

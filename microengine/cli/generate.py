@@ -33,6 +33,9 @@ class GenerateOptions(Options, frozen=True, kw_only=True):
     input_format: Annotated[
         Literal["auto", "text", "json", "csv", "tsv"], Meta(description="how to read that file")
     ] = "auto"
+    prompt_template: Annotated[
+        str | None, Meta(description="makes each prompt from that file's columns: 'Sum up: {text}'")
+    ] = None
     output: Annotated[str | None, Meta(description="the JSON Lines file for its replies")] = None
     resume: Annotated[
         bool, Meta(description="go on with an output file that was left unfinished")
@@ -42,7 +45,8 @@ class GenerateOptions(Options, frozen=True, kw_only=True):
 def generate(values: dict[str, Any]) -> int:
     """Continue a prompt and print the reply as it comes, or answer a file of prompts."""
     options = GenerateOptions(**pick(values, GenerateOptions))
-    if options.input or options.output or options.resume or options.input_format != "auto":
+    names_files = options.input or options.output or options.input_format != "auto"
+    if names_files or options.resume or options.prompt_template is not None:
         return _answer_file(options, values)
     return _answer_prompt(options, values)
 
@@ -62,6 +66,7 @@ def _answer_file(options: GenerateOptions, values: dict[str, Any]) -> int:
             sampling=pick(values, SamplingParams),
             chat=options.chat,
             resume=options.resume,
+            prompt_template=options.prompt_template,
         )
         return run_job(job, output)
 

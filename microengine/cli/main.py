@@ -6,8 +6,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from importlib import metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, Literal, NoReturn
+
+from msgspec import Meta
 
 from ..bench.traffic import LoadOptions
 from ..config import EngineConfig
@@ -28,6 +31,7 @@ from .doctor import DoctorOptions, doctor
 from .flags import add_flags, check_values, flag_of, option_names, read_config
 from .generate import GenerateOptions, generate
 from .serve import serve
+from .spellings import respell
 from .tune import TuneOptions, tune
 
 # A command takes the options that were given, by name, and returns the exit status.
@@ -37,6 +41,12 @@ _EXIT_BAD_INPUT = 2
 _EXIT_INTERRUPTED = 130  # as a shell reports SIGINT
 _EXIT_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 _EXIT_TERMINATED = 143  # as a shell reports SIGTERM
+
+
+class LogOptions(Options, frozen=True, kw_only=True):
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"], Meta(description="the least that is logged")
+    ] = "info"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -53,6 +63,8 @@ class _Parser(argparse.ArgumentParser):
 def build_parser() -> argparse.ArgumentParser:
     """Returns the parser of all commands. It sets `run` and `structs` for the one that is named."""
     parser = _Parser(prog="microengine", description="A small LLM inference engine.")
+    version = f"microengine {metadata.version('microengine')}"
+    parser.add_argument("--version", action="version", version=version)
     generation: dict[str, type[Options]] = {"sampling": SamplingParams, "engine": EngineConfig}
 
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -82,6 +94,7 @@ def _add_command(
     parser = commands.add_parser(
         name, help=run.__doc__, description=run.__doc__, usage="%(prog)s [options]"
     )
+    groups["log"] = LogOptions
     parser.set_defaults(run=run, structs=list(groups.values()), named_model=None)
 
     if "engine" in groups:
@@ -98,11 +111,25 @@ def _add_command(
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """Parses the command line. Unlike `parse_args`, it suggests a flag for a misspelt one."""
-    arguments, extras = build_parser().parse_known_args(argv)
+    """Unlike `parse_args`, it takes other engines' spellings, and suggests a flag for a slip."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0].startswith("-") and words[0] not in ("-h", "--help", "--version"):
+        raise InvalidInputError(f"name a command first, as in: microengine serve {words[0]} ...")
+    parser = build_parser()
+    num_commands = 2 if words[:1] == ["bench"] else 1
+    structs = parser.parse_args(words[:num_commands]).structs
+    known_flags = ["--config", *map(flag_of, option_names(structs))]
 
-    known_flags = ["--config", *map(flag_of, option_names(arguments.structs))]
+    notes: list[str] = []
+    words[num_commands:] = respell(words[num_commands:], known_flags, notes)
+    arguments, extras = parser.parse_known_args(words)
+    for note in notes:
+        print(f"microengine: note: {note}", file=sys.stderr)
+
     extra_flags = [extra.partition("=")[0] for extra in extras if extra.startswith("-")]
+    for flag in {*extra_flags} & {*map(flag_of, option_names([SamplingParams]))}:
+        if arguments.run is serve:
+            raise InvalidInputError(f"{flag} is no flag of the server: send it with each call")
     reject_unknown(extra_flags, known_flags)
     if extras:
         raise InvalidInputError(f"unexpected argument {extras[0]!r}")
@@ -128,6 +155,7 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments = _parse(argv)
     values = _given_options(arguments)
     check_values(values, arguments.structs)  # before the model is loaded
+    logging.getLogger("microengine").setLevel(values.pop("log_level", "info").upper())
     if values.get("lora_modules") and arguments.run not in (serve, generate):
         message = "only serve and generate take --lora-modules: give the adapter as the model"
         raise InvalidInputError(message, "lora_modules")

@@ -12,6 +12,7 @@ from ..config import EngineConfig
 from ..errors import InvalidInputError, one_line
 from ..options import pick
 from ..server.heap import limit_arenas
+from ..server.loading import answering_health
 from ..server.options import (
     ServeOptions,
     check_adapter_names,
@@ -75,13 +76,17 @@ def check_control(listener: socket.socket, options: ServeOptions) -> None:
 
 
 def _run_server(listener: socket.socket, config: EngineConfig, options: ServeOptions) -> None:
-    # These take seconds to import, which `--help` should not wait for.
-    from ..api.serving import ServingEngine
-    from ..server.app import create_app
-    from ..server.running import Server
+    with contextlib.ExitStack() as stack:
+        with answering_health(listener) as held:
+            _log.info("starting: until the model has loaded, /health answers 503")
+            # These take seconds to import, which `--help` should not wait for.
+            from ..api.serving import ServingEngine
+            from ..server.app import create_app
+            from ..server.running import Server
 
-    with contextlib.closing(ServingEngine(config)) as engine:
-        server = Server(create_app(engine, config.model, options), engine, options)
+            engine = stack.enter_context(contextlib.closing(ServingEngine(config)))
+            app = create_app(engine, config.model, options)
+        server = Server(app, engine, options, held)
 
         # uvicorn raises the signal again once it has drained, which would kill the process.
         signal.signal(signal.SIGTERM, server.handle_exit)

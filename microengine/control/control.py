@@ -20,7 +20,7 @@ from ..errors import EngineUnavailableError, InvalidInputError, RequestFailedErr
 from ..options import checked
 from .commands import TAGS, Rewrite, Sleep, Tag, Wake
 from .config import require_same_config
-from .given import NewWeights, read_given
+from .given import NewWeights, read_given, without_unchanged
 from .identity import Identity
 from .weights import refuse
 from .worker import Worker, WorkerCommand
@@ -91,7 +91,11 @@ class Control:
         worker.weights.require_writable()
         if given.folder:
             require_same_config(worker.checkpoint, given.folder)
-        tensors = worker.weights.checked(given.tensors, whole=given.folder is not None)
+        tensors = given.tensors
+        if given.folder is None:
+            of_decoder = worker.weights.map_for(tensors).shapes
+            tensors = without_unchanged(tensors, worker.checkpoint.weight_files, of_decoder)
+        tensors = worker.weights.checked(tensors, whole=given.folder is not None)
         update = self.identity.digest_update(given, tensors)
         return self._after_replies(functools.partial(self._rewrite, tensors, update))
 

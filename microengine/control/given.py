@@ -1,8 +1,9 @@
 """Reads what a caller gives as new weights: named tensors, or a checkpoint's path."""
 
 import os
+import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from ..weights.safetensors import FLOAT_TYPES, SafetensorsSource, plain_name
 from .weights import refuse
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+
+# What torch.compile, DDP and activation checkpointing add to the names of parameters.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 class Given(NamedTuple):
@@ -68,5 +72,23 @@ def _named_tensor(pair: object) -> tuple[str, Tensor]:
             is_plain = type(tensor.data) is Tensor and tensor.layout == torch.strided
             if not is_plain or tensor.is_meta or tensor.dtype not in FLOAT_TYPES.values():
                 refuse(f"{name} must be a whole, dense tensor of float32, bfloat16 or float16")
-            return plain_name(name), tensor.detach()
+            return plain_name(_WRAPPERS.sub("", name)), tensor.detach()
     refuse(f"each weight must be a name and a tensor, got {reprlib.repr(pair)}")
+
+
+def without_unchanged(
+    tensors: dict[str, Tensor], files: Sequence[FileVersion], of_decoder: Container[str]
+) -> dict[str, Tensor]:
+    """Leaves out what lies outside the decoder, such as a vision tower, if it is as in `files`."""
+    others = [name for name in tensors if name not in of_decoder]
+    if not others or any(FileVersion.of(file.path) != file for file in files):
+        return tensors
+    source = SafetensorsSource([file.path for file in files])
+    kept = dict(tensors)
+    for name in others:
+        # transformers moves some towers into `model` as it loads them.
+        for stored in {name, name.removeprefix("model.")} & source.entries.keys():
+            if not torch.equal(source.load(stored).to(tensors[name]), tensors[name]):
+                refuse(f"{name} has changed, and only the decoder can take new weights")
+            del kept[name]
+    return kept

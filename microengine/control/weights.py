@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..errors import InvalidInputError
 from ..models.model import Model
-from ..models.weight_map import TABLES, WeightMap
+from ..models.weight_map import TABLES, WeightMap, is_stack_in_memory
 
 _LONGEST_NAME = 200
 
@@ -39,7 +39,7 @@ class Weights:
         layouts = [
             lambda name: self._answers.get(name, False),
             names.__contains__,
-            lambda name: name.endswith(".gate_up_proj"),  # as transformers keeps them in memory
+            is_stack_in_memory,
         ]
         maps = []
         for has in layouts:

@@ -28,7 +28,7 @@ class RemoveLora(WorkerCommand, frozen=True):
     slot: int
 
     def apply(self, worker: Worker, tensors: Tensors) -> None:
-        lora_pass(worker.runner).loras.remove(self.slot)
+        lora_pass(worker.runner).remove(self.slot, worker.runner)
 
 
 def lora_pass(runner: ModelRunner) -> "LoraPass":
@@ -57,20 +57,31 @@ class LoraPass(ForwardPass):
             raise ValueError(f"slot {slot} cannot take an adapter")
         try:
             is_outdated = self.loras.add(slot, lora.changes_to(self._model))
-            if is_outdated or not self._is_recorded:
-                self._bind()
-                runner.record_graphs(self)
-                self._is_recorded = True
+            if embeddings := lora.embeddings_for(self._model):
+                self.loras.embeddings[slot] = embeddings
+            if is_outdated or embeddings or not self._is_recorded:
+                self._record(runner)
         except BaseException:
             self.loras.remove(slot)
             self._bind()
             raise
+
+    def remove(self, slot: int, runner: ModelRunner) -> None:
+        had_embeddings = slot in self.loras.embeddings
+        self.loras.remove(slot)
+        if had_embeddings:
+            self._record(runner)
 
     def serves(self, batch: Batch) -> bool:
         slots = set(batch.host.lora_slots.tolist()) - {0}
         if empty := slots - self.loras.slots:
             raise ValueError(f"a sequence wants the adapter in slot {min(empty)}, which is empty")
         return bool(slots)
+
+    def _record(self, runner: ModelRunner) -> None:
+        self._bind()
+        runner.record_graphs(self)
+        self._is_recorded = True
 
     def _bind(self) -> None:
         """Drops the graphs, which may point to tables that have moved, and compiles anew."""

@@ -1,5 +1,6 @@
 """Reads an adapter as PEFT saves it, and refuses any part of it that would not be applied."""
 
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -12,16 +13,18 @@ from ..errors import ModelLoadError, one_line
 from ..models.decoder import Decoder
 from ..models.model import Model
 from ..weights.files import read_json
-from ..weights.peft_files import CONFIG_FILE, WEIGHT_FILE, find_adapter
+from ..weights.peft_files import CONFIG_FILE, HEAD, TABLE_PART, WEIGHT_FILE, find_adapter
 from ..weights.safetensors import FLOAT_TYPES, plain_name
 from .lora import LinearWeights, Lora, Update, linear_weights
 from .settings import Settings, UnusableAdapterError
+from .vocabulary import read_vocabulary
 
-_FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])\.weight")
-# PEFT saves the embedding and the output layer whole, if either is among the targets.
-_VOCABULARY = re.compile(
-    r"base_model\.model\.(?P<module>(.+\.)?(embed_tokens|lm_head))(\.base_layer)?\.weight"
+_FACTOR = re.compile(
+    r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])(\.default)?\.weight"
 )
+# PEFT wraps a module once for each of its parameters, in this order from the inside.
+_STACKS = ("gate_up_proj", "up_proj", "down_proj")
+_WRAPPER = ".base_layer"
 _LAYERS = "model.layers."  # how the plain names of the decoder's layers start
 
 
@@ -34,7 +37,7 @@ def read_lora(place: str, model: Model) -> Lora:
             )
         folder = find_adapter(place)
         settings = Settings.of(read_json(folder / CONFIG_FILE))
-        return Lora(_updates(_read_tensors(folder / WEIGHT_FILE), settings, model))
+        return _lora(_read_tensors(folder / WEIGHT_FILE), settings, model)
     except UnusableAdapterError as error:
         raise ModelLoadError(f"the adapter {place} {error}", "lora") from None
     except ModelLoadError as error:
@@ -49,20 +52,47 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         raise UnusableAdapterError(f"has an unreadable {path.name}: {one_line(error)}") from error
 
 
-def _updates(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> dict[str, Update]:
+def _lora(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> Lora:
     by_module: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    tables: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in sorted(tensors.items()):
         if tensor.dtype not in FLOAT_TYPES.values():
             raise UnusableAdapterError(f"has {name} as {tensor.dtype}, not as 16- or 32-bit floats")
         if match := _FACTOR.fullmatch(name):
-            by_module[match["module"]][match["letter"]] = tensor
-        elif match := _VOCABULARY.fullmatch(name):
-            _check_is_unchanged(match["module"], tensor, model)
-        elif ".lora_embedding_" in name:
-            raise UnusableAdapterError(f"has {name}: LoRA on an embedding cannot be applied")
+            by_module[_parameter_of(match["module"], settings)][match["letter"]] = tensor
+        elif match := TABLE_PART.fullmatch(name):
+            tables[match["table"]][match["part"]] = tensor
         else:
             raise UnusableAdapterError(f"has the tensor {name}, which is no part of plain LoRA")
 
+    updates = _updates(by_module, settings, model)
+    embeddings, of_head = read_vocabulary(tables, settings, model)
+    if of_head:
+        name = f"{HEAD}.weight"
+        updates[name] = _joined(of_head, updates[name]) if name in updates else of_head
+    if not (updates or embeddings):
+        raise UnusableAdapterError("changes no layer of the decoder")
+    return Lora(updates, embeddings)
+
+
+def _joined(plain: Update, scaled: Update) -> Update:
+    up = torch.cat([plain.up, scaled.up * scaled.scale], dim=1)
+    return Update(torch.cat([plain.down, scaled.down]), up, scale=1.0)
+
+
+def _parameter_of(module: str, settings: Settings) -> str:
+    """Returns the name of the stack of experts that a wrapper is for, or else the module's own."""
+    experts = module.replace(_WRAPPER, "")
+    if not experts.endswith(".experts"):
+        return module
+    targets = [name for name in _STACKS if settings.targets_parameter(f"{experts}.{name}")]
+    depth = module.count(_WRAPPER)
+    return f"{experts}.{targets[-1 - depth]}" if depth < len(targets) else module
+
+
+def _updates(
+    by_module: dict[str, dict[str, Tensor]], settings: Settings, model: Decoder
+) -> dict[str, Update]:
     weights = linear_weights(model)
     updates = {}
     modules = []
@@ -77,15 +107,14 @@ def _updates(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> 
             module, factors, settings, weights, model.precision.dtype
         )
         modules.append(module)
-    if not updates:
-        raise UnusableAdapterError("changes no layer of the decoder")
     _check_none_is_missing(modules, settings, weights)
     return updates
 
 
 def _weight_name(module: str) -> str:
     """Returns the name that the loader has for a module's weight."""
-    return plain_name(f"{module}.weight")
+    is_stack = module.endswith(tuple(f".experts.{name}" for name in _STACKS))
+    return plain_name(module if is_stack else f"{module}.weight")
 
 
 def _is_untrained_encoder(module: str, up: Tensor) -> bool:
@@ -104,15 +133,18 @@ def _update(
     places = weights.get(_weight_name(module))
     if not places:
         raise UnusableAdapterError(f"changes {module}, {_why_unreachable(module)}")
-    if not settings.targets(module):
+    if not (settings.targets(module) or settings.targets_parameter(module)):
         raise UnusableAdapterError(f"has factors for {module}, which its config does not target")
 
-    outputs, inputs = places[0].part.shape
+    *experts, outputs, inputs = places[0].part.shape
+    if places[0].part.transposed:
+        inputs, outputs = outputs, inputs
     rank = settings.rank(module)
+    all_ranks = rank * math.prod(experts)
     update = Update(factors["A"].to(dtype), factors["B"].to(dtype), settings.scale(module))
     for letter, factor, shape in (
-        ("A", update.down, [rank, inputs]),
-        ("B", update.up, [outputs, rank]),
+        ("A", update.down, [all_ranks, inputs]),
+        ("B", update.up, [outputs, all_ranks]),
     ):
         if list(factor.shape) != shape:
             raise UnusableAdapterError(
@@ -125,25 +157,16 @@ def _update(
             )
     if not abs(update.scale) <= torch.finfo(torch.float32).max:  # NaN is not
         raise UnusableAdapterError(f"has a lora_alpha for {module} that is not finite")
+    if experts:  # A's ranks go by expert, and B's experts go by rank
+        down = update.down.view(-1, rank, inputs)
+        return Update(down, update.up.view(outputs, rank, -1).permute(2, 0, 1), update.scale)
     return update
 
 
 def _why_unreachable(module: str) -> str:
-    if ".experts." in module:
-        return "but LoRA cannot be applied to routed experts"
     if module.endswith(".kv_b_proj"):
         return "but latent attention folds that matrix into others, so LoRA cannot be applied to it"
     return "which is no linear layer of this model's decoder"
-
-
-def _check_is_unchanged(module: str, saved: Tensor, model: Decoder) -> None:
-    """Refuses a copy of the embedding or of the output layer that is not the base model's."""
-    own = model.stored_vocabulary(_weight_name(module))
-    if own is None or not torch.equal(own.to(saved.dtype), saved):
-        raise UnusableAdapterError(
-            f"holds a whole weight for {module} that is not this model's, which cannot be applied; "
-            "if it was not trained, save the adapter with save_embedding_layers=False"
-        )
 
 
 def _check_none_is_missing(modules: list[str], settings: Settings, weights: LinearWeights) -> None:
@@ -154,7 +177,9 @@ def _check_none_is_missing(modules: list[str], settings: Settings, weights: Line
     in_layers = [module for module in modules if _weight_name(module).startswith(_LAYERS)]
     prefix = in_layers[0].partition("layers.")[0] if in_layers else "model."
     present = set(map(_weight_name, modules))
-    for name in weights:
+    for name, places in weights.items():
+        if places[0].target.place_in_stack is not None:  # as stacks, they are no modules
+            continue
         module = re.sub(r"^model\.", lambda _: prefix, name.removesuffix(".weight"))
         if name not in present and settings.targets(module):
             raise UnusableAdapterError(f"has no factors for {module}, which its config targets")

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from ..weights.files import Json
+from ..weights.peft_files import EMBEDDING
 
 _Rank = Annotated[int, Meta(ge=1)]
 _Number = TypeVar("_Number", int, float)
@@ -15,28 +16,15 @@ _Number = TypeVar("_Number", int, float)
 _ALL_LINEAR = "all-linear"
 # These leave the base model's weights as they were. PiSSA and its like change them.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
-# These describe the adapter or its training, or count only with another key that is refused.
-_NO_BEARING = {
-    "auto_mapping",
-    "base_model_name_or_path",
-    "eva_config",
-    "fan_in_fan_out",  # PEFT turns it off for a linear layer
-    "inference_mode",
-    "lora_dropout",
-    "megatron_core",
-    "peft_version",
-    "qalora_group_size",
-    "revision",
-    "runtime_config",
-}
-# Every other key must be off. These say what would be needed, and the rest are unknown.
+# These look like features. They count only in training, or with another key that is refused.
+_NO_BEARING = {"eva_config", "runtime_config"}
+# PEFT names its features so, a later one too. Any other unknown key is a trainer's note.
+_FEATURE_NAME = re.compile(r"use_.*|.*_config")
+# A feature must be off. These say what would be needed.
 _FEATURES = {
     "alora_invocation_tokens": "activated LoRA",
     "layer_replication": "repeated layers",
     "lora_bias": "a trained bias",
-    "modules_to_save": "whole trained modules",
-    "target_parameters": "LoRA on bare parameters, such as fused experts",
-    "trainable_token_indices": "trained embeddings",
     "use_dora": "DoRA",
     "use_qalora": "QA-LoRA",
 }
@@ -59,6 +47,9 @@ class Settings(msgspec.Struct, frozen=True):
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
+    target_parameters: list[str] = []
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
 
     @classmethod
     def of(cls, config: Json) -> "Settings":
@@ -88,6 +79,19 @@ class Settings(msgspec.Struct, frozen=True):
         # A pattern or a full name already chooses its layers.
         is_exact = isinstance(self.target_modules, str) or module in self.target_modules
         return is_exact or self._is_in_a_chosen_layer(module)
+
+    def targets_parameter(self, name: str) -> bool:
+        """`name` is a stack of experts, or a module whose weight is meant."""
+        return any(_is_among(each, self.target_parameters) for each in (name, f"{name}.weight"))
+
+    def saves(self, module: str) -> bool:
+        return any(name.endswith(module) for name in self.modules_to_save)
+
+    def trained_tokens(self, module: str) -> list[int]:
+        """A plain list is for the embedding."""
+        indices = self.trainable_token_indices
+        by_module = indices if isinstance(indices, dict) else {EMBEDDING: indices}
+        return next((ids for name, ids in by_module.items() if name.endswith(module)), [])
 
     def rank(self, module: str) -> int:
         return _first_match(module, self.rank_pattern, default=self.r)
@@ -120,7 +124,11 @@ def _problem_with(key: str, value: Any) -> str | None:
         if value in _PLAIN_INITS:
             return None
         return "that changes the base model's weights, so have PEFT convert it to plain LoRA"
-    if key in _NO_BEARING or value in _OFF:
+    if (
+        key in _NO_BEARING
+        or value in _OFF
+        or not (key in _FEATURES or _FEATURE_NAME.fullmatch(key))
+    ):
         return None
     return f"{_FEATURES.get(key, 'that setting')} cannot be applied"
 

@@ -1,7 +1,10 @@
 """Builds a checkpoint's model, on the native decoder or else on the transformers backend."""
 
 import functools
+import logging
 from collections.abc import Callable
+
+from tqdm import tqdm
 
 from microengine_kernels import Backend
 
@@ -17,6 +20,8 @@ from .decoder import Decoder, DecoderSpec
 from .families.common import BLOCKS
 from .model import Model
 from .mtp import MtpHead
+
+_log = logging.getLogger(__name__)
 
 
 def build_models(
@@ -45,8 +50,19 @@ def build_models(
     dry_run = functools.partial(DryRunLoader, source, precision, backend, Shard())
     _native_models(spec, dry_run, Collectives(), with_mtp)
     source.check_all_are_used()
-    loader = functools.partial(Loader, source, precision, backend, collectives.shard)
-    return _native_models(spec, loader, collectives, with_mtp)
+    # With `disable=None`, only a terminal shows it.
+    with tqdm(
+        desc="weights",
+        total=source.bytes_in_memory(precision) // collectives.shard.size,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=None if _log.isEnabledFor(logging.INFO) else True,
+    ) as bar:
+        loader = functools.partial(
+            Loader, source, precision, backend, collectives.shard, bar.update
+        )
+        return _native_models(spec, loader, collectives, with_mtp)
 
 
 def _native_models(

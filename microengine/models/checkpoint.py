@@ -10,6 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ..errors import ModelLoadError, one_line
 from ..weights.digests import FileVersion
 from ..weights.files import Json, ModelFiles
+from ..weights.hub import SizeCheck
 from .decoder import DecoderSpec
 from .families.positions import longrope_context, max_positions, use_long_factors
 from .families.support import UnsupportedConfigError, UnsupportedModelError
@@ -18,6 +19,7 @@ from .generation import GenerationConfig, read_generation_config
 from .registry import FAMILIES, Family, family_of
 
 _GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "OmniModel")
+_ATTENTION_TYPES = {"full_attention", "sliding_attention"}
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,16 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str, revision: str | None, max_model_len: int | None = None
+    model: str,
+    revision: str | None,
+    max_model_len: int | None = None,
+    check_size: SizeCheck | None = None,
 ) -> Checkpoint:
     """Opens a file, a folder or a hub model. The weights are downloaded last.
 
     A `max_model_len` beyond the original context gives a native model longrope's long factors.
     """
-    files = find_files(model, revision)
+    files = find_files(model, revision, check_size)
     config, spec, why_not_native = _read_config(model, files)
     # An Omni model keeps the config of its text model inside that of its "thinker".
     text_config = getattr(config, "thinker_config", config).get_text_config()
@@ -92,6 +97,8 @@ def open_checkpoint(
     )
     if checkpoint.lora_folder and why_not_native:
         raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_not_native}")
+    if spec is None and (problem := _why_not_on_transformers(text_config)):
+        raise checkpoint.unsupported(f"{problem}, and {why_not_native}")
     return replace(checkpoint, weight_files=tuple(map(FileVersion.of, files.fetch_weights())))
 
 
@@ -128,6 +135,17 @@ def _read_config(
     except Exception as error:  # transformers' validation raises many unrelated types
         message = f"{model} has an invalid {files.config_name}: {one_line(error)}"
         raise ModelLoadError(message, "model") from error
+
+
+def _why_not_on_transformers(config: Any) -> str | None:
+    """Names what that backend would get wrong, as far as a config shows it."""
+    if getattr(config, "attention_chunk_size", None):
+        return "it has chunked attention (attention_chunk_size)"
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_TYPES:
+        return f"it has {min(unknown)} layers"
+    if getattr(config, "index_topk", None):
+        return "an indexer chooses its keys (index_topk)"
+    return None
 
 
 def _with_floats(value: Any) -> Any:

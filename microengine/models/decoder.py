@@ -82,11 +82,9 @@ class Decoder(Model):
         """Without `loras`, every sequence is run on the base model."""
         return self.compile(functools.partial(self.forward, caches=caches), loras)
 
-    def stored_vocabulary(self, name: str) -> Tensor | None:
+    def stored_vocabulary(self, name: str) -> Tensor:
         """Reads the embedding or the output layer from the checkpoint again, in float32."""
         names = [f"{_EMBEDDING}.weight", f"{_HEAD}.weight"]
-        if name not in names:
-            return None
         if name not in self._load:  # they are tied, and only the other is stored
             (name,) = set(names) - {name}
         return self._load.floats(name, self.spec.vocab_size, self.spec.hidden_size)

@@ -20,6 +20,11 @@ from .mtp import MtpHead
 TABLES = ("model.embed_tokens.weight", "lm_head.weight")  # one matrix, if the model ties them
 
 
+def is_stack_in_memory(name: str) -> bool:
+    """Chooses the layout in which transformers keeps experts, whatever their files have."""
+    return name.endswith((".gate_up_proj", ".experts.up_proj"))
+
+
 class Destination(NamedTuple):
     """The channels of a packed matrix that a part of a named tensor fills."""
 
@@ -59,9 +64,7 @@ class WeightMap(Loader):
         assert isinstance(decoder, Decoder)
         super().__init__(_NO_SOURCE, decoder.precision, decoder.backend, decoder.collectives.shard)
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.destinations: dict[str, list[Destination]] = defaultdict(
-            list
-        )  # of those that are matrices
+        self.destinations: dict[str, list[Destination]] = defaultdict(list)  # of the matrices
         self.constants: dict[str, float] = {}
         self.small_writes: list[Callable[[], object]] = []  # which put `small` in its places
         self._models = models

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from datetime import UTC, datetime
+from importlib import metadata
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -22,11 +23,12 @@ from .errors import UnknownModelError
 from .heap import HeapTrimmer
 from .kv_transfer import Cluster, TransferMetrics, connect, producer_routes
 from .metrics import Metrics
-from .middleware import LogRequests, RefuseForeignOrigins, RequireKey
+from .middleware import RefuseForeignOrigins, RequireKey
 from .options import ServeOptions, find_control_folder
 from .preprocessing import MAX_SMALL_BODY_BYTES, Capacity, preprocess
 from .protocols import ENDPOINTS, Endpoint, error_response
 from .reply import Reply
+from .request_log import MAX_LOGGED_BODY, LogRequests
 from .service.cost import Cost
 from .service.generation import Generation
 from .service.service import Service
@@ -51,6 +53,8 @@ def create_app(
         for path, endpoint in ENDPOINTS.items()
     ]
     routes += [
+        Route("/", handlers.index),
+        Route("/version", handlers.version),
         Route("/v1/models", handlers.models),
         Route("/v1/models/{name:path}", handlers.model),
         Route("/health", handlers.health),
@@ -69,7 +73,7 @@ def create_app(
 
 def _middleware(options: ServeOptions) -> list[Middleware]:
     """Lists the middleware, outermost first."""
-    middleware = [Middleware(LogRequests)]
+    middleware = [Middleware(LogRequests, options.enable_log_requests)]
     # CORS goes outside the key check, since a browser's preflight carries no key.
     if options.allowed_origins:
         cors = Middleware(
@@ -120,7 +124,19 @@ class _Handlers:
         self._trimmer = HeapTrimmer(engine.internals.threads)
         self._requests = Capacity(options.max_queued_requests, "requests")
         self._memory = Capacity(_COSTLY_CALLS * max_request_bytes, "bytes for costly requests")
+        self._version = metadata.version("microengine")
         self._created = datetime.now(UTC).replace(microsecond=0)
+
+    async def index(self, http: Request) -> Response:
+        routes = [
+            f"{'POST' if 'POST' in route.methods else 'GET'} {route.path_format}"
+            for route in http.app.routes
+        ]
+        about = {"server": "microengine", "version": self._version}
+        return json_response(about | {"models": self._service.models.names, "routes": routes})
+
+    async def version(self, _: Request) -> Response:
+        return json_response({"version": self._version})
 
     async def health(self, _: Request) -> Response:
         self._require_running()
@@ -188,6 +204,8 @@ class _Handlers:
         content = b""
         try:
             content = await read_body(http, self._options.max_body_bytes)
+            if self._options.enable_log_requests:
+                http.scope["state"]["body"] = content[:MAX_LOGGED_BODY]
             handling = preprocess(
                 self._engine.internals.threads,
                 content,

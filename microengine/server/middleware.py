@@ -1,27 +1,18 @@
-"""The checks of the API key and of a web page's origin, and the request log.
+"""The checks of the API key and of a web page's origin.
 
-All are plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
+Both are plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
 """
 
 import hmac
 import ipaddress
-import logging
-import time
 from collections.abc import Collection
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .protocols import error_response
-from .service.events import Usage
-from .transport import CLIENT_LEFT
-
-_log = logging.getLogger(__name__)
-
-_MAX_LOGGED_PATH = 100
-_POLLED_PATHS = ("/health", "/metrics")
 
 
 class RequireKey:
@@ -90,52 +81,3 @@ def _is_safe_from_rebinding(origin: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-class LogRequests:
-    """Logs one line for each request when it ends, and never its text."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-
-        exchange = _Exchange(scope, send)
-        try:
-            await self._app(scope, receive, exchange.send)
-        finally:
-            exchange.log()
-
-
-class _Exchange:
-    """Watches one response go out, to learn its status and whether all of it was sent."""
-
-    def __init__(self, scope: Scope, send: Send) -> None:
-        self._scope = scope
-        self._send = send
-        self._state = scope.setdefault("state", {})  # where a reply leaves its usage
-        self._started_at = time.perf_counter()
-        self._status = 0
-        self._is_complete = False
-
-    async def send(self, message: Message) -> None:
-        await self._send(message)
-        self._status = message.get("status", self._status)
-        self._is_complete = message["type"] == "http.response.body" and not message.get("more_body")
-
-    def log(self) -> None:
-        path = self._scope["path"]
-        status = self._status if self._is_complete else CLIENT_LEFT
-        line = f"{self._scope['method']} {quote(path[:_MAX_LOGGED_PATH])} {status}"
-
-        usage: Usage | None = self._state.get("usage")
-        if usage is not None:
-            line += f" {usage.prompt_tokens}+{usage.completion_tokens} tokens"
-
-        level = logging.INFO
-        if self._status == 200 and path in _POLLED_PATHS:
-            level = logging.DEBUG
-        _log.log(level, "%s %.3f s", line, time.perf_counter() - self._started_at)

@@ -41,6 +41,9 @@ class ServeOptions(Options, frozen=True, kw_only=True):
         _Text | None,
         Meta(description="turn on the routes that pause and load weights, only from this folder"),
     ] = None
+    enable_log_requests: Annotated[
+        bool, Meta(description="also log the start of each body, which holds users' text")
+    ] = False
     max_queued_requests: Annotated[
         int, Meta(ge=1, description="the most requests held, running or waiting")
     ] = 4096

@@ -6,8 +6,11 @@ import functools
 import logging
 import math
 import resource
+import signal
 import socket
 import time
+from collections.abc import Iterable
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -50,18 +53,38 @@ class _Connection(HttpToolsProtocol):
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, engine: ServingEngine, options: ServeOptions) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        engine: ServingEngine,
+        options: ServeOptions,
+        held: Iterable[socket.socket] = (),
+    ) -> None:
+        """`held` are connections that were accepted while the model loaded."""
         config = uvicorn.Config(
             app, loop="asyncio", http=_Connection, log_level="warning", lifespan="off"
         )
         super().__init__(config)
         self._engine = engine
         self._shutdown_timeout = options.shutdown_timeout
+        self._held = list(held)
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._warned_at = -math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_exception_handler(self._handle_exception)
+        self._loop = asyncio.get_running_loop()
+        self._loop.set_exception_handler(self._handle_exception)
         await super().startup(sockets)
+        protocol = functools.partial(_Connection, self.config, self.server_state, app_state={})
+        while self._held:
+            await self._loop.connect_accepted_socket(protocol, self._held.pop())
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """At a second Ctrl-C, uvicorn would drop the streams with a traceback for each."""
+        if self.should_exit and sig == signal.SIGINT and self._loop:
+            self._loop.call_soon_threadsafe(self._end_replies)
+        else:
+            super().handle_exit(sig, frame)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 5 == 0:  # there are ten ticks in a second
@@ -70,15 +93,22 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """uvicorn's own time limit would cancel the streams, and tell their clients nothing."""
-        loop = asyncio.get_running_loop()
-        stop = functools.partial(self._engine.core.stop, EngineStoppedError(SHUTTING_DOWN))
-        loop.call_later(self._shutdown_timeout, stop)
+        if count := len(self.server_state.tasks):
+            waiting = "waiting up to %d seconds for the open requests (%d): Ctrl-C ends them now"
+            _log.info(waiting, self._shutdown_timeout, count)
+        asyncio.get_running_loop().call_later(self._shutdown_timeout, self._end_replies)
         control = self._engine.internals.control
-        control.on_pause = stop  # no one could resume it, so its requests would never end
+        control.on_pause = self._stop_engine  # no one could resume it, so they would never end
         if control.is_paused:
-            stop()
-        loop.call_later(self._shutdown_timeout + _LAST_EVENTS_SECONDS, self._drop_connections)
+            self._stop_engine()
         await super().shutdown(sockets)
+
+    def _stop_engine(self) -> None:
+        self._engine.core.stop(EngineStoppedError(SHUTTING_DOWN))
+
+    def _end_replies(self) -> None:
+        self._stop_engine()
+        asyncio.get_running_loop().call_later(_LAST_EVENTS_SECONDS, self._drop_connections)
 
     def _close_overdue(self) -> None:
         connections = list(self.server_state.connections)

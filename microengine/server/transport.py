@@ -108,13 +108,13 @@ class ReplyResponse(Response):
                 answering.add_done_callback(lambda _: watching.cancel())
                 watching.add_done_callback(lambda _: answering.cancel())
         finally:
-            scope["state"]["usage"] = self._reply.generation.usage()  # for the request log
+            scope["state"]["generation"] = self._reply.generation  # for the request log
             self._on_end()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._reply.streamed:
             try:
-                await self._stream(send, scope[_DIRECT_SEND])
+                await self._stream(scope, send)
             except* OSError:
                 pass  # a closed connection, or a client that stopped reading
             return
@@ -127,15 +127,16 @@ class ReplyResponse(Response):
             response = self._error_response(error)
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send, direct_send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         async with asyncio.TaskGroup() as tasks:
-            writer = _Writer(direct_send, tasks, self._reply.generation.cost.limit)
+            writer = _Writer(scope[_DIRECT_SEND], tasks, self._reply.generation.cost.limit)
             try:
                 await self._reply.stream(writer.write)
             except OSError:
                 raise
             except Exception as error:
+                scope["state"]["cause"] = str(error)
                 writer.write(self._reply.error_event(error))
         await _write(send, self._reply.end_of_stream, more=False)
 

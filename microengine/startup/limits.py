@@ -9,6 +9,7 @@ from ..core.worker.runner import ModelRunner
 from ..hybrid_cache.windows import WindowBlocks
 from ..models.cache import SequenceState
 from ..models.checkpoint import Checkpoint
+from ..weights.hub import commit_of
 from .memory import format_bytes
 
 
@@ -70,7 +71,11 @@ def summary(
     if config.tensor_parallel_size > 1:
         chosen.append(f"tensor_parallel_size={config.tensor_parallel_size}")
 
-    return f"{config.model}: {', '.join(setting)}\nKV cache: {cache}\nlimits: {', '.join(chosen)}"
+    lines = [f"{config.model}: {', '.join(setting)}", f"KV cache: {cache}"]
+    lines.append(f"limits: {', '.join(chosen)}")
+    if commit := commit_of(checkpoint.folder):
+        lines.append(f"commit: {commit}")
+    return "\n".join(lines)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -89,10 +89,14 @@ class _Startup:
         self.ranks = ranks
         self.is_first_rank = ranks.collectives.shard.rank == 0
         self.chat_template = config.chat_template and read_template(config.chat_template)
-        self.checkpoint = open_checkpoint(config.model, config.revision, config.max_model_len)
-        self.context = self._context()
         self.placement = place(config)
         self.device = self.placement.device
+        _log.info("reading the files of %s", config.model)
+        check = functools.partial(memory.check_download, config, self.device)
+        self.checkpoint = open_checkpoint(
+            config.model, config.revision, config.max_model_len, check
+        )
+        self.context = self._context()
         self.tokenizer = Tokenizer(self.checkpoint.load_tokenizer(), self.context)
         self.num_tokens = min(self.tokenizer.num_tokens, self.checkpoint.vocab_size)
         self.draft_checkpoint = self._open_draft()
@@ -127,6 +131,7 @@ class _Startup:
             pools=pools,
             verifies_drafts=speculation != "off",
         )
+        _log.info("allocating the KV cache")
         sizes = self._size_pools(setup, encoder_bytes)
         runner, *draft_runners = self._make_runners(setup, sizes)
         self._check_graphs([runner, *draft_runners])
@@ -205,6 +210,7 @@ class _Startup:
         at_peak = precision if checkpoint.spec else precision.unquantized()
         weight_bytes = source.bytes_in_memory(at_peak) // collectives.shard.size
         memory.check_weights_fit(weight_bytes, self.device)
+        _log.info("loading %s of weights", memory.format_bytes(weight_bytes))
 
         def build(precision: Precision) -> list[Model]:
             backend = choose_backend(self.placement, self.config.exact)
@@ -218,6 +224,7 @@ class _Startup:
 
         models = build(precision)
         if self.uses_triton:
+            _log.info("checking the kernels, which takes longest at a first start")
             self._check_kernels(models[0], checkpoint)
         fault = self._logit_fault(models[0], checkpoint)
         rounds_inputs = precision.quantization == "int4" and precision.allows_bytes

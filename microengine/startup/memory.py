@@ -96,6 +96,15 @@ def check_weights_fit(size: int, device: torch.device) -> None:
         )
 
 
+def check_download(config: EngineConfig, device: torch.device, size: int, bits: int | None) -> None:
+    """Refuses files before they are fetched. `bits` is that of a weight, if they are dense."""
+    if bits and config.quantization:
+        size = size * int(config.quantization.removeprefix("int")) // bits
+    elif bits and config.dtype != "auto":
+        size = size * torch.finfo(getattr(torch, config.dtype)).bits // bits
+    check_weights_fit(size // (1 if device.type == "cpu" else config.tensor_parallel_size), device)
+
+
 def count_state_slots(config: EngineConfig, device: torch.device, sequence_bytes: int) -> int:
     """Returns how many sequences may run at once, if each has this much recurrent state."""
     if sequence_bytes == 0:

@@ -4,13 +4,15 @@ import io
 import json
 import re
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ..errors import InvalidInputError
 
 END_OF_FILE_MARK = "\x1a"  # Ctrl-Z, with which old Windows tools end a file
 
 _HEAD_BYTES = 1 << 16
+_BYTE_ORDER_MARKS = b"\xef\xbb\xbf\xfe\xff"
+_LINE_OF_TEXT = re.compile(rb"^[\s\0{\[]*+.+?[\r\n]")
 _UNDECODABLE = re.compile("[\0\ud800-\udfff]")
 
 
@@ -19,6 +21,31 @@ class TextFile(NamedTuple):
 
     stream: TextIO
     head: str  # a copy of how the stream begins, since a pipe cannot be read twice
+
+
+class _Peeked(io.RawIOBase):
+    """A file whose start has been read ahead. A pipe may give it in any pieces."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = io.FileIO(path)
+        self.head = b""
+        while not _LINE_OF_TEXT.search(self.head.lstrip(_BYTE_ORDER_MARKS)):
+            more = self._file.read(_HEAD_BYTES - len(self.head))
+            if not more:
+                break
+            self.head += more
+        self._unread = io.BytesIO(self.head)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._unread.readinto(buffer) or self._file.readinto(buffer) or 0
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):  # or else it could not be opened
+            self._file.close()
+        super().close()
 
 
 def decode_text(content: bytes, source: str) -> str:
@@ -40,12 +67,12 @@ def open_text(path: Path) -> TextFile:
     Bytes that are not UTF-8 become surrogates, so that they spoil only their own line.
     `is_undecodable` finds them.
     """
-    file = io.BufferedReader(io.FileIO(path), _HEAD_BYTES)
-    head = file.peek(_HEAD_BYTES)
+    file = _Peeked(path)
+    head = file.head
 
     encoding = json.detect_encoding(head)
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-    stream = io.TextIOWrapper(file, encoding, errors)
+    stream = io.TextIOWrapper(io.BufferedReader(file), encoding, errors)
     return TextFile(stream, head.decode(encoding, "ignore"))
 
 

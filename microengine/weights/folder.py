@@ -76,6 +76,7 @@ class FolderFiles(ModelFiles):
         names = weight_file_names(self.folder)
         if self._repository and not _has_all(self.folder, names):
             self._repository.revision = self.folder.name  # the commit of the other files
+            self._repository.begin_weights(names, self._bits(), self.mapped_bytes)
             self._repository.download_top_level(names)
 
         for name in names:
@@ -88,6 +89,10 @@ class FolderFiles(ModelFiles):
         source = SafetensorsSource(self.fetch_weights())
         source.check_nothing_is_quantized()
         return source
+
+    def _bits(self) -> int | None:
+        declared = self._config.get("dtype") or self._config.get("torch_dtype")
+        return None if self._scheme else 32 if declared == "float32" else 16
 
     def _require(self, name: str) -> None:
         if not (self.folder / name).is_file():
@@ -159,13 +164,17 @@ def _has_chat_template(folder: Path) -> bool:
 def weight_file_names(folder: Path) -> list[str]:
     """Returns the names of the safetensors files that the model should have."""
     index = folder / WEIGHT_INDEX_FILE
-    if (folder / SINGLE_WEIGHT_FILE).is_file() or not index.is_file():
+    if not index.is_file():
         return [SINGLE_WEIGHT_FILE]
 
     weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
+    names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    # An index that does not list that file was left by an earlier save.
+    if (folder / SINGLE_WEIGHT_FILE).is_file() and SINGLE_WEIGHT_FILE not in names:
+        return [SINGLE_WEIGHT_FILE]
+    if not names:
         raise ModelLoadError(f"{index} has no weight_map", "model")
-    return sorted({str(name) for name in weight_map.values()})
+    return names
 
 
 def has_tokenizer(folder: Path) -> bool:

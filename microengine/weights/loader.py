@@ -1,6 +1,6 @@
 """Takes a checkpoint's named matrices, slices them for the rank, and packs them for a backend."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -65,8 +65,14 @@ class Loader:
     """Gives layers their weights, by the names that the checkpoint has for them."""
 
     def __init__(
-        self, source: Source, precision: Precision, backend: Backend, shard: Shard
+        self,
+        source: Source,
+        precision: Precision,
+        backend: Backend,
+        shard: Shard,
+        on_bytes: Callable[[int], object] = lambda _: None,
     ) -> None:
+        self._on_bytes = on_bytes
         self.precision = precision
         self.backend = backend
         self.shard = shard
@@ -193,6 +199,7 @@ class Loader:
         weight = self.precision.for_vocabulary().convert(self.shard.vocabulary_rows(stored))
         matrix = self.backend.pack([weight])
         self.num_bytes += weight.nbytes
+        self._on_bytes(weight.nbytes)
         self.inventory.made.append(matrix)
         return matrix
 
@@ -206,4 +213,5 @@ class Loader:
     def _read(self, cut: WeightSlice, precision: Precision) -> Weight:
         weight = precision.convert(cut.of(self._source.read(cut.name, cut.shape)))
         self.num_bytes += weight.nbytes
+        self._on_bytes(weight.nbytes)
         return weight

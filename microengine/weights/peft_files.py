@@ -1,6 +1,7 @@
 """An adapter's files as PEFT saves them, and the model that is such an adapter on its base."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,20 @@ from .folder import (
     has_tokenizer,
 )
 from .hub import Repository
-from .source import Source
+from .precision import Precision
+from .safetensors import SafetensorsSource
+from .source import Source, Stored
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILE = "adapter_model.safetensors"
+EMBEDDING = "embed_tokens"
+HEAD = "lm_head"
+# The name of a tensor that belongs to either of those, and is no factor of a linear layer.
+TABLE_PART = re.compile(
+    rf"base_model\.model\.(.+\.)?(?P<table>{EMBEDDING}|{HEAD})"
+    r"(\.token_adapter|\.base_layer|\.modules_to_save(\.default)?)*"
+    r"\.(?P<part>weight|trainable_tokens_delta|lora_embedding_[AB])(\.default)?"
+)
 # These may lie beside an adapter. PEFT's own download leaves them out.
 _TEMPLATE_FILES = [TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE]
 _COMPANIONS = [GENERATION_FILE, "tokenizer.json", *_TEMPLATE_FILES]
@@ -114,7 +125,12 @@ class AdaptedFiles(ModelFiles):
             self.generation_path = lora_folder / GENERATION_FILE
 
     def config(self) -> Json:
-        return self.base.config()
+        config = dict(self.base.config())
+        if (size := self._own_vocabulary()) and "text_config" in config:
+            config["text_config"] = config["text_config"] | {"vocab_size": size}
+        elif size:
+            config["vocab_size"] = size
+        return config
 
     def generation_config(self) -> Json:
         if self.generation_path == self.base.generation_path:
@@ -140,7 +156,68 @@ class AdaptedFiles(ModelFiles):
             raise ModelLoadError(f"cannot read {path}: {one_line(error)}", "model") from error
 
     def fetch_weights(self) -> list[Path]:
-        return self.base.fetch_weights()
+        own = [self.lora_folder / WEIGHT_FILE] if self._own_vocabulary() else []
+        return [*self.base.fetch_weights(), *own]
 
     def open_weights(self) -> Source:
-        return self.base.open_weights()
+        source = self.base.open_weights()
+        if self._own_vocabulary():
+            return _WithTables(source, self.lora_folder, self._base_vocabulary())
+        return source
+
+    def _base_vocabulary(self) -> int:
+        config = self.base.config()
+        return int(config.get("text_config", config).get("vocab_size", 0))
+
+    def _own_vocabulary(self) -> int | None:
+        """Returns the adapter's number of tokens, if it has resized the model's tables."""
+        try:
+            saved, names = _saved_tables(self.lora_folder)
+        except ModelLoadError:  # reading the adapter will say why
+            return None
+        sizes = {saved.entry(name).shape[0] for name in names.values()} - {self._base_vocabulary()}
+        return max(sizes, default=None)
+
+
+def _saved_tables(folder: Path) -> tuple[SafetensorsSource, dict[str, str]]:
+    """Returns an adapter's file, and its names for whole tables by the model's names for them."""
+    saved = SafetensorsSource([folder / WEIGHT_FILE])
+    ours = {EMBEDDING: f"model.{EMBEDDING}.weight", HEAD: f"{HEAD}.weight"}
+    matches = filter(None, map(TABLE_PART.fullmatch, saved.entries))
+    return saved, {ours[each["table"]]: each[0] for each in matches if each["part"] == "weight"}
+
+
+class _WithTables(Source):
+    """A model's tensors, with an adapter's embedding and output layer in place of its own."""
+
+    def __init__(self, base: Source, folder: Path, base_vocabulary: int) -> None:
+        self._base = base
+        self._base_vocabulary = base_vocabulary
+        self._saved, self._names = _saved_tables(folder)
+        self.dtype = base.dtype
+        self.quantization = base.quantization
+        self.mixes_types = base.mixes_types
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names or name in self._base
+
+    def check(self, name: str, shape: Sequence[int]) -> None:
+        if name not in self._names:
+            return self._base.check(name, shape)
+        if name in self._base:  # so that it counts as used
+            self._base.check(name, [self._base_vocabulary, *shape[1:]])
+        return self._saved.check(self._names[name], shape)
+
+    def read(self, name: str, shape: Sequence[int]) -> Stored:
+        if name in self._names:
+            return self._saved.read(self._names[name], shape)
+        return self._base.read(name, shape)
+
+    def bytes_in_memory(self, precision: Precision) -> int:
+        return self._base.bytes_in_memory(precision)
+
+    def check_num_layers(self, prefix: str, count: int) -> None:
+        self._base.check_num_layers(prefix, count)
+
+    def check_all_are_used(self) -> None:
+        self._base.check_all_are_used()

@@ -8,6 +8,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -356,3 +357,29 @@ def test_a_card_gets_its_storage_back_and_returns_it(tiny, monkeypatch):
                 engine.update_weights(tiny())
             engine.wake_up()
             assert answers(engine) == before
+
+
+def test_the_parameters_of_a_compiled_model(tiny):
+    trainer = torch.compile(transformers.AutoModelForCausalLM.from_pretrained(tiny()))
+    with torch.no_grad():
+        trainer.model.norm.weight.mul_(2)
+    params = greedy(4, logprobs=0)
+    with Engine(tiny()) as engine, Engine(tiny()) as other:
+        engine.update_weights(trainer.named_parameters())
+        other.update_weights({"model.norm.weight": trainer.model.norm.weight})
+        assert reply(engine, [1, 2], params) == reply(other, [1, 2], params)
+
+
+def test_a_vision_tower_may_come_along_if_it_is_unchanged(family):
+    trainer = tiny_families.load(family("qwen3_5"))
+    with torch.no_grad():
+        trainer.lm_head.weight.mul_(2)
+        expected = trainer(torch.tensor([[1, 2]])).logits[0, -1].log_softmax(-1).max().item()
+    with Engine(family("qwen3_5"), dtype="float32") as engine:
+        engine.update_weights(trainer.named_parameters())
+        (entry,) = reply(engine, [1, 2], greedy(1, logprobs=0)).logprobs
+        assert entry.logprob == pytest.approx(expected, abs=1e-3)
+        with torch.no_grad():
+            next(trainer.model.visual.parameters()).add_(1)
+        with pytest.raises(InvalidInputError, match=r"visual.* has changed"):
+            engine.update_weights(trainer.named_parameters())

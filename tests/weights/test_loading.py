@@ -8,6 +8,7 @@ import threading
 import huggingface_hub
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import tiny_gguf
@@ -17,6 +18,7 @@ from helpers import REAL_MODEL, greedy, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.models.find import find_files
 from microengine.startup import memory
+from microengine.weights.gguf import choice
 from microengine.weights.peft_files import find_adapter
 from tiny_checkpoints import edit_json
 
@@ -141,7 +143,7 @@ def test_a_downloaded_model_loads_with_no_network(real_engine):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """A hub on loopback. `repos` maps a name to its files, or to the real hub's error code."""
-    repos, downloads, commit = {}, [], "a" * 40
+    repos, downloads = {}, []
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
@@ -149,6 +151,7 @@ def hub(tmp_path, monkeypatch):
             files = repos.get("/".join(parts[1:3]), "RepoNotFound")
             if isinstance(files, str):
                 return self.send(401, b"", {"X-Error-Code": files})
+            commit = files.get("commit", b"a" * 40).decode()
             if parts[3] == "revision":
                 return self.send(
                     200, json.dumps({"id": "/".join(parts[1:3]), "sha": commit}).encode()
@@ -164,8 +167,11 @@ def hub(tmp_path, monkeypatch):
                 return self.send(
                     404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
                 )
+            if span := self.headers["Range"]:
+                first, last = map(int, span.removeprefix("bytes=").split("-"))
+                return self.send(206, files[name][first : last + 1])
             downloads.append(name)
-            tag = hashlib.sha1(name.encode()).hexdigest()
+            tag = hashlib.sha1(name.encode() + files[name]).hexdigest()
             self.send(200, files[name], {"ETag": f'"{tag}"', "X-Repo-Commit": commit})
 
         do_HEAD = do_GET
@@ -344,6 +350,95 @@ def test_hub_models_that_are_refused(hub, folder, monkeypatch):
     assert "config.json" in downloads and "model.safetensors" not in downloads
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert_refused("org/absent", "could not be downloaded.*[Oo]ffline")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [("Llama4TextConfig", "chunked attention"), ("GlmMoeDsaConfig", "not supported")],
+)
+def test_an_architecture_is_refused_before_its_weights_are_fetched(hub, tiny, config, cause):
+    repos, downloads = hub
+    text = getattr(transformers, config)().to_json_string().encode()
+    repos["org/m"] = files_of(tiny()) | {"config.json": text}
+    assert_refused("org/m", cause)
+    assert "model.safetensors" not in downloads
+
+
+def test_a_gguf_is_refused_from_its_header(hub, tiny, tmp_path):
+    repos, downloads = hub
+    whole = tiny_gguf.write(tiny(), tmp_path / "m.gguf", ["Q8_0"]).read_bytes()
+    repos["org/m"] = {"m-Q8_0.gguf": whole.replace(b"llama", b"alpac")}
+    assert_refused("org/m:Q8_0", "general.architecture .* is 'alpac'")
+    assert not downloads
+
+
+def test_a_model_beyond_the_memory_is_refused_before_it_is_fetched(
+    hub, tiny, tmp_path, monkeypatch
+):
+    repos, downloads = hub
+    gguf = tiny_gguf.write(tiny(), tmp_path / "m-Q8_0.gguf", ["Q8_0"])
+    repos["org/m"] = files_of(tiny()) | {gguf.name: gguf.read_bytes()}
+    monkeypatch.setattr("microengine.startup.memory.available_memory", lambda: 100_000)
+    for name in ("org/m", "org/m:Q8_0"):
+        with pytest.raises(InvalidInputError, match="weights take"):
+            Engine(name)
+    assert not {"model.safetensors", gguf.name} & set(downloads)
+    assert Engine("org/m", quantization="int4", max_model_len=16).vocab_size
+
+
+@pytest.mark.parametrize("own", ["m-Q8_0.gguf", "m-Q8_0-00001-of-00001.gguf", "m-Q8_0-v2.gguf"])
+def test_a_tag_is_the_models_own_file_among_its_companions(own):
+    drafts = [f"{kind}-m-Q8_0.gguf" for kind in ("dflash", "eagle3", "dspark", "mtp", "mmproj")]
+    others = [*drafts, "m-Q8_0-imatrix.gguf", "m-mmproj-Q8_0.gguf", "m-Q4_0.gguf"]
+    assert choice.choose("org/m", [*others, own], "Q8_0") == own
+
+
+@either_cache
+def test_a_cached_variant_does_not_stand_for_the_plain_file(hub, tiny, tmp_path, listed):
+    repos, _ = hub
+    whole = tiny_gguf.write(tiny(), tmp_path / "m.gguf", ["Q8_0"]).read_bytes()
+    repos["org/m"] = {"m-UD-Q8_0.gguf": whole, "m-Q8_0.gguf": whole + bytes(32)}
+    fill_cache("org/m", repos["org/m"], ["m-Q8_0.gguf"], listed)
+    assert [path.name for path in find_files("org/m:Q8_0").fetch_weights()] == ["m-Q8_0.gguf"]
+
+
+def test_an_index_may_list_model_safetensors_among_others(folder, tiny):
+    tensors = load_file(folder / "model.safetensors")
+    places = dict.fromkeys(tensors, "model.safetensors")
+    for name, file in {
+        "lm_head.weight": "a.safetensors",
+        "model.norm.weight": "b.safetensors",
+    }.items():
+        save_file({name: tensors.pop(name).clone()}, folder / file)
+        places[name] = file
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert reply(Engine(folder), "abc", greedy(4)) == reply(Engine(tiny()), "abc", greedy(4))
+
+
+@pytest.mark.parametrize("name", ["org/m", "org/m:Q8_0"])
+def test_a_named_revision_asks_the_hub_and_the_summary_names_the_commit(
+    hub, tiny, tmp_path, caplog, monkeypatch, name
+):
+    repos, _ = hub
+    gguf = tiny_gguf.write(tiny(), tmp_path / "m-Q8_0.gguf", ["Q8_0"])
+    repos["org/m"] = files_of(tiny()) | {gguf.name: gguf.read_bytes()}
+    caplog.set_level("INFO", "microengine")
+
+    def commit_of(**options):
+        Engine(name, **options).close()
+        return caplog.text.rpartition("commit: ")[2][:40]
+
+    assert commit_of() == "a" * 40
+    repos["org/m"]["commit"] = b"b" * 40
+    assert (commit_of(), commit_of(revision="main")) == ("a" * 40, "b" * 40)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert commit_of(revision="main") == "b" * 40
+
+
+def test_an_infinity_as_transformers_writes_it(folder):
+    edit_json(folder / "config.json", time_step_limit=[0.0, {"__float__": "Infinity"}])
+    assert reply(Engine(folder), "abc", greedy(1)).finish_reason == "length"
 
 
 def test_a_model_is_not_run_without_its_adapter(hub, folder):

@@ -24,9 +24,9 @@ class CpuPartLoras:
         self._num_channels = _count_channels(part)
         self._columns = Columns(kernels.module.PANEL, part.layout)
         self._lanes: int = kernels.module.PANEL // 2
-        self._kept_alive: dict[int, list[Tensor]] = {}  # by slot
+        self._kept_alive: dict[int, list[Tensor]] = {}  # by entry
 
-    def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
+    def put(self, entry: int, terms: Sequence[LoraTerm], slot: int) -> bool:
         factors = Factors.join(terms, self._num_channels, self._kernels.module.RANKS_AT_ONCE)
         ranks = len(factors.down)
         starts, depth = self._ranks_read(terms, ranks)
@@ -35,7 +35,7 @@ class CpuPartLoras:
         down = arena.copy(_in_pairs(self._down_by_vector(factors.down)))
         up = arena.copy(_in_pairs(self._up_by_vector(factors.up, starts, depth)))
         self.layout.put(
-            slot=slot,
+            slot=entry,
             dtype=self._kernels.dtypes[down.dtype],
             ranks=ranks,
             down=address(down, down.dtype),
@@ -44,13 +44,13 @@ class CpuPartLoras:
             starts=ints(starts),
             up=address(up, down.dtype),
         )
-        self._kept_alive[slot] = [down, factors.scales, starts, up]
+        self._kept_alive[entry] = [down, factors.scales, starts, up]
         return False
 
-    def clear(self, slot: int) -> None:
-        if slot in self._kept_alive:
-            self.layout.clear(slot)
-            del self._kept_alive[slot]
+    def clear(self, entry: int) -> None:
+        if entry in self._kept_alive:
+            self.layout.clear(entry)
+            del self._kept_alive[entry]
 
     def _ranks_read(self, terms: Sequence[LoraTerm], ranks: int) -> tuple[Tensor, int]:
         """Returns the first rank that each vector of columns reads, and how many they all read.
@@ -110,3 +110,6 @@ class CpuLoras(LoraTable[CpuPartLoras]):
 
     def _shape_of(self, part: PackedMatrix) -> tuple[int, int]:
         return _count_channels(part), part.layout.inputs
+
+    def _open_stack(self, stack: list[PackedMatrix]) -> tuple[PackedMatrix, int]:
+        return stack[0], len(stack)

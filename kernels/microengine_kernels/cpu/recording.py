@@ -96,6 +96,9 @@ class Recorder:
         out = self._new_buffer(whole.layout.inputs)
         self._kept_alive.append(table)
         self.program.embed(out=out.rows, table=whole.layout)
+        for slot, own in self._loras.embeddings_of(table).items() if self._loras else ():
+            self._kept_alive.append(own)
+            self.program.embed(out.rows, own.rows[0].layout, ints(own.places), slot)
         return out
 
     def place_media(self, x: Buffer, part: int) -> Buffer:
@@ -128,7 +131,6 @@ class Recorder:
         # A part may write past its last output, where the next one then writes over it.
         first_output = 0
         for part in matrix:
-            loras = self._loras.of(part) if self._loras else None
             self.program.linear(
                 out=out.rows_from(first_output),
                 x=x.rows,
@@ -136,7 +138,7 @@ class Recorder:
                 norm=layouts.native_norm(self._module, norm),
                 gate=self._module.Gate(**gate._asdict()),
                 add_to_out=add_to is not None,
-                loras=loras.layout if loras else None,
+                loras=self._loras_of(part),
             )
             first_output += part.layout.outputs
         return out
@@ -233,7 +235,7 @@ class Recorder:
         gate_up: list[PackedMatrix],
         down: list[PackedMatrix],
         *,
-        norm: Norm,
+        norm: Norm | None,
         add_to: Buffer | None = None,
         gate: Gate = SILU,
     ) -> Buffer:
@@ -249,6 +251,8 @@ class Recorder:
             norm=layouts.native_norm(self._module, norm),
             gate=self._module.Gate(**gate._asdict()),
             add_to_out=add_to is not None,
+            first_loras=self._loras_of(gate_up),
+            second_loras=self._loras_of(down),
         )
         return out
 
@@ -290,6 +294,10 @@ class Recorder:
         )
         self.reductions.append(reduction)
         return add_to or x
+
+    def _loras_of(self, part: object) -> NativeObject:
+        loras = self._loras.of(part) if self._loras else None
+        return loras.layout if loras else None
 
     def _copy_rows(self, x: Buffer, cache: Tensor, to_cache: bool) -> None:
         num_slots, width = cache.flatten(0, 1).shape

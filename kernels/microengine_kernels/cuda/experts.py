@@ -4,6 +4,8 @@ Routing appends each choice to its expert's list with an atomic. No row of a pro
 place, so the order of a list cannot matter. A token's results are added in the order of its ranks.
 """
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..reference.matrices import RowMatrix
 from ..settings import Gate, Routing
 from .chain import aligned, launch_options, wait_for_inputs
+from .pointwise import apply_gates
 from .stack import Members, multiply_by_expert
 from .tiles import Tile
 
@@ -50,6 +53,7 @@ def _route_kernel(
     weights: tl.tensor,
     counts: tl.tensor,
     choices: tl.tensor,
+    chosen_experts: tl.tensor,
     num_tokens: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -92,6 +96,8 @@ def _route_kernel(
     is_real = ranks < TOP_K
     own = token * TOP_K + ranks
     tl.store(weights + own, shares * tl.load(scales + chosen), mask=is_real)
+    if chosen_experts is not None:
+        tl.store(chosen_experts + own, chosen, mask=is_real)
     places = tl.atomic_add(counts + chosen, 1, mask=is_real, sem="relaxed")
     tl.store(choices + chosen * num_tokens + places, own, mask=is_real)
 
@@ -141,6 +147,7 @@ def mix_experts(
     residual: Tensor | None,
     counts: Tensor,
     tile: Tile,
+    lora_terms: Callable[[Tensor, RowMatrix, Tensor], Tensor | None] | None = None,
 ) -> Tensor:
     """Returns the float32 `residual` plus the weighted sum of each token's experts.
 
@@ -155,6 +162,7 @@ def mix_experts(
     padded_experts = triton.next_power_of_2(num_experts)
     weights = out.new_empty(num_tokens, routing.top_k)
     members = Members(counts, choices=counts.new_empty(num_experts, num_tokens))
+    chosen = counts.new_empty(num_tokens, routing.top_k)
     _route_kernel[(num_tokens,)](
         logits=aligned(logits),
         scales=routing.scales,
@@ -162,6 +170,7 @@ def mix_experts(
         weights=weights,
         counts=counts,
         choices=members.choices,
+        chosen_experts=chosen if lora_terms else None,
         num_tokens=num_tokens,
         EXPERTS=num_experts,
         TOP_K=routing.top_k,
@@ -174,8 +183,15 @@ def mix_experts(
         num_warps=1,
         **launch_options(),
     )
-    inner = multiply_by_expert(x, gate_up, members, routing.top_k, tile, gate)
-    results = multiply_by_expert(inner, down, members, routing.top_k, tile, gate)
+
+    def multiply(rows: Tensor, stack: RowMatrix, sharing: int) -> Tensor:
+        terms = lora_terms(rows, stack, chosen) if lora_terms else None
+        return multiply_by_expert(rows, stack, members, routing.top_k, sharing, tile, gate, terms)
+
+    inner = multiply(x, gate_up, sharing=routing.top_k)
+    if not gate_up.gated:
+        inner = apply_gates(inner, inner, gate)
+    results = multiply(inner, down, sharing=1)
     _combine_kernel[(num_tokens, triton.cdiv(width, _COMBINE_TILE))](
         results=results,
         weights=weights,

@@ -156,26 +156,26 @@ class TritonPartLoras(ReferencePartLoras):
             _FIRST_CAPACITY, _NUM_FIELDS.value, dtype=torch.int64
         )
 
-    def put(self, slot: int, terms: Sequence[LoraTerm]) -> bool:
-        super().put(slot, terms)
-        factors = self._by_slot[slot]
+    def put(self, entry: int, terms: Sequence[LoraTerm], slot: int) -> bool:
+        super().put(entry, terms, slot)
+        factors = self._by_entry[entry]
         ranks = len(factors.down)
 
         # A graph holds the directory's address, and the sizes of its launches.
-        outdates = slot >= len(self._directory) or ranks > self._most_ranks
-        if slot >= len(self._directory):
-            more = self._directory.new_zeros(slot, _NUM_FIELDS.value)
+        outdates = entry >= len(self._directory) or ranks > self._most_ranks
+        if entry >= len(self._directory):
+            more = self._directory.new_zeros(entry, _NUM_FIELDS.value)
             self._directory = torch.cat([self._directory, more])
         self._most_ranks = max(self._most_ranks, ranks)
 
-        entry = [ranks, factors.down.data_ptr(), factors.scales.data_ptr(), factors.up.data_ptr()]
-        self._directory[slot].copy_(torch.tensor(entry, device="cpu"))
+        fields = [ranks, factors.down.data_ptr(), factors.scales.data_ptr(), factors.up.data_ptr()]
+        self._directory[entry].copy_(torch.tensor(fields, device="cpu"))
         return outdates
 
-    def clear(self, slot: int) -> None:
-        if slot in self._by_slot:
-            self._directory[slot].zero_()
-        super().clear(slot)
+    def clear(self, entry: int) -> None:
+        if entry in self._by_entry:
+            self._directory[entry].zero_()
+        super().clear(entry)
 
     def terms(self, x: Tensor, slots: Tensor) -> Tensor:
         """Returns what each row's adapter adds to its products, which is 0 if it has none."""

@@ -121,7 +121,8 @@ class TritonOps:
         (whole,) = table
         if whole.blocks:
             return self._copies.embed(table)
-        return embed(self._batch.token_ids, whole.stored, whole.scales)
+        rows = embed(self._batch.token_ids, whole.stored, whole.scales)
+        return self._copies.with_own_embeddings(rows, table)
 
     def place_media(self, x: _Activation, part: int) -> _Activation:
         if self._batch.media_rows.shape[0] == 0:
@@ -210,7 +211,7 @@ class TritonOps:
         gate_up: RowMatrix,
         down: RowMatrix,
         *,
-        norm: Norm,
+        norm: Norm | None,
         add_to: _Activation | None = None,
         gate: Gate = SILU,
     ) -> Tensor:
@@ -228,6 +229,7 @@ class TritonOps:
             residual=None if add_to is None else as_tensor(add_to).float(),
             counts=self._expert_counts[num_experts],
             tile=stack.choose_tile(self._tile_rows or rows_each, gate_up),
+            lora_terms=self._expert_terms if self._loras else None,
         )
 
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
@@ -264,6 +266,16 @@ class TritonOps:
         """Returns what the rows' adapters add to a matrix's products, if any adapter changes it."""
         loras: TritonPartLoras | None = self._loras.of(matrix) if self._loras else None
         return loras.terms(x, self._copies.lora_slots) if loras else None
+
+    def _expert_terms(self, x: Tensor, stack: RowMatrix, chosen: Tensor) -> Tensor | None:
+        """Does the same for each choice of an expert. `x` has a row for each, or for each token."""
+        loras: TritonPartLoras | None = self._loras.of(stack) if self._loras else None
+        slots = self._copies.lora_slots
+        if loras is None or slots is None:
+            return None
+        entries = (slots[:, None] * len(stack.stored) + chosen).flatten()
+        by_choice = x[:, None].expand(-1, len(entries) // len(x), -1).flatten(0, 1)
+        return loras.terms(by_choice, entries)
 
     def _input(self, x: _Activation, norm: Norm | None, dtype: torch.dtype) -> Tensor:
         """Returns `norm(x)` in a matmul's type."""

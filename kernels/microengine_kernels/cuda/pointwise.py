@@ -50,7 +50,8 @@ def add_terms(sums: tl.tensor, terms: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _gate_kernel(
-    gate_up: tl.tensor,
+    all_gates: tl.tensor,
+    all_ups: tl.tensor,
     out: tl.tensor,
     GATE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -62,19 +63,33 @@ def _gate_kernel(
     mask = columns < WIDTH
     wait_for_inputs(CHAINED)
 
-    pairs = gate_up + 2 * (row * WIDTH + columns[:, None]) + tl.arange(0, 2)[None, :]
-    gates, ups = tl.split(tl.load(pairs, mask=mask[:, None], other=0.0).to(tl.float32))
+    if all_ups is None:  # they come in turn
+        pairs = all_gates + 2 * (row * WIDTH + columns[:, None]) + tl.arange(0, 2)[None, :]
+        gates, ups = tl.split(tl.load(pairs, mask=mask[:, None], other=0.0).to(tl.float32))
+    else:
+        gates = tl.load(all_gates + row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
+        ups = tl.load(all_ups + row * WIDTH + columns, mask=mask, other=0.0).to(tl.float32)
     result = apply_gate(gates, ups, GATE)
     tl.store(out + row * WIDTH + columns, result.to(out.dtype.element_ty), mask=mask)
 
 
 def join_halves(gate_up: Tensor, gate: Gate) -> Tensor:
     """Applies a gate to rows that hold the gate's products and the up projection's in turn."""
-    num_rows = gate_up.shape[0]
-    width = gate_up.shape[1] // 2
-    out = gate_up.new_empty(num_rows, width)
+    return apply_gates(gate_up, None, gate)
+
+
+def apply_gates(gates: Tensor, ups: Tensor | None, gate: Gate) -> Tensor:
+    num_rows = len(gates)
+    width = gates.shape[1] // (2 if ups is None else 1)
+    out = gates.new_empty(num_rows, width)
     _gate_kernel[(num_rows, triton.cdiv(width, _TILE))](
-        gate_up=gate_up, out=out, GATE=gate, WIDTH=width, TILE=_TILE, **launch_options()
+        all_gates=gates,
+        all_ups=ups,
+        out=out,
+        GATE=gate,
+        WIDTH=width,
+        TILE=_TILE,
+        **launch_options(),
     )
     return out
 

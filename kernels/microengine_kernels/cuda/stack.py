@@ -204,15 +204,21 @@ def multiply_by_head(
 
 
 def multiply_by_expert(
-    x: Tensor, stack: RowMatrix, members: Members, top_k: int, tile: Tile, gate: Gate
+    x: Tensor,
+    stack: RowMatrix,
+    members: Members,
+    top_k: int,
+    sharing: int,
+    tile: Tile,
+    gate: Gate,
+    terms: Tensor | None,
 ) -> Tensor:
-    """Returns a row for each choice. `x` has one for each token if the stack is gated."""
+    """Returns a row for each choice. `sharing` neighbouring choices read one row of `x`."""
     num_experts, num_tokens = members.choices.shape
     num_choices = num_tokens * top_k
     out = x.new_empty(num_choices, stack.stored.shape[1] // (1 + stack.gated))
     row_tiles = min(num_choices, num_choices // tile.tokens + num_experts)  # for any choices
-    sharing = top_k if stack.gated else 1
-    _launch(x, stack, out, tile, row_tiles, num_tokens, members, sharing, gate)
+    _launch(x, stack, out, tile, row_tiles, num_tokens, members, sharing, gate, terms)
     return out
 
 

@@ -26,7 +26,11 @@ def rotate(x: Tensor, rotary: Tensor) -> Tensor:
 
 def join_halves(products: Tensor, gate: Gate) -> Tensor:
     """Applies a gate to rows that hold the gate's products and the up projection's in turn."""
-    gates, ups = products.float().unflatten(-1, (-1, 2)).unbind(-1)
-    gates = gates.clamp(max=gate.limit)
-    ups = ups.clamp(-gate.limit, gate.limit) + gate.offset
+    gates, ups = products.unflatten(-1, (-1, 2)).unbind(-1)
+    return gated(gates, ups, gate)
+
+
+def gated(gates: Tensor, ups: Tensor, gate: Gate) -> Tensor:
+    gates = gates.float().clamp(max=gate.limit)
+    ups = ups.float().clamp(-gate.limit, gate.limit) + gate.offset
     return gates * (gates * (gate.slope + gate.cubic * gates * gates)).sigmoid() * ups

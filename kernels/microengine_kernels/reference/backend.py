@@ -27,6 +27,11 @@ def _add(add_to: Tensor | None, x: Tensor) -> Tensor:
     return x if add_to is None else add_to.float() + x
 
 
+def _rows_of(table: Sequence[RowMatrix], indices: Tensor) -> Tensor:
+    (whole,) = table
+    return whole.select(indices)._replace(dtype=torch.float32).weight.float()
+
+
 def side_by_side(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
@@ -53,8 +58,16 @@ class ReferenceOps:
         return list(group_sequences(self._batch.attention))
 
     def embed(self, table: list[RowMatrix]) -> Tensor:
-        (whole,) = table
-        return whole.select(self._batch.token_ids)._replace(dtype=torch.float32).weight.float()
+        return self.with_own_embeddings(_rows_of(table, self._batch.token_ids), table)
+
+    def with_own_embeddings(self, x: Tensor, table: list[RowMatrix]) -> Tensor:
+        """Replaces the rows of the tokens that their adapters have trained."""
+        for slot, own in self._loras.embeddings_of(table).items() if self._loras else ():
+            paging = self._batch.attention
+            places = own.places.index_select(0, self._batch.token_ids)
+            is_own = (paging.lora_slots.index_select(0, paging.seq_indices) == slot) & (places >= 0)
+            x = torch.where(is_own[:, None], _rows_of(own.rows, places.clamp(min=0)), x)
+        return x
 
     def place_media(self, x: Tensor, part: int) -> Tensor:
         if self._batch.media_rows.shape[0] == 0:
@@ -175,12 +188,16 @@ class ReferenceOps:
         gate_up: RowMatrix,
         down: RowMatrix,
         *,
-        norm: Norm,
+        norm: Norm | None,
         add_to: Tensor | None = None,
         gate: Gate = SILU,
     ) -> Tensor:
         chosen, weights = route(logits, routing)
-        outputs = run_experts(rms_norm(x, norm), chosen, gate_up, down, gate)
+        entries = torch.zeros_like(chosen)
+        if self.lora_slots is not None:
+            entries = self.lora_slots[:, None] * len(down.stored) + chosen
+        x = x.float() if norm is None else rms_norm(x, norm)
+        outputs = run_experts(x, chosen, entries, gate_up, down, gate, self._expert_products)
         return _add(add_to, (outputs * weights[..., None]).sum(1))
 
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
@@ -203,6 +220,21 @@ class ReferenceOps:
 
     def reduce(self, x: Tensor, all_reduce: AllReduce, add_to: Tensor | None = None) -> Tensor:
         return _add(add_to, all_reduce(x))
+
+    def _expert_products(
+        self, x: Tensor, stack: RowMatrix, experts: Tensor, entries: Tensor
+    ) -> Tensor:
+        """Multiplies each of `[tiles, rows, inputs]` by its expert's matrix."""
+        products = stack.select(experts).multiply(x)
+        if self._loras and (loras := self._loras.of(stack)):
+            count = len(stack.stored)
+            slots = set(self._batch.attention.lora_slots_cpu.tolist())
+            used = [slot * count + expert for slot in slots for expert in range(count)]
+            changed = loras.add_terms(
+                products.flatten(0, 1), x.flatten(0, 1), entries.flatten(), used
+            )
+            products = changed.view(products.shape)
+        return products
 
     def _product(self, x: Tensor, part: RowMatrix) -> Tensor:
         products = part.multiply(x)

@@ -1,10 +1,12 @@
 """A mixture of experts in plain torch. Nothing is read back from the device."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ..settings import Gate, Routing
-from .arithmetic import join_halves
+from .arithmetic import gated, join_halves
 from .matrices import RowMatrix
 
 _TILES_AT_ONCE = 4  # each takes a copy of its expert's weights
@@ -34,12 +36,18 @@ def _best(merits: Tensor, count: int) -> Tensor:
 
 
 def run_experts(
-    x: Tensor, chosen: Tensor, gate_up: RowMatrix, down: RowMatrix, gate: Gate
+    x: Tensor,
+    chosen: Tensor,
+    entries: Tensor,
+    gate_up: RowMatrix,
+    down: RowMatrix,
+    gate: Gate,
+    multiply: Callable[[Tensor, RowMatrix, Tensor, Tensor], Tensor],
 ) -> Tensor:
     """Returns `[tokens, top_k, width]`, the output of each token's chosen experts.
 
     The choices are sorted by expert into tiles of one height. The host knows a bound on the number
-    of those, so it need not see the choices.
+    of those, so it need not see the choices. `entries` are theirs among the adapters.
     """
     num_experts, width, _ = down.stored.shape
     num_choices = chosen.numel()
@@ -57,11 +65,17 @@ def run_experts(
     tiles = tiles.view(num_tiles, height, x.shape[1])
     expert_of_tile = experts.new_zeros(num_tiles).scatter_(0, rows // height, experts)
 
+    tiled_entries = entries.new_zeros(num_tiles * height).scatter_(
+        0, rows, entries.flatten()[order]
+    )
+    tiled_entries = tiled_entries.view(num_tiles, height)
+
     results = x.new_empty(num_tiles, height, width)
     for first in range(0, num_tiles, _TILES_AT_ONCE):
         some = slice(first, first + _TILES_AT_ONCE)
-        inner = join_halves(gate_up.select(expert_of_tile[some]).multiply(tiles[some]), gate)
-        results[some] = down.select(expert_of_tile[some]).multiply(inner)
+        products = multiply(tiles[some], gate_up, expert_of_tile[some], tiled_entries[some])
+        inner = join_halves(products, gate) if gate_up.gated else gated(products, products, gate)
+        results[some] = multiply(inner, down, expert_of_tile[some], tiled_entries[some])
 
     out = x.new_empty(num_choices, width)
     out[order] = results.flatten(0, 1)[rows]

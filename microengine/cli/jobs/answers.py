@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Callable
 
 from ...api.serving import ServingEngine
@@ -40,6 +41,9 @@ class Answerer:
         self, engine: ServingEngine, sampling: Json, conventions: Conventions, *, chat: bool
     ) -> None:
         """With `chat`, a plain prompt is sent as a user's message."""
+        self.num_records = 0
+        self.finish_reasons: Counter[str] = Counter()
+        self.num_cut_structures = 0
         self._engine = engine
         self._chat = chat
         self._carries_extra = conventions.carries_extra
@@ -55,6 +59,7 @@ class Answerer:
 
     async def answer(self, record: Record, index: int) -> Json:
         """Returns a line with either a reply or an error. `index` counts the job's records."""
+        self.num_records += 1
         result: Json = {"id": record.id, "custom_id": None, "line": record.line}
         if self._carries_extra:
             result["extra"] = {}
@@ -138,7 +143,12 @@ class Answerer:
         reply = await self._engine.internals.threads.run("inputs", lambda: handle(service, body))
         if reply.streamed:
             raise InvalidInputError("stream cannot be used in a file", "stream")
-        return await reply.whole()
+        answer = await reply.whole()
+        reasons = reply.generation.finish_reasons
+        self.finish_reasons += reasons
+        if reply.generation.params.structured_outputs:
+            self.num_cut_structures += reasons["length"] + reasons["repetition"]
+        return answer
 
 
 def _model_among(extra: Json) -> object:

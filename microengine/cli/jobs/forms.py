@@ -7,6 +7,7 @@ from typing import TextIO
 
 from ...text.encoding import TextFile, is_undecodable, strip_marks
 from .json_values import JsonSplitter
+from .prompt_template import PromptTemplate
 from .record import Record
 from .tables import read_table, starts_like_table
 
@@ -48,10 +49,12 @@ def guess_json_or_text(path: Path, head: str) -> str:
     return "json" if is_json else "text"
 
 
-def split_records(file: TextFile, form: str, source: str) -> Iterator[Record]:
+def split_records(
+    file: TextFile, form: str, source: str, template: PromptTemplate | None
+) -> Iterator[Record]:
     """Yields a file's records, one at a time. `source` names the file in an error."""
     if form in TABLE_FORMS:
-        records = read_table(file.stream, source)
+        records = read_table(file.stream, source, template)
     elif form == "json" and _STARTS_ARRAY_OR_INDENTED_OBJECT.match(file.head):
         records = JsonSplitter(file.stream).records()
     else:
@@ -60,6 +63,8 @@ def split_records(file: TextFile, form: str, source: str) -> Iterator[Record]:
     for record in records:
         if is_undecodable(record.text):
             yield record._replace(text="", error="it is not UTF-8 text: save the file as UTF-8")
+        elif template and form not in TABLE_FORMS:
+            yield template.applied_to(record)
         else:
             yield record
 

@@ -1,10 +1,9 @@
 """Tells the keys of a record that belong to its request from those that are carried along."""
 
-import difflib
 import functools
 import reprlib
 
-from ...errors import InvalidInputError
+from ...errors import InvalidInputError, meant_by
 from ...server.protocols.chat import ChatBody
 from ...server.protocols.completions import CompletionBody
 from ...server.wire import Json
@@ -15,10 +14,10 @@ BATCH_LINE_KEYS = ("method", "url", "body")
 REQUEST_FIELDS = {
     name
     for body in (CompletionBody, ChatBody)
-    for name in (*body.__struct_fields__, *body.sampling_names, *body.unsupported)
+    for name in (*body.__struct_fields__, *body.sampling_names, *body.unsupported, *body.aliases)
 } - {"model", "sampling"}
 
-_LEAST_LIKENESS = 0.7
+_LONGEST_PLAIN_WORD = 10
 
 
 def take_extra(fields: Json, *, is_batch_line: bool) -> Json:
@@ -44,7 +43,7 @@ def refuse_near_misses(extra: Json) -> None:
 def _field_like(name: str) -> str | None:
     if name in (ChatBody.ignored or ()):
         return None
-    nearest = difflib.get_close_matches(name.lower(), REQUEST_FIELDS, n=1, cutoff=_LEAST_LIKENESS)
-    if not nearest or name.startswith(f"{nearest[0]}_"):  # `prompt_id` is no slip for `prompt`
-        return None
-    return nearest[0]
+    meant = meant_by(name, REQUEST_FIELDS)
+    # A short word is often near to another, as `step` is to `stop`.
+    is_word = meant and "_" not in meant and len(meant) <= _LONGEST_PLAIN_WORD
+    return None if is_word and name.lower() != meant else meant

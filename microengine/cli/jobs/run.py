@@ -19,6 +19,7 @@ from ...server.wire import Json
 from .answers import Answerer
 from .manifest import VERSION, Manifest, load_manifest, manifest_path, save_manifest
 from .output import Output
+from .prompt_template import PromptTemplate
 from .record import Record
 from .settings import describe_model, describe_options
 from .source import InputFile
@@ -37,6 +38,7 @@ class Job(NamedTuple):
     sampling: Json  # the sampling options that were given
     chat: bool
     resume: bool
+    prompt_template: str | None = None
 
 
 def run_job(job: Job, output: Output) -> int:
@@ -72,7 +74,8 @@ def _open_source(job: Job, output: Output, earlier: Manifest | None) -> InputFil
     form = job.input_format
     if form == "auto" and earlier and earlier.input_format_was_guessed:
         form = earlier.input_format  # the file may have another name by now
-    return InputFile(job.input, form, output.conventions().guess_form)
+    template = None if job.prompt_template is None else PromptTemplate(job.prompt_template)
+    return InputFile(job.input, form, output.conventions().guess_form, template)
 
 
 def _answer_source(job: Job, source: InputFile, output: Output, earlier: Manifest | None) -> int:
@@ -115,7 +118,21 @@ def _answer_source(job: Job, source: InputFile, output: Output, earlier: Manifes
             failed = asyncio.run(_answer_all(answerer, numbered, window, output, bar))
 
     source.check_unchanged()
+    _log_summary(answerer, progress.answered, progress.failed + failed)
     return progress.failed + failed
+
+
+def _log_summary(answerer: Answerer, num_earlier: int, num_failed: int) -> None:
+    summary = f"records: {num_earlier + answerer.num_records}"
+    if num_earlier:
+        summary += f" ({num_earlier} from earlier runs)"
+    reasons = ", ".join(f"{name} {count}" for name, count in answerer.finish_reasons.most_common())
+    log.info("%s; failed: %d; new replies by finish reason: %s", summary, num_failed, reasons or 0)
+    if count := answerer.num_cut_structures:
+        log.warning(
+            "warning: %d structured replies were cut short, and so are not valid: raise max_tokens",
+            count,
+        )
 
 
 async def _answer_all(

@@ -1,5 +1,6 @@
 """Describes what a job's results depend on: the model's files, and some of the options."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from ...models.find import find_files
 from ...models.generation import read_generation_config
 from ...options import Options, fields
 from ...startup.devices import resolve_device
+from ...startup.memory import check_download
 from ...weights import peft_files
 from ...weights.digests import FileVersion, digest_files, file_digest
 from ...weights.folder import GENERATION_FILE, TEMPLATE_FILE, TOKENIZER_SETTINGS_FILE, FolderFiles
@@ -95,7 +97,9 @@ def describe_options(config: EngineConfig, sampling: dict[str, Any], chat: bool)
     params = SamplingParams(**sampling)
     options = _changed(config)
     options |= _changed(params)
-    generation = read_generation_config(config.model, find_files(config.model, config.revision))
+    check_size = functools.partial(check_download, config, resolve_device(config.device))
+    files = find_files(config.model, config.revision, check_size)
+    generation = read_generation_config(config.model, files)
     no_fixed_default = _NO_FIXED_DEFAULT.union(_changed(generation.default_params))
     options |= {name: getattr(params, name) for name in no_fixed_default if name in sampling}
     if chat:

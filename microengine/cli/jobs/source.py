@@ -11,6 +11,7 @@ import msgspec
 from ...errors import InvalidInputError
 from ...text.encoding import TextFile, open_text
 from .forms import split_records
+from .prompt_template import PromptTemplate
 from .record import Record
 
 _MARK_BYTES = 8
@@ -26,10 +27,17 @@ class InputDigest(msgspec.Struct, frozen=True):
 class InputFile:
     """A file of prompts, or a pipe. A pipe is read once, and a file is counted first."""
 
-    def __init__(self, path: Path, form: str, guess: Callable[[Path, str], str]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        form: str,
+        guess: Callable[[Path, str], str],
+        template: PromptTemplate | None,
+    ) -> None:
         """`guess` takes the path and how the text begins, if `form` is "auto"."""
         self.path = path
         self.form = form
+        self._template = template
         self.contents: InputDigest | None = None  # a pipe's are not known
         self._marks = array("Q")  # one for each record, by which a change is noticed
 
@@ -37,6 +45,8 @@ class InputFile:
             self._file = open_text(path)
         if form == "auto":
             self.form = guess(path, self._file.head)
+            if self.form == "text" and template and set(template.names) != {"prompt"}:
+                self.form = "csv"
 
     def close(self) -> None:
         self._file.stream.close()
@@ -108,7 +118,7 @@ class InputFile:
 
     def _read(self, file: TextFile) -> Iterable[Record]:
         with self._reading(), file.stream:
-            yield from split_records(file, self.form, str(self.path))
+            yield from split_records(file, self.form, str(self.path), self._template)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:

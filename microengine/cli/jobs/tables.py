@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...errors import InvalidInputError
 from ...text.encoding import strip_marks
+from .prompt_template import PromptTemplate
 from .record import Record
 
 _SEPARATORS = ",;\t|"
@@ -46,54 +47,64 @@ def starts_like_table(head: str) -> bool:
     if _NAMES_SEPARATOR.match(head):
         return True
     first_line = head.lstrip().partition("\n")[0].partition("\r")[0]
-    header = _first_header([first_line])
+    header = _first_header([first_line], "prompt")
     return header is not None and header.is_unmistakable
 
 
-def read_table(stream: Iterable[str], source: str) -> Iterator[Record]:
+def read_table(
+    stream: Iterable[str], source: str, template: PromptTemplate | None = None
+) -> Iterator[Record]:
     """Yields a record for each row that is not empty. `source` names the file in an error."""
     csv.field_size_limit(_MAX_CELL_CHARS)  # the default is shorter than many prompts
     lines = map(strip_marks, stream)
     top = list(itertools.islice(lines, _HEADER_LINES))
-    header = _find_header(top)
+    heading = template.names[0] if template else "prompt"
+    header = _find_header(top, heading)
     if header is None and not "".join(top).strip():
         return
     if header is None:
         raise InvalidInputError(
-            f"{source} has no column named prompt: name one so in a header row, "
+            f"{source} has no column named {heading}: name one so in a header row, "
             "or give --input-format text if each line is a prompt",
             "input",
         )
 
     names = _column_names(header.cells, source)
+    if template:
+        template.require_among([_folded(cell) for cell in header.cells], source)
     rows = _rows(itertools.chain(top[header.last_line :], lines), header, source)
     filled = (row for row in rows if not _is_filler(row, header))
     for number, row in enumerate(filled, start=1):
-        yield _record(row, number, names)
+        prompt = None
+        if template:
+            cells = itertools.chain(row.cells, itertools.repeat(""))
+            # Of two columns with one name, the first counts.
+            prompt = template.fill(dict(reversed(list(zip(header.cells, cells, strict=False)))))
+        yield _record(row, number, names, prompt)
 
 
-def _find_header(lines: list[str]) -> _Header | None:
+def _find_header(lines: list[str], heading: str) -> _Header | None:
     """Returns the first header, unless that is a title that says `Prompt` above the real one."""
-    first = _first_header(lines)
+    first = _first_header(lines, heading)
     if first is None or sum(1 for cell in first.cells if cell.strip()) > 1:
         return first
 
     for index in range(first.last_line, len(lines)):
         if lines[index].strip(_SEPARATORS + " \n"):
-            below = _first_header([lines[index]])
+            below = _first_header([lines[index]], heading)
             if below and below.is_unmistakable:
                 return below._replace(last_line=index + 1)
             break
     return first
 
 
-def _first_header(lines: list[str]) -> _Header | None:
-    """Returns the first row with a cell that says `prompt`, under whichever separator gives one."""
+def _first_header(lines: list[str], heading: str) -> _Header | None:
+    """Returns the first row with a cell that says `heading`, under any separator that gives one."""
     separators = _SEPARATORS
     if lines and (named := _NAMES_SEPARATOR.match(lines[0])):
         separators = named[1]
 
-    headers = [header for each in separators if (header := _header_with(each, lines))]
+    headers = [header for each in separators if (header := _header_with(each, lines, heading))]
     if not headers:
         return None
     header = min(headers, key=lambda header: (header.last_line, -len(header.cells)))
@@ -103,10 +114,10 @@ def _first_header(lines: list[str]) -> _Header | None:
     return header
 
 
-def _header_with(separator: str, lines: list[str]) -> _Header | None:
+def _header_with(separator: str, lines: list[str], heading: str) -> _Header | None:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
-        if "prompt" in map(_folded, cells):
+        if heading in map(_folded, cells):
             return _Header(
                 cells=cells,
                 last_line=reader.line_num,
@@ -184,14 +195,15 @@ def _is_filler(row: _Row, header: _Header) -> bool:
     return not any(cell.strip() for cell in row.cells)
 
 
-def _record(row: _Row, number: int, names: list[str | None]) -> Record:
+def _record(row: _Row, number: int, names: list[str | None], prompt: str | None) -> Record:
     """Spells a row as a JSON object with `prompt`, `custom_id` and the other `columns`."""
     columns = {}
     for index, name in enumerate(names):
         cell = row.cells[index] if index < len(row.cells) else ""
         if name or cell:
             columns[name or f"column {index + 1}"] = cell
-    prompt = columns.pop("prompt")
+    if prompt is None:
+        prompt = columns.pop("prompt")
     custom_id = columns.pop("custom_id", "").strip() or None
 
     error = row.error

@@ -30,7 +30,6 @@ from .pretrained import load_language_model
 from .reference import plain_forward_pass
 
 _MAX_HEAD_DIM = 512
-_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
 
 class TransformersModel(Model):
@@ -118,13 +117,7 @@ def _check_layers(config: Any, shapes: list[AttentionShape], context: int) -> No
             f"only {len(shapes)} of its {config.num_hidden_layers} layers "
             "use transformers' attention interface"
         )
-    if getattr(config, "attention_chunk_size", None):
-        raise ValueError("it has chunked attention (attention_chunk_size)")
     layer_types = getattr(config, "layer_types", None)
-    unknown = set(layer_types or ()) - _LAYER_TYPES
-    if unknown:
-        raise ValueError(f"it has {min(unknown)} layers")
-
     window = getattr(config, "sliding_window", None)
     if window and window < context:
         declared = len(shapes) if layer_types is None else layer_types.count("sliding_attention")

@@ -27,6 +27,8 @@ class Body(msgspec.Struct, kw_only=True):
     ignored: ClassVar[Collection[str] | None] = ()
     # These ask for what is not here, unless they have one of the values that ask for nothing.
     unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # Other servers' names for the fields.
+    aliases: ClassVar[Mapping[str, str]] = {}
     # These are gathered in `sampling`, which is not a field on the wire.
     sampling_names: ClassVar[Collection[str]] = ()
 
@@ -73,6 +75,12 @@ def parse_body(raw: object, body_type: type[BodyT]) -> BodyT:
     sampling = {name: given[name] for name in undeclared if name in body_type.sampling_names}
     if sampling.get("top_p") == 0 and sampling["top_p"] is not False:
         sampling["top_p"] = _LEAST_TOP_P
+    if sampling.get("max_tokens") == -1:  # llama.cpp's way to ask for no limit
+        sampling["max_tokens"] = None
+    if sampling.get("stop") == "":
+        del sampling["stop"]
+    if isinstance(sampling.get("stop"), list):
+        sampling["stop"] = [text for text in sampling["stop"] if text != ""]
     if isinstance(sampling.get("prediction"), dict):
         sampling["prediction"] = checked("prediction", sampling["prediction"], _Prediction).text
     return body_type(**values, sampling=sampling)
@@ -89,8 +97,11 @@ def _meaningful_fields(raw: object, body_type: type[Body]) -> Json:
     for name, value in raw.items():
         if value is None or name in (body_type.ignored or ()):
             continue
-        if name not in body_type.unsupported:
-            given[name] = value
+        if ours := body_type.aliases.get(name):
+            if value is not False and raw.get(ours) in (None, False):
+                given[ours] = value
+        elif name not in body_type.unsupported:
+            given.setdefault(name, value)
         elif value not in body_type.unsupported[name]:
             raise InvalidInputError(f"{name}={reprlib.repr(value)} is not supported", name)
     return given

@@ -51,6 +51,7 @@ def handle(service: Service, raw: object) -> Reply:
         streamed=body.stream,
         returns_ids=body.return_token_ids,
         kv_transfer=body.kv_transfer_params,
+        keeps_last=body.truncate_prompt_tokens,
         field_names=names,
     )
     generation = service.chat(spec)
@@ -59,8 +60,7 @@ def handle(service: Service, raw: object) -> Reply:
     scores = PromptLogprobsField(tokenizer)
     name_of = namer_for(body, tokenizer)
     writers = [
-        _ChoiceWriter(tokenizer, name_of, scores, body.stream)
-        for _ in range(generation.num_choices)
+        _ChoiceWriter(tokenizer, name_of, scores, body) for _ in range(generation.num_choices)
     ]
     opening = None
     if body.return_token_ids:
@@ -104,13 +104,14 @@ class _ChoiceWriter:
     """Writes the events of one choice as a message, or in a stream as the deltas of one."""
 
     def __init__(
-        self, tokenizer: Tokenizer, name_of: Namer, scores: PromptLogprobsField, streamed: bool
+        self, tokenizer: Tokenizer, name_of: Namer, scores: PromptLogprobsField, body: ChatBody
     ) -> None:
         self._scores = scores
         self._tokenizer = tokenizer
         self._name_of = name_of
-        self._streamed = streamed
-        self._message_key = "delta" if streamed else "message"
+        self._streamed = body.stream
+        self._shows_reasoning = body.include_reasoning
+        self._message_key = "delta" if body.stream else "message"
         self._has_sent_role = False
         self._num_calls = 0
 
@@ -140,7 +141,7 @@ class _ChoiceWriter:
         if not event.text and (event.reasoning or event.tool_calls):
             message["content"] = None
 
-        if event.reasoning:
+        if event.reasoning and self._shows_reasoning:
             # Clients differ on the name.
             message["reasoning"] = event.reasoning
             message["reasoning_content"] = event.reasoning

@@ -70,6 +70,7 @@ def _spec(body: CompletionBody) -> CompletionSpec:
         streamed=body.stream,
         returns_ids=body.return_token_ids,
         kv_transfer=body.kv_transfer_params,
+        keeps_last=body.truncate_prompt_tokens,
         field_names=body.field_names(),
     )
 

@@ -1,8 +1,9 @@
 """Reads the fields that the bodies of OpenAI's completions and chat APIs have in common."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
+from msgspec import Meta
 
 from ...core.sampling.params import SamplingParams
 from ...errors import InvalidInputError
@@ -23,10 +24,29 @@ IGNORED = {
     "prompt_cache_options",
     "request_id",
     "verbosity",
+    # These are llama.cpp's and Ollama's. The last four tune samplers that must be off.
+    *("cache_prompt", "id_slot", "keep_alive", "return_progress", "timings_per_token"),
+    *("dynatemp_exponent", "mirostat_eta", "mirostat_tau", "xtc_threshold"),
 }
 
+# What routers and llama.cpp's clients add to any call, each with the values that ask for nothing.
+ADDED_BY_OTHERS: dict[str, tuple[object, ...]] = {
+    "return_hidden_states": (False,),
+    "separate_reasoning": (True,),
+    "stream_reasoning": (True,),
+    "dynatemp_range": (0,),
+    "min_keep": (0, 1),
+    "mirostat": (0,),
+    "n_probs": (0,),
+    "tfs_z": (1,),
+    "top_n_sigma": (-1, 0),
+    "typical_p": (1,),
+    "xtc_probability": (0,),
+}
+ALIASES = {"repeat_penalty": "repetition_penalty", "no_stop_trim": "include_stop_str_in_output"}
+
 # Options of OpenAI's and vLLM's that are not supported, each with the values that ask for nothing.
-UNSUPPORTED: dict[str, tuple[object, ...]] = {
+UNSUPPORTED: dict[str, tuple[object, ...]] = ADDED_BY_OTHERS | {
     "best_of": (1,),
     "suffix": ("",),
     "functions": ([],),
@@ -38,10 +58,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "early_stopping": (False,),
     "length_penalty": (1,),
-    "truncate_prompt_tokens": (),
     "chat_template": (),
     "spaces_between_special_tokens": (True,),
-    "include_reasoning": (True,),
     "return_prompt_text": (False,),
     "mm_processor_kwargs": ({},),
     "media_io_kwargs": ({},),
@@ -87,6 +105,7 @@ class GenerationBody(Body, kw_only=True):
 
     ignored: ClassVar = IGNORED
     unsupported: ClassVar = UNSUPPORTED
+    aliases: ClassVar = ALIASES | {"n_predict": "max_tokens"}
     sampling_names: ClassVar = {*SamplingParams.__struct_fields__, *_GUIDED}
 
     stream: bool = False
@@ -95,10 +114,15 @@ class GenerationBody(Body, kw_only=True):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     kv_transfer_params: TransferParams | None = None
+    include_reasoning: bool = True
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None
 
     def __post_init__(self) -> None:
         if self.stream_options is not None and not self.stream:
             raise InvalidInputError("stream_options needs stream to be true", "stream_options")
+        if self.truncate_prompt_tokens == 0:
+            message = "truncate_prompt_tokens must keep a token, or be -1 for as many as fit"
+            raise InvalidInputError(message, "truncate_prompt_tokens")
 
     def sampling_options(self) -> Json:
         """Returns the options under the names that `SamplingParams` has for them."""

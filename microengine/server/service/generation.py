@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -45,6 +46,7 @@ class Generation:
     ) -> None:
         self.threads = engine.internals.threads
         self.offered: TransferParams | None = None  # once a producer has run it
+        self.finish_reasons: Counter[str] = Counter()  # of the choices that have ended
         self.model_name = model_name
         self.prompts = prompts
         self.cost = cost
@@ -141,6 +143,8 @@ class Generation:
     def _receive(self, batch: Deltas) -> Deltas:
         """Returns the deltas that can be passed on, or raises if a request has failed."""
         for choice, delta in batch:
+            if delta.finish_reason:
+                self.finish_reasons[delta.finish_reason] += 1
             if delta.error is not None and (error := self._requests[choice].error):
                 raise copy.copy(error)  # several calls may have failed with the same
 

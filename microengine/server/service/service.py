@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ...api.arguments import as_batch
 from ...api.chat_inputs import options_for
@@ -13,6 +14,7 @@ from ...api.serving import ServingEngine
 from ...core.sampling.params import SamplingParams
 from ...errors import ContextLengthError, InvalidInputError
 from ...kv_transfer.connector import RemoteConnector
+from ...threads import raise_if_cancelled
 from ..limits import MAX_CHOICES, check_limits
 from .cost import Cost
 from .generation import Generation
@@ -65,9 +67,10 @@ class Service:
         with _naming(spec.field_names):
             _check_prompt_count(spec.prompts)
             params = self._params(spec.sampling, default_max_tokens)
-            prompts = self.inputs.encode_all(
-                spec.prompts, add_special_tokens=spec.add_special_tokens
-            )
+            given = spec.prompts
+            if count := self._kept_tokens(spec, params):
+                given = [self._ending(each, count, spec) for each in as_batch(given, str, list)]
+            prompts = self.inputs.encode_all(given, add_special_tokens=spec.add_special_tokens)
             cost = self._admit([len(prompt.token_ids) for prompt in prompts], params, spec)
             return self._generation(model, prompts, params, cost, spec)
 
@@ -77,7 +80,7 @@ class Service:
             check_limits({"tools": [tool.declaration for tool in spec.options.tools]})
             params = self._params(spec.sampling, spec.default_max_tokens)
             options = options_for(spec.options, params, model.adapter)
-            chat = self._chats.tokenize(spec.messages, options)
+            chat = self._chats.tokenize(spec.messages, options, self._kept_tokens(spec, params))
             cost = self._admit([len(chat.token_ids)], params, spec)
             prompts = [self._chats.with_media(chat)]
             return self._generation(model, prompts, params, cost, spec)
@@ -89,6 +92,18 @@ class Service:
             params = SamplingParams(structured_outputs=spec.sampling.get("structured_outputs"))
             options = options_for(spec.options, params, adapter)
             return self._chats.tokenize_any_length(spec.messages, options).token_ids
+
+    def _kept_tokens(self, spec: ChatSpec | CompletionSpec, params: SamplingParams) -> int | None:
+        if spec.keeps_last == -1:
+            return max(1, self.inputs.max_model_len - (params.max_tokens or 1))
+        return spec.keeps_last
+
+    def _ending(self, prompt: Any, count: int, spec: CompletionSpec) -> Any:
+        raise_if_cancelled()
+        if isinstance(prompt, str):
+            tokenizer = self.inputs.tokenizer
+            prompt = tokenizer.encode(prompt, add_special_tokens=spec.add_special_tokens)
+        return prompt[-count:] if isinstance(prompt, list) else prompt
 
     def _ready_model(self, name: str | None) -> ChosenModel:
         model = self.models.choose(name)

@@ -27,6 +27,7 @@ class ChatSpec(msgspec.Struct, frozen=True, kw_only=True):
     returns_ids: bool = False  # whether the reply lists token ids, so that no token may be skipped
     field_names: FieldNames = {}
     kv_transfer: TransferParams | None = None
+    keeps_last: int | None = None  # tokens of a prompt; -1 is as many as leave room for the reply
 
 
 class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -41,6 +42,7 @@ class CompletionSpec(msgspec.Struct, frozen=True, kw_only=True):
     returns_ids: bool = False
     field_names: FieldNames = {}
     kv_transfer: TransferParams | None = None
+    keeps_last: int | None = None  # tokens of a prompt; -1 is as many as leave room for the reply
 
 
 def constrained(sampling: Sampling, form: Json, param: str) -> Json:

@@ -8,7 +8,10 @@ from pathlib import PurePosixPath
 from ...errors import ModelLoadError
 
 _ENDING = re.compile(r"(?:-(\d{5})-of-(\d{5}))?(\.gguf)$", re.IGNORECASE)
-_COMPANIONS = ("mmproj", "mtp-")  # these hold an encoder or a draft head, and no model
+# These hold an encoder, a draft model or an importance matrix, and no model.
+_COMPANION = re.compile(r"^(mmproj|imatrix|(mtp|dflash|eagle3|dspark)-)", re.IGNORECASE)
+# So do these, as llama.cpp sees them. But some publishers name every model so.
+_LIKELY_COMPANION = re.compile(r"mmproj|imatrix|(mtp|dflash|eagle3|dspark)-")
 
 
 def is_gguf(name: str) -> bool:
@@ -27,17 +30,18 @@ def parts_of(name: str) -> list[str]:
 def models_among(names: Iterable[str]) -> dict[str, str]:
     """Returns one file of each model, by the model's name: the file's, without its ending."""
     files = [name for name in names if is_gguf(name)]
-    models = [
-        name for name in files if not PurePosixPath(name).name.lower().startswith(_COMPANIONS)
-    ]
+    files = [name for name in files if not _COMPANION.search(PurePosixPath(name).name)]
+    models = [name for name in files if not _LIKELY_COMPANION.search(PurePosixPath(name).name)]
     # A model that is there both whole and in parts is taken whole.
-    return {_ENDING.sub("", name): name for name in sorted(models, key=len, reverse=True)}
+    return {_ENDING.sub("", name): name for name in sorted(models or files, key=len, reverse=True)}
 
 
 def with_tag(models: dict[str, str], tag: str) -> list[str]:
-    """Returns the names that end with a tag. A plain Q4_K_M is preferred to a UD-Q4_K_M."""
-    ending = re.compile(rf"(^|[-._/]){re.escape(_ENDING.sub('', tag))}$", re.IGNORECASE)
-    starts = {name: name[: match.start()] for name in models if (match := ending.search(name))}
+    """Returns the names that end with a tag, or else hold it. Q4_K_M goes before UD-Q4_K_M."""
+    starts: dict[str, str] = {}
+    for after in ("$", "[-.]"):
+        pattern = re.compile(rf"(^|[-._/]){re.escape(_ENDING.sub('', tag))}{after}", re.IGNORECASE)
+        starts = starts or {n: n[: match.start()] for n in models if (match := pattern.search(n))}
     shared = os.path.commonprefix(list(starts.values()))  # noqa: RUF071 - these are not paths
     return [name for name, start in starts.items() if start == shared] or list(starts)
 

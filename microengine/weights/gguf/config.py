@@ -27,7 +27,7 @@ ConfigReader = Callable[[Metadata, Tensors, Json], Json]
 Architectures = Mapping[str, tuple[str, ConfigReader | None]]
 
 
-def read_config(file: Metadata, tensors: Tensors, architectures: Architectures) -> Json:
+def check_architecture(file: Metadata, architectures: Architectures) -> None:
     if file.architecture not in architectures:
         problem = f"is {file.architecture[:80]!r} (supported: {', '.join(architectures)})"
         raise file.fault("general.architecture", problem)
@@ -37,6 +37,9 @@ def read_config(file: Metadata, tensors: Tensors, architectures: Architectures) 
     if not file.flag(".attention.causal", True):
         raise file.fault(".attention.causal", "is false, so the model does not generate text")
 
+
+def read_config(file: Metadata, tensors: Tensors, architectures: Architectures) -> Json:
+    check_architecture(file, architectures)
     model_type, read_own = architectures[file.architecture]
     config = _common(file, tensors) | {"model_type": model_type}
     if read_own:

@@ -6,7 +6,7 @@ import mmap
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy
 
@@ -84,6 +84,19 @@ def read_header(path: Path) -> Header:
         return _Parser(path, content).parse()
 
 
+def parse_header(path: Path, content: "_Bytes") -> Header:
+    """Does the same for a file that is elsewhere."""
+    if content[0 : len(_MAGIC)] != _MAGIC:
+        raise damaged(path, "it does not start as a GGUF file does")
+    return _Parser(path, content).parse()
+
+
+class _Bytes(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> bytes: ...
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
@@ -94,7 +107,7 @@ def _opened(path: Path) -> Iterator[BinaryIO]:
 
 
 class _Parser:
-    def __init__(self, path: Path, content: mmap.mmap) -> None:
+    def __init__(self, path: Path, content: _Bytes) -> None:
         self._path = path
         self._content = content
         self._position = len(_MAGIC)

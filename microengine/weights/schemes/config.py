@@ -13,12 +13,15 @@ from ..files import Json, read_json
 _NAMES = {
     "awq": "AWQ",
     "gptq": "GPTQ",
+    "auto-round": "AutoRound",
     "compressed-tensors": "compressed-tensors",
     "fp8": "FP8",
     "mxfp4": "MXFP4",
     "modelopt": "ModelOpt",
 }
 _UNSET: tuple[object, ...] = (None, False, {}, [])
+_AUTO_ROUND_GPTQ = ("auto_round:auto_gptq", "auto_round:gptq", "auto_round:exllamav2")
+_AUTO_ROUND_AWQ = ("auto_round:auto_awq", "auto_round:awq")
 # The values that a setting may have, at any depth of a method's config.
 _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
     "awq": {"bits": (4,), "w_bit": (4,), "version": ("gemm",), "format": ("gemm",)},
@@ -27,6 +30,18 @@ _SUPPORTED: dict[str, dict[str, tuple[object, ...]]] = {
         "checkpoint_format": ("gptq", "gptq_v2"),
         "format": ("gptq", "gptq_v2"),
         "is_marlin_format": _UNSET,
+    },
+    "auto-round": {
+        "bits": (4, 8, 16),  # a layer of 16 is dense
+        "data_type": ("int", "int_sym", "int_asym", "fp", "float"),
+        "packing_format": (
+            *_AUTO_ROUND_GPTQ,
+            *_AUTO_ROUND_AWQ,
+            "auto_round",
+            "auto_round:gptqmodel",
+        ),
+        "rotation_config": _UNSET,
+        "hadamard_config": _UNSET,
     },
     "compressed-tensors": {
         "format": (
@@ -65,6 +80,7 @@ class Scheme(NamedTuple):
     group_sizes: frozenset[int]  # all that the config names
     symmetric: bool  # whether GPTQ's zero points are all in the middle, whatever is stored
     zeros_less_one: bool  # whether they are stored as GPTQ's first version did
+    packs_as_awq: bool
 
     @property
     def name(self) -> str:
@@ -84,6 +100,9 @@ def read_scheme(model: str, folder: Path, config: Json) -> Scheme | None:
         )
         raise ModelLoadError(message, "model")
 
+    sparsity = declared.get("sparsity_config")
+    if isinstance(sparsity, dict) and sparsity.get("format") == "dense":  # its zeros are stored
+        declared = declared | {"sparsity_config": None}
     settings = list(_settings(declared))
     if method == "gptq" and _scatters_groups(declared):
         raise _unsupported(model, method, "desc_act", True)
@@ -95,11 +114,20 @@ def read_scheme(model: str, folder: Path, config: Json) -> Scheme | None:
 
     sizes = [size for key, value in settings if key in _SIZE_KEYS for size in _as_list(value)]
     symmetries = [value for key, value in settings if key == "sym"]
+    less_one = "gptq_v2" not in (declared.get("checkpoint_format"), declared.get("format"))
+    packs_as_awq = method == "awq"
+    if method == "auto-round":
+        packing = declared.get("packing_format", _AUTO_ROUND_GPTQ[0])
+        less_one = packing in _AUTO_ROUND_GPTQ
+        packs_as_awq = packing in _AUTO_ROUND_AWQ
+        if packs_as_awq and ("bits", 8) in settings:
+            raise _unsupported(model, method, "bits", 8)
     return Scheme(
         method=method,
         group_sizes=frozenset(size for size in sizes if isinstance(size, int) and size > 0),
         symmetric=bool(symmetries) and all(symmetries),
-        zeros_less_one="gptq_v2" not in (declared.get("checkpoint_format"), declared.get("format")),
+        zeros_less_one=less_one,
+        packs_as_awq=packs_as_awq,
     )
 
 

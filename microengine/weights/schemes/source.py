@@ -71,7 +71,7 @@ class QuantizedSource(SafetensorsSource):
         if not name.endswith(".weight"):
             return None
         if f"{name.removesuffix('.weight')}.qweight" in self.entries:
-            return Awq if self._scheme.method == "awq" else Gptq
+            return Awq if self._scheme.packs_as_awq else Gptq
         entry = self.entries.get(f"{name}_packed") or self.entries.get(name)
         if entry is None or entry.type in FLOAT_TYPES:
             return None

@@ -1,6 +1,5 @@
 """Translates a body of the Messages API into a spec."""
 
-import re
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -28,8 +27,6 @@ _KINDS_OF_ROLE = {
     "user": (*_PLAIN_KINDS, "tool_result"),
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
 }
-# Claude Code starts with such a line. It differs in every request, and would defeat the cache.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header.*\n?", re.MULTILINE)
 
 
 class _Message(msgspec.Struct):
@@ -44,7 +41,7 @@ class _Choice(msgspec.Struct):
 
 
 class _Thinking(msgspec.Struct):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(ge=0, le=2**31 - 1)] | None = None
 
 
@@ -60,7 +57,11 @@ class _Output(msgspec.Struct):
 
 class MessagesBody(Body, kw_only=True):
     ignored: ClassVar = None  # clients send the fields of any beta that the real service has
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"container": (), "mcp_servers": ([],)}
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+        "container": (),
+        "mcp_servers": ([],),
+        "thread": ({"type": "create"},),  # to continue one, the server would need its history
+    }
     sampling_names: ClassVar = {"temperature", "top_p", *EXTRA_SAMPLING}
 
     messages: list[_Message]
@@ -163,8 +164,7 @@ def _as_blocks(content: str | list[Json]) -> list[Json]:
 
 
 def _system_text(content: str | list[Json], field: str) -> str | list[Json]:
-    parts = _parts(_as_blocks(content), field, _KINDS_OF_ROLE["system"])
-    return joined(_BILLING_LINE.sub("", part["text"]) for part in parts)
+    return joined([_parts(_as_blocks(content), field, _KINDS_OF_ROLE["system"])])
 
 
 def _turns(message: _Message, field: str, *, is_first: bool) -> list[Json]:
@@ -180,6 +180,8 @@ def _turns(message: _Message, field: str, *, is_first: bool) -> list[Json]:
     calls = []
     for index, block in enumerate(_as_blocks(message.content)):
         name = f"{field}[{index}]"
+        if str(block.get("type")).endswith(("_tool_use", "_tool_result")):  # of a built-in tool
+            continue
         kind = kind_of(block, name, _KINDS_OF_ROLE[message.role])
         if kind == "tool_result":
             results.append(_result(checked(name, block, _ToolResult), name))

@@ -13,7 +13,7 @@ from ....options import checked
 from ...service.specs import ChatSpec
 from ...wire import Json
 from ..body import EXTRA_SAMPLING, Body, function_tool, kind_of, past_call
-from ..openai_body import IGNORED, ResponseFormat
+from ..openai_body import ADDED_BY_OTHERS, ALIASES, IGNORED, ResponseFormat
 
 CUSTOM_INPUT = "input"  # the one argument of the function that stands for a custom tool
 
@@ -24,7 +24,7 @@ _FIELD_NAMES = {
 }
 _ITEM_KINDS = (
     *("message", "reasoning", "function_call", "function_call_output"),
-    *("custom_tool_call", "custom_tool_call_output", "additional_tools"),
+    *("custom_tool_call", "custom_tool_call_output", "additional_tools", "agent_message"),
 )
 _TEXT_KINDS = ("input_text", "output_text", "text")
 _LOGPROBS = "message.output_text.logprobs"
@@ -44,7 +44,8 @@ class ResponsesBody(Body, kw_only=True):
         "client_metadata",
         "max_tool_calls",  # it counts only the calls of built-in tools
     }
-    unsupported: ClassVar = {
+    aliases: ClassVar = ALIASES
+    unsupported: ClassVar = ADDED_BY_OTHERS | {
         "previous_response_id": (),
         "conversation": (),
         "prompt": (),
@@ -57,6 +58,7 @@ class ResponsesBody(Body, kw_only=True):
     sampling_names: ClassVar = {
         *("temperature", "top_p", "min_p", "stop", *EXTRA_SAMPLING),
         *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+        "include_stop_str_in_output",
     }
 
     input: str | list[Json]
@@ -100,6 +102,12 @@ class _Message(msgspec.Struct):
     content: str | list[Json]
 
 
+class _AgentMessage(msgspec.Struct):
+    author: str
+    recipient: str
+    content: str | list[Json]
+
+
 class _Thought(msgspec.Struct):
     class Part(msgspec.Struct):
         text: str
@@ -129,6 +137,8 @@ def read_request(body: ResponsesBody) -> tuple[ChatSpec, dict[str, ClientTool]]:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     for index, item in enumerate(items):
         name = f"input[{index}]"
+        if _is_of_built_in_tool(str(item.get("type"))):
+            continue
         kind = kind_of(item, name, _ITEM_KINDS, default="message")
         if kind == "additional_tools":
             tools |= _tools(checked(name, item.get("tools"), list[Json]), f"{name}.tools")
@@ -154,6 +164,11 @@ def read_request(body: ResponsesBody) -> tuple[ChatSpec, dict[str, ClientTool]]:
         field_names=_FIELD_NAMES,
     )
     return spec, tools
+
+
+def _is_of_built_in_tool(kind: str) -> bool:
+    """The model is told of no such tool, so a past call of one is passed over."""
+    return kind not in _ITEM_KINDS and kind.endswith(("_call", "_output", "_list_tools"))
 
 
 def _flat_name(namespace: str | None, name: str) -> str:
@@ -217,6 +232,11 @@ def _add_item(messages: list[Json], kind: str, item: Json, name: str) -> None:
         thought = checked(name, item, _Thought)
         if text := "\n\n".join(part.text for part in thought.content or thought.summary or ()):
             messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+    elif kind == "agent_message":
+        sent = checked(name, item, _AgentMessage)
+        heading = f"A message from {sent.author} to {sent.recipient}:"
+        content = joined([heading, _content(sent.content, f"{name}.content")], "\n")
+        messages.append({"role": "user", "content": content})
     elif kind.endswith("_output"):
         result = checked(name, item, _Result)
         content = _content(result.output, f"{name}.output")
@@ -249,6 +269,8 @@ def _content(given: str | list[Json], field: str) -> str | list[Json]:
     parts: list[Json] = []
     for index, part in enumerate(given):
         name = f"{field}[{index}]"
+        if part.get("type") == "encrypted_content":  # which only OpenAI can read
+            continue
         kind = kind_of(part, name, (*_TEXT_KINDS, "refusal", "input_image"))
         if kind == "input_image":
             url = checked(f"{name}.image_url", part.get("image_url"), str)
