@@ -111,7 +111,7 @@ def test_an_import_that_points_up_is_caught(module, source):
 
 def test_only_a_few_modules_stand_at_the_root():
     names = {path.stem for path in (ROOT / "microengine").glob("*.py")}
-    assert names == {"__init__", "__main__", "config", "errors", "options", "outputs", "threads"}
+    assert names == {"__init__", "__main__", "config", "errors", "options", "outputs"}
 
 
 def test_importing_the_core_imports_no_optional_folder():

@@ -1,7 +1,9 @@
-// Gated DeltaNet, in three ops. microengine_kernels/settings.py describes its input and its state.
-// Prompts, replies and drafts all take the same recurrence, one token at a time.
+// Gated DeltaNet and Mamba-2, in three ops. microengine_kernels/settings.py describes its input and
+// its state. Prompts, replies and drafts all take the same recurrence, one token at a time.
 #pragma once
 
+#include "convolution.h"
+#include "pointwise.h"
 #include "rotary.h"
 #include "scratch.h"
 
@@ -9,20 +11,18 @@ namespace ISA {
 
 // This is a layer's sizes and small weights, and the states of all sequences.
 struct DeltaNet {
-  static constexpr int kMaxDrafts = 16;
-
   int key_heads;
   int value_heads;
   int key_dim;
   int value_dim;
-  int num_taps;
-  const float* convolution;
+  Convolution convolution;  // whose histories lie within the states
   const float* decay_rates;
   const float* decay_biases;
   Norm norm;
+  bool sigmoid_gates;
+  const float* skips;  // only Mamba-2 has them
 
   float* states;
-  int num_slots;
   int state_size;
   int history_start;
   int drafts_start;
@@ -44,43 +44,14 @@ struct DeltaNet {
     return mixed_width() + 2 * value_heads;
   }
 
-  int history_length() const {
-    return num_taps - 1 + kMaxDrafts;
-  }
-
   // Returns the start of a slot's state.
   float* state(int slot) const {
     return states + int64_t(slot) * state_size;
   }
 
-  // Returns where a slot's history has the convolution's input at a position.
-  float* history(int slot, int position) const {
-    return state(slot) + history_start + position % history_length() * mixed_width();
-  }
-
   // Returns a prepared draft that a slot has set aside.
   float* draft(int slot, int depth) const {
     return state(slot) + drafts_start + depth * prepared_width();
-  }
-};
-
-// This is one sequence's part of a step. All but the first two fields are positions.
-struct DeltaSpan {
-  int slot;
-  int first_row;
-  int start;
-  int known;  // where its drafts begin
-  int end;
-
-  DeltaSpan(const Step& step, int seq)
-      : slot(step.state_slots[seq]),
-        first_row(step.query_start_loc[seq]),
-        start(num_rows(step, seq) ? step.positions[first_row] : 0),
-        known(step.known_lens[seq]),
-        end(start + num_rows(step, seq)) {}
-
-  static int num_rows(const Step& step, int seq) {
-    return step.query_start_loc[seq + 1] - step.query_start_loc[seq];
   }
 };
 
@@ -100,20 +71,14 @@ struct PrepareDelta : RowOp {
   }
 
   void plan() override {
-    check_indices("state_slots", step->state_slots, step->num_seqs, layer.num_slots);
-    for (int seq = 0; seq < step->num_seqs; seq++) {
-      const DeltaSpan span(*step, seq);
-      if (span.end - span.known > DeltaNet::kMaxDrafts) {
-        throw std::out_of_range("a sequence has more drafts than its state can set aside");
-      }
-    }
+    layer.convolution.check(*step);
     RowOp::plan();
   }
 
   void run_row(int row) override {
     float* to = prepared[row];
-    convolve(to, row);
-    for (int head = 0; head < 2 * layer.key_heads; head++) {
+    layer.convolution.apply(to, *step, in, row);
+    for (int head = 0; !layer.skips && head < 2 * layer.key_heads; head++) {
       const float length = head < layer.key_heads ? 1 / std::sqrt(float(layer.key_dim)) : 1;
       set_length(to + head * layer.key_dim, length);
     }
@@ -124,30 +89,12 @@ struct PrepareDelta : RowOp {
     for (int head = 0; head < layer.value_heads; head++) {
       const float x = decays[head] + layer.decay_biases[head];
       const float softplus = x > kSoftplusThreshold ? x : scalar::log1p(scalar::exp(x));
-      to[head] = 1 / (1 + scalar::exp(-rates[head]));
+      to[head] = layer.skips ? softplus : 1 / (1 + scalar::exp(-rates[head]));
       to[layer.value_heads + head] = scalar::exp(-layer.decay_rates[head] * softplus);
     }
   }
 
  private:
-  // Writes the SiLU of a row's convolution, whose earlier inputs are in the batch or the history.
-  void convolve(float* to, int row) const {
-    const DeltaSpan span(*step, step->seq_indices[row]);
-    const int position = step->positions[row];
-    const int width = layer.mixed_width();
-    std::fill_n(to, round_up(width, kLanes), 0.f);
-    for (int back = std::min(position, layer.num_taps - 1); back >= 0; back--) {
-      const bool in_batch = position - back >= span.start;
-      const float* x = in_batch ? in[row - back] : layer.history(span.slot, position - back);
-      const float* weights = layer.convolution + (layer.num_taps - 1 - back) * width;
-      for (int i = 0; i < width; i += kLanes) {
-        const Vec weight = load_first(weights + i, width - i);
-        const Vec sum = mul_add(load_first(x + i, width - i), weight, load(to + i));
-        store(to + i, back ? sum : silu(sum));
-      }
-    }
-  }
-
   // Scales one query or key to a length.
   void set_length(float* x, float length) const {
     const int dim = layer.key_dim;
@@ -186,7 +133,7 @@ struct ScanDelta : Op {
   }
 
   void run(int task, int thread) override {
-    const DeltaSpan span(*step, task / layer.value_heads);
+    const StateSpan span(*step, task / layer.value_heads);
     const int head = task % layer.value_heads;
     if (span.start == span.end) {
       return;
@@ -232,9 +179,17 @@ struct ScanDelta : Op {
   }
 
   // Returns how many of the drafts that were set aside were accepted.
-  int num_accepted(const DeltaSpan& span) const {
+  int num_accepted(const StateSpan& span) const {
     const float behind = span.start - layer.state(span.slot)[layer.count_index];
-    return span.start > 0 && behind > 0 ? std::min<float>(behind, DeltaNet::kMaxDrafts) : 0;
+    return span.start > 0 && behind > 0 ? std::min<float>(behind, kMaxStateDrafts) : 0;
+  }
+
+  // Asks for a row of the columns that come next.
+  INLINE void prefetch_next(Columns state, int row) const {
+    prefetch(&state.at(layer.key_dim + row, 1));
+    if constexpr (kLanes == kLineFloats) {
+      prefetch(&state.at(2 * layer.key_dim + row, 1));
+    }
   }
 
   // Takes some columns through one prepared row, and writes their output if it is wanted.
@@ -249,11 +204,8 @@ struct ScanDelta : Op {
 
     // The state moves what it recalls for this key towards the key's value.
     Vec changes[2] = {};
-    for (int i = 0; i < key_dim; i++) {
-      prefetch(&state.at(key_dim + i, 1));  // the next columns
-      if constexpr (kLanes == kLineFloats) {
-        prefetch(&state.at(2 * key_dim + i, 1));
-      }
+    for (int i = 0; !layer.skips && i < key_dim; i++) {
+      prefetch_next(state, i);
       changes[0] = mul_add(state.at(i, 0), splat(key[i]), changes[0]);
       changes[1] = mul_add(state.at(i, 1), splat(key[i]), changes[1]);
     }
@@ -266,6 +218,9 @@ struct ScanDelta : Op {
     // The output is what the updated state recalls for the query.
     Vec recalled[2] = {};
     for (int i = 0; i < key_dim; i++) {
+      if (layer.skips) {
+        prefetch_next(state, i);
+      }
       UNROLL
       for (int half = 0; half < 2; half++) {
         const Vec updated = mul_add(changes[half], splat(key[i]), state.at(i, half) * decay);
@@ -296,20 +251,24 @@ struct FinishDelta : RowOp {
 
   void run_row(int row) override {
     float* result = out[row];
-    for (int head = 0; head < out.width; head += layer.value_dim) {
-      normalize(result + head, layer.value_dim, layer.norm.weight, layer.norm.eps);
+    const float* values = prepared[row] + 2 * layer.key_width();
+    for (int head = 0, first = 0; head < layer.value_heads; head++, first += layer.value_dim) {
+      if (layer.skips) {
+        write_scaled(result + first, values + first, layer.value_dim, layer.skips[head],
+                     /*add=*/true);
+      } else {
+        normalize(result + first, layer.value_dim, layer.norm.weight, layer.norm.eps);
+      }
     }
     const float* gates = in[row] + layer.mixed_width();
     for (int i = 0; i < out.width; i += kLanes) {
-      store(result + i, load(result + i) * silu(load_first(gates + i, out.width - i)));
+      const Vec gate = load_first(gates + i, out.width - i);
+      store(result + i, load(result + i) * (layer.sigmoid_gates ? sigmoid(gate) : silu(gate)));
     }
 
-    const DeltaSpan span(*step, step->seq_indices[row]);
+    layer.convolution.remember(*step, in, row);
+    const StateSpan span(*step, step->seq_indices[row]);
     const int position = step->positions[row];
-    // A later step starts at `known` or after it, and looks a few positions back.
-    if (position > span.known - layer.num_taps) {
-      std::copy_n(in[row], layer.mixed_width(), layer.history(span.slot, position));
-    }
     if (position >= span.known) {
       std::copy_n(prepared[row], prepared.width, layer.draft(span.slot, position - span.known));
     }

@@ -209,6 +209,21 @@ void bind_settings(nb::module_& module) {
       .def("__init__", init_scoring, "window"_a, "scale"_a, "softcap"_a, "sinks"_a, "beta"_a = 0.0,
            "period"_a = 1);
 
+  const auto init_indexer = [](Indexer* self, int group_size, int top_groups, Norm query_norm,
+                               Norm key_norm, Address frequencies, float scale) {
+    new (self) Indexer{
+        .group_size = group_size,
+        .top_groups = top_groups,
+        .query_norm = query_norm,
+        .key_norm = key_norm,
+        .frequencies = at<float>(frequencies),
+        .scale = scale,
+    };
+  };
+  nb::class_<Indexer>(module, "Indexer")
+      .def("__init__", init_indexer, "group_size"_a, "top_groups"_a, "query_norm"_a, "key_norm"_a,
+           "frequencies"_a, "scale"_a);
+
   const auto init_routing = [](Routing* self, int top_k, bool sigmoid, bool normalize,
                                Address scales, Address choice_bias, int num_groups,
                                int top_groups) {
@@ -227,24 +242,43 @@ void bind_settings(nb::module_& module) {
            "choice_bias"_a, "num_groups"_a, "top_groups"_a);
 }
 
-// Binds a DeltaNet layer with its states.
-void bind_delta_net(nb::module_& module) {
+// Binds the recurrent layers with their states.
+void bind_recurrences(nb::module_& module) {
+  const auto init_convolution = [](Convolution* self, int width, int num_taps, int dilation,
+                                   bool silu, Address weights, Address bias, Address histories,
+                                   int num_slots, int64_t slot_stride) {
+    new (self) Convolution{
+        .width = width,
+        .num_taps = num_taps,
+        .dilation = dilation,
+        .has_silu = silu,
+        .weights = at<float>(weights),
+        .bias = at<float>(bias),
+        .histories = at<float>(histories),
+        .num_slots = num_slots,
+        .slot_stride = slot_stride,
+    };
+  };
+  nb::class_<Convolution>(module, "Convolution")
+      .def("__init__", init_convolution, "width"_a, "num_taps"_a, "dilation"_a, "silu"_a,
+           "weights"_a, "bias"_a, "histories"_a, "num_slots"_a, "slot_stride"_a);
+
   const auto init = [](DeltaNet* self, int key_heads, int value_heads, int key_dim, int value_dim,
-                       int num_taps, Address convolution, Address decay_rates, Address decay_biases,
-                       Norm norm, Address states, int num_slots, int state_size, int history_start,
-                       int drafts_start, int count_index) {
+                       Convolution convolution, Address decay_rates, Address decay_biases,
+                       Norm norm, bool sigmoid_gates, Address skips, Address states, int state_size,
+                       int history_start, int drafts_start, int count_index) {
     new (self) DeltaNet{
         .key_heads = key_heads,
         .value_heads = value_heads,
         .key_dim = key_dim,
         .value_dim = value_dim,
-        .num_taps = num_taps,
-        .convolution = at<float>(convolution),
+        .convolution = convolution,
         .decay_rates = at<float>(decay_rates),
         .decay_biases = at<float>(decay_biases),
         .norm = norm,
+        .sigmoid_gates = sigmoid_gates,
+        .skips = at<float>(skips),
         .states = at<float>(states),
-        .num_slots = num_slots,
         .state_size = state_size,
         .history_start = history_start,
         .drafts_start = drafts_start,
@@ -253,8 +287,9 @@ void bind_delta_net(nb::module_& module) {
   };
   nb::class_<DeltaNet>(module, "DeltaNet")
       .def("__init__", init, "key_heads"_a, "value_heads"_a, "key_dim"_a, "value_dim"_a,
-           "num_taps"_a, "convolution"_a, "decay_rates"_a, "decay_biases"_a, "norm"_a, "states"_a,
-           "num_slots"_a, "state_size"_a, "history_start"_a, "drafts_start"_a, "count_index"_a);
+           "convolution"_a, "decay_rates"_a, "decay_biases"_a, "norm"_a, "sigmoid_gates"_a,
+           "skips"_a, "states"_a, "state_size"_a, "history_start"_a, "drafts_start"_a,
+           "count_index"_a);
 }
 
 // Binds the batch that a program runs on. Every field but `num_tokens` may be left out.
@@ -325,10 +360,18 @@ void bind_program(nb::module_& module) {
       .def("rotary", rotary, "out"_a, "frequencies"_a, "axes"_a, "scale"_a)
       .def("linear", &Program::linear, "out"_a, "x"_a, "matrix"_a, "norm"_a = Norm{},
            "gate"_a = Gate{}, "add_to_out"_a = false, "loras"_a = nb::none())
-      .def("norm", &Program::norm, "out"_a, "x"_a, "norm"_a, "add_to_out"_a)
+      .def("norm", &Program::norm, "out"_a, "x"_a, "norm"_a, "add_to_out"_a, "groups"_a)
       .def("scale", &Program::scale, "x"_a, "factor"_a)
       .def("soft_cap", &Program::soft_cap, "x"_a, "cap"_a)
       .def("sigmoid_gate", &Program::sigmoid_gate, "x"_a, "gates"_a)
+      .def("gated", &Program::gated, "gates"_a, "ups"_a, "gate"_a)
+      .def("columns", &Program::columns, "out"_a, "x"_a, "first"_a)
+      .def("to_streams", &Program::to_streams, "out"_a, "x"_a, "gates"_a.none(), "add_to_out"_a)
+      .def("mix_streams", &Program::mix_streams, "out"_a, "x"_a, "gates"_a)
+      .def("stream_scores", &Program::stream_scores, "out"_a, "keys"_a, "queries"_a)
+      .def("convolve", &Program::convolve, "out"_a, "x"_a, "layer"_a, "add_to"_a.none())
+      .def("indexed_attention", &Program::indexed_attention, "out"_a, "qkv"_a, "index"_a,
+           "rotary"_a, "cache"_a, "index_cache"_a, "norms"_a, "indexer"_a)
       .def("attention", &Program::attention, "out"_a, "qkv"_a, "rotary"_a, "cache"_a, "norms"_a,
            "scoring"_a)
       .def("latent_attention", &Program::latent_attention, "out"_a, "queries"_a, "latents"_a,
@@ -394,7 +437,7 @@ DEFINE_MODULE(MODULE) {
   bind_matrix(module);
   bind_lora_slots(module);
   bind_settings(module);
-  bind_delta_net(module);
+  bind_recurrences(module);
   bind_step(module);
   bind_program(module);
   bind_sampler(module);

@@ -5,10 +5,13 @@
 #include "delta_net.h"
 #include "experts.h"
 #include "gather.h"
+#include "indexed_attention.h"
 #include "latent_attention.h"
 #include "linear.h"
+#include "output_step.h"
 #include "pointwise.h"
 #include "rotary.h"
+#include "streams.h"
 
 namespace ISA {
 
@@ -57,8 +60,8 @@ class Program {
     add<Multiply>(out, tiles, matmul);
   }
 
-  void norm(Rows out, Rows in, Norm norm, bool add_to_out) {
-    add<Normalize>(out, in, norm, add_to_out);
+  void norm(Rows out, Rows in, Norm norm, bool add_to_out, int groups = 1) {
+    add<Normalize>(out, in, norm, add_to_out, groups);
   }
 
   void scale(Rows x, float factor) {
@@ -74,11 +77,51 @@ class Program {
   }
 
   void sigmoid_gate(Rows x, Rows gates) {
-    add_pointwise(x, [gates](int row, int column, Vec value) {
-      return value * sigmoid(gates.width == 1 ? splat(*gates[row]) : load(gates[row] + column));
+    if (gates.width == x.width) {
+      add_pointwise(x, [gates](int row, int column, Vec value) {
+        return value * sigmoid(load(gates[row] + column));
+      });
+      return;
+    }
+    add_for_each_row(x, [=, size = x.width / gates.width](int row) {
+      for (int i = 0; i < gates.width; i++) {
+        float* part = x[row] + i * size;
+        write_scaled(part, part, size, sigmoid(splat(gates[row][i]))[0], /*add=*/false);
+      }
     });
   }
 
+  void gated(Rows gates, Rows ups, Gate gate) {
+    add_pointwise(ups, [=](int row, int column, Vec value) {
+      return gate(load(gates[row] + column), value);
+    });
+  }
+
+  void columns(Rows out, Rows in, int first) {
+    add_for_each_row(out, [=](int row) {
+      std::copy_n(in[row] + first, out.width, out[row]);
+    });
+  }
+
+  void to_streams(Rows out, Rows in, const Rows* gates, bool add_to_out) {
+    add_for_each_row(out, [=, own = gates ? *gates : Rows{}](int row) {
+      ISA::to_streams(out[row], in[row], own[row], out.width / in.width, in.width, add_to_out);
+    });
+  }
+
+  void mix_streams(Rows out, Rows in, Rows gates) {
+    add_for_each_row(out, [=](int row) {
+      ISA::mix_streams(out[row], in[row], gates[row], in.width / out.width, out.width);
+    });
+  }
+
+  void stream_scores(Rows out, Rows keys, Rows queries) {
+    add_for_each_row(out, [=](int row) {
+      ISA::stream_scores(out[row], keys[row], queries[row], out.width, keys.width / out.width);
+    });
+  }
+
+  // This is `shared_attention` too, where `qkv` has only the outputs' queries.
   void attention(Rows out, Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, Scoring scoring) {
     if (cache.head_dim > kMaxHeadDim) {
       throw std::invalid_argument("head_dim is beyond the CPU kernels' limit");
@@ -89,8 +132,29 @@ class Program {
     Extent& extent = scoring.window ? window_extent_ : extent_;
     extent = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
 
-    add<RotateAndStore>(qkv, rotary, cache, norms, scoring);
-    add<Attend>(add<AttendByPiece>(Attention{out, qkv, cache, scoring}, scratch_));
+    const int kv_heads = qkv.outputs_only ? 0 : cache.kv_heads;
+    auto& store = add<RotateAndStore>(qkv, rotary, cache, norms, scoring, kv_heads);
+    auto& ahead = add<AttendByPiece>(Attention{out, qkv, cache, scoring}, scratch_);
+    auto& attend = add<Attend>(ahead);
+    if (qkv.outputs_only) {
+      attends_from_outputs_ = true;
+      store.step = ahead.step = attend.step = &outputs_.step;
+    }
+  }
+
+  void indexed_attention(Rows out, Rows qkv, Rows index, Rows rotary, LatentCache cache,
+                         LatentCache index_cache, HeadNorms norms, Indexer indexer) {
+    if (std::max(cache.value_dim, index_cache.width) > kMaxHeadDim) {
+      throw std::invalid_argument("head_dim is beyond the CPU kernels' limit");
+    }
+    extent_ = {.num_blocks = cache.num_blocks, .block_size = cache.block_size};
+    add<StoreIndexed>(qkv, index, rotary, cache, index_cache, norms, indexer.query_norm);
+    add<PoolKeys>(index_cache, indexer, rotary.width);
+    const RankGroups& ranked = add<RankGroups>(index, index_cache, indexer, scratch_);
+    add_for_each_row(index, [&ranked](int token) {
+      ranked.choose(token);
+    });
+    add<AttendToChosen>(out, qkv, cache, ranked);
   }
 
   void latent_attention(Rows out, Rows queries, Rows latents, Rows rotary, LatentCache cache,
@@ -128,6 +192,15 @@ class Program {
     add<FinishDelta>(out, prepared, in, layer);
   }
 
+  // With `add_to`, `out` is a buffer for its own use.
+  void convolve(Rows out, Rows in, Convolution layer, const Rows* add_to) {
+    add<Convolve>(out, in, layer);
+    add_for_each_row(in, [=, total = add_to ? *add_to : Rows{}](int row) {
+      layer.remember(step_, in, row);
+      write_scaled(total[row], out[row], total.width, 1, /*add=*/true);
+    });
+  }
+
   // This is both `load_rows` and `store_rows`.
   void copy_rows(Rows rows, Rows cache, int64_t num_slots, bool to_cache) {
     add<CopyPagedRows>(rows, cache, num_slots, to_cache);
@@ -140,6 +213,7 @@ class Program {
     extent_ = {};
     window_extent_ = {};
     has_loras_ = false;
+    attends_from_outputs_ = false;
   }
 
   // Returns the number of ops so far. One call above may record several.
@@ -159,6 +233,9 @@ class Program {
     }
     step_ = step;
     step_.num_threads = pool.num_threads();
+    if (attends_from_outputs_) {
+      outputs_.follow(step_);
+    }
 
     end_op = std::min(end_op, num_ops());
     for (int i = first_op; i < end_op; i++) {
@@ -189,6 +266,11 @@ class Program {
   template <class Change>
   void add_pointwise(Rows rows, Change change) {
     add<Pointwise<Change>>(rows, change);
+  }
+
+  template <class Body>
+  void add_for_each_row(Rows rows, Body body) {
+    add<EachRow<Body>>(rows, body);
   }
 
   // Throws if the step would make an op reach outside the buffers or the cache.
@@ -226,6 +308,8 @@ class Program {
   Extent window_extent_;
   Choices choices_;
   Step step_;
+  bool attends_from_outputs_ = false;
+  OutputStep outputs_;
   Scratch scratch_;
   bool has_loras_ = false;
   LoraRows lora_tokens_;

@@ -97,9 +97,16 @@ struct RotateAndStore : RowOp {
   KVCache cache;
   HeadNorms norms;
   Scoring scoring;
+  int kv_heads;  // in `qkv`; 0 if another layer has filled the cache
 
-  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, Scoring scoring)
-      : qkv(qkv), rotary(rotary), cache(cache), norms(norms), scoring(scoring) {}
+  RotateAndStore(Rows qkv, Rows rotary, KVCache cache, HeadNorms norms, Scoring scoring,
+                 int kv_heads)
+      : qkv(qkv),
+        rotary(rotary),
+        cache(cache),
+        norms(norms),
+        scoring(scoring),
+        kv_heads(kv_heads) {}
 
   int num_rows() const override {
     return step->num_tokens;
@@ -107,27 +114,29 @@ struct RotateAndStore : RowOp {
 
   void run_row(int row) override {
     const int dim = cache.head_dim;
-    const int query_heads = qkv.width / dim - 2 * cache.kv_heads;
+    const int query_heads = qkv.width / dim - 2 * kv_heads;
     const int query_width = query_heads * dim;
     if (norms.across_heads) {
       normalize(qkv[row], query_width, norms.query, norms.eps);
-      normalize(qkv[row] + query_width, cache.kv_heads * dim, norms.key, norms.eps);
+      normalize(qkv[row] + query_width, kv_heads * dim, norms.key, norms.eps);
     }
     float* head = qkv[row];
-    for (int i = 0; i < query_heads + cache.kv_heads; i++, head += dim) {
+    for (int i = 0; i < query_heads + kv_heads; i++, head += dim) {
       if (norms.query && !norms.across_heads) {
         normalize(head, dim, i < query_heads ? norms.query : norms.key, norms.eps);
       }
       rotate(head, rotary[row], rotary.width);
     }
     if (norms.values) {
-      for (int i = 0; i < cache.kv_heads; i++, head += dim) {
+      for (int i = 0; i < kv_heads; i++, head += dim) {
         normalize(head, dim, /*weight=*/nullptr, norms.eps);
       }
     }
     cache.with_type([&](auto element) ALWAYS_INLINE {
       prepare_queries<decltype(element)>(row, query_width);
-      write_to_cache<decltype(element)>(qkv[row] + query_width, row);
+      if (kv_heads) {
+        write_to_cache<decltype(element)>(qkv[row] + query_width, row);
+      }
     });
   }
 
@@ -162,8 +171,8 @@ struct RotateAndStore : RowOp {
     const int block = slot / block_size;
     const int offset = slot % block_size;
 
-    const float* value = key + cache.kv_heads * dim;
-    for (int head = 0; head < cache.kv_heads; head++, key += dim, value += dim) {
+    const float* value = key + kv_heads * dim;
+    for (int head = 0; head < kv_heads; head++, key += dim, value += dim) {
       T own_key[kMaxHeadDim];
       T own_value[kMaxHeadDim];
       if constexpr (std::is_integral_v<T>) {

@@ -8,7 +8,18 @@ from torch import Tensor
 
 from .formats import Weight
 from .loras import LoraTable
-from .settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
+from .settings import (
+    PLAIN_SCORING,
+    SILU,
+    Convolution,
+    DeltaNet,
+    Gate,
+    HeadNorms,
+    Indexer,
+    Norm,
+    Routing,
+    Scoring,
+)
 
 
 class PagedAttention(Protocol):
@@ -182,8 +193,13 @@ class Ops(Protocol):
         adds its terms to the products, before the gate.
         """
 
-    def norm(self, x: Activation, norm: Norm, add_to: Activation | None = None) -> Activation:
-        """Returns `add_to + norm(x)`. It may reuse the memory of `add_to`."""
+    def norm(
+        self, x: Activation, norm: Norm, add_to: Activation | None = None, groups: int = 1
+    ) -> Activation:
+        """Returns `add_to + norm(x)`. It may reuse the memory of `add_to`.
+
+        Each of a row's equal `groups` is scaled by its own root mean square.
+        """
 
     def scale(self, x: Activation, factor: float) -> Activation:
         """Returns `x * factor`. It may reuse the memory of `x`."""
@@ -192,9 +208,36 @@ class Ops(Protocol):
         """Returns `cap * tanh(x / cap)`. It may reuse the memory of `x`."""
 
     def sigmoid_gate(self, x: Activation, gates: Activation) -> Activation:
-        """Returns `x * sigmoid(gates)`, where a row of `gates` is as wide or is one value.
+        """Returns `x * sigmoid(gates)`, where each gate serves an equal part of a row.
 
         It may reuse the memory of `x`.
+        """
+
+    def gated(self, gates: Activation, ups: Activation, gate: Gate) -> Activation:
+        """Joins two activations as a gated matrix joins its halves. It may overwrite `ups`."""
+
+    def columns(self, x: Activation, first: int, width: int) -> Activation:
+        """Returns a copy of some columns."""
+
+    def to_streams(
+        self,
+        x: Activation,
+        count: int,
+        gates: Activation | None = None,
+        add_to: Activation | None = None,
+    ) -> Activation:
+        """Returns `add_to` plus copies of `x` side by side, each times `2 * sigmoid` of its gate.
+
+        It may reuse the memory of `add_to`.
+        """
+
+    def mix_streams(self, x: Activation, gates: Activation, count: int) -> Activation:
+        """Cuts each row of `x * sigmoid(gates)` into equal parts, and returns their sum."""
+
+    def stream_scores(self, keys: Activation, queries: Activation, count: int) -> Activation:
+        """Returns a score for each equal part of a row.
+
+        It is the signed square root of the two parts' product, over the root of their width.
         """
 
     def attention(
@@ -209,6 +252,35 @@ class Ops(Protocol):
         """Rotates queries and keys, writes keys and values to the cache, and attends over it.
 
         If `rotary` is narrower than a head, only the head's start turns. It may overwrite `qkv`.
+        """
+
+    def shared_attention(
+        self,
+        queries: Activation,
+        rotary: Activation,
+        cache: LayerCache,
+        norm: Norm,
+        scoring: Scoring,
+    ) -> Activation:
+        """Attends from the outputs' rows to a cache that an earlier layer has filled.
+
+        Each head of `queries` takes `norm`, and is rotated. It may overwrite them.
+        """
+
+    def indexed_attention(
+        self,
+        qkv: Activation,
+        index: Activation,
+        rotary: Activation,
+        cache: Tensor,
+        index_cache: Tensor,
+        norms: HeadNorms,
+        indexer: Indexer,
+    ) -> Activation:
+        """Does what `attention` does, over the keys that the indexer chooses from `index`.
+
+        Both caches are `[blocks, block size, width]`. A row of the first is a token's keys, and
+        then its values. It may overwrite its inputs.
         """
 
     def latent_attention(
@@ -252,6 +324,17 @@ class Ops(Protocol):
 
         `states` is `[state slots, layer.state_size]`. A sequence at position 0 ignores its state.
         """
+
+    def convolve(
+        self, x: Activation, layer: Convolution, states: Tensor, add_to: Activation | None = None
+    ) -> Activation:
+        """Returns `add_to` plus the convolution. It may reuse the memory of `add_to`.
+
+        `states` is float32 `[state slots, layer.history_length, width]`.
+        """
+
+    def host_rows(self, width: int, look_up: Callable[[Batch], Tensor]) -> Activation:
+        """Returns the float32 rows that the host finds for a batch. No graph can replay it."""
 
     def load_rows(self, cache: Tensor) -> Activation:
         """Returns each token's row of a float32 `[blocks, block size, width]` cache."""

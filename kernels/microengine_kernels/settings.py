@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 MAX_STATE_DRAFTS = 16  # in one step, for a model with recurrent state
+LEAST_SCORE = 1e-6  # in size, of what `stream_scores` takes the root of
 STATE_COLUMNS = 32  # a recurrent matrix's columns are padded to a multiple of this
 
 
@@ -31,6 +32,8 @@ class Gate(NamedTuple):
 SILU = Gate()
 # GELU's tanh form, since (1 + tanh(z)) / 2 is sigmoid(2z).
 GELU = Gate(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+RELU = Gate(slope=1e20)  # with which the sigmoid is a step
+HALF_PRODUCT = Gate(slope=0.0)  # `g * u / 2`
 
 
 class HeadNorms(NamedTuple):
@@ -62,6 +65,42 @@ class Scoring(NamedTuple):
 PLAIN_SCORING = Scoring()
 
 
+class Indexer(NamedTuple):
+    """Chooses the keys that a query attends to, in groups of neighbours.
+
+    A row of its input holds some small queries, and then one key. A whole group's key is the mean
+    of its tokens' keys, with a norm, and rotated as its first token. Its score is the sum of its
+    positive products with the queries. A query sees the best groups, of which the first wins a tie,
+    and the tokens after the last whole group.
+
+    Its cache has each token's key, except that a group's key replaces that of its last token.
+    """
+
+    group_size: int
+    top_groups: int
+    query_norm: Norm
+    key_norm: Norm
+    frequencies: Tensor  # these two are the arguments of `Ops.rotary`
+    scale: float
+
+
+class Convolution(NamedTuple):
+    """A causal convolution of each channel by itself.
+
+    A sequence's state is its latest inputs, in a ring that is indexed by position. The ring has
+    room for drafts besides, so nothing is ever rolled back.
+    """
+
+    weights: Tensor  # float32 [taps, width], with the oldest tap first
+    bias: Tensor | None = None
+    dilation: int = 1  # the positions from one tap to the next
+    silu: bool = False  # whether that is applied to the result
+
+    @property
+    def history_length(self) -> int:
+        return (len(self.weights) - 1) * self.dilation + MAX_STATE_DRAFTS
+
+
 class Routing(NamedTuple):
     """How a token's experts, and their weights, follow from the router's logits.
 
@@ -84,6 +123,10 @@ class DeltaNet(NamedTuple):
     A row of its input holds queries, keys and values, which are convolved. They are followed by the
     output's gates, and by a rate and a decay for each value head.
 
+    With `skips` it is Mamba-2, whose C, B and x are the queries, keys and values. Those keep their
+    lengths. A rate is the softplus of its decay's formula, and a value is added to the matrix
+    whatever that already recalls. The output gains `skips * values`, and has no norm.
+
     A sequence's state is one float32 vector, in four parts:
 
     - The matrices, `[value heads, key_dim, padded value_dim]` in an order of the backend's own.
@@ -100,7 +143,10 @@ class DeltaNet(NamedTuple):
     convolution: Tensor  # float32 [taps, mixed width], with the oldest tap first
     decay_rates: Tensor  # float32 [value heads]; a decay is `exp(-rate * softplus(input + bias))`
     decay_biases: Tensor  # float32 [value heads]
-    norm: Norm  # of each head's output
+    norm: Norm | None  # of each head's output
+    sigmoid_gates: bool = False  # whether the output's gates take a sigmoid, and not SiLU
+    convolution_bias: Tensor | None = None
+    skips: Tensor | None = None  # float32 [value heads]
 
     @property
     def value_width(self) -> int:

@@ -13,7 +13,7 @@ from ..hybrid_cache.breakpoints import find_breakpoints
 from ..lora.registry import Adapter
 from ..options import checked
 from ..startup.load import LoadedModel
-from ..threads import raise_if_cancelled
+from ..threads.cancellation import raise_if_cancelled
 from .inputs import EncodedPrompt, InputProcessor
 
 Conversation = Sequence[Message]

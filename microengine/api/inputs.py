@@ -13,7 +13,8 @@ from ..lora.registry import Adapter
 from ..reply_rules.rules import RuleMaker
 from ..startup.load import LoadedModel
 from ..structured_output.compiler import CallGrammars, GrammarCompiler
-from ..threads import ThreadPools, raise_if_cancelled
+from ..threads.cancellation import raise_if_cancelled
+from ..threads.pools import ThreadPools
 from .arguments import as_batch, as_list, check_ids, token_ids
 from .compiled_params import CompiledSamplingParams, Vocabulary
 from .output_processor import TextOutputProcessor

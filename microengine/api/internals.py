@@ -12,7 +12,7 @@ from ..startup.assemble import make_core
 from ..startup.host import usable_cores
 from ..startup.load import start
 from ..startup.memory import release_unused_memory
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .chat_inputs import ChatProcessor
 from .inputs import InputProcessor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from ..structured_output.schemas import Json
-from ..threads import raise_if_cancelled
+from ..threads.cancellation import raise_if_cancelled
 from . import probes, repairs
 from .probes import WORD
 from .repairs import REASONING_KEYS, SHORT_IDS, Repair, Turns

@@ -28,6 +28,8 @@ class Weights:
         model = self.models[0]
         if model.inventory is None:
             refuse("a model that runs on transformers' modules cannot take new weights")
+        if model.has_mapped_tables:
+            refuse("a model whose n-gram table stays in its file cannot take new weights")
         if model.precision.scheme or model.precision.as_stored:
             refuse("a model from GGUF or quantised files cannot take new weights")
 

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy
 import torch
@@ -173,17 +173,6 @@ class Batch(TokenFields[Tensor]):
         tokens = {name: getattr(self, name) for name in TOKEN_FIELDS}
         return tokens | {name: getattr(self.attention, name) for name in ATTENTION_FIELDS}
 
-    def with_fields(self, tensors: Mapping[str, Tensor]) -> "Batch":
-        """Returns the batch with some fields replaced by what the device has worked out."""
-        attention: dict[str, Any] = {}
-        tokens: dict[str, Any] = {}
-        for name, tensor in tensors.items():
-            holder = attention if name in ATTENTION_FIELDS else tokens
-            holder[name] = tensor
-        if attention:
-            tokens["attention"] = dataclasses.replace(self.attention, **attention)
-        return dataclasses.replace(self, **tokens, from_device=tuple(tensors))
-
 
 def make_host_batch(
     plan: Plan[Sequence],
@@ -281,15 +270,6 @@ def upload_batch(
         extras={name: tensors[name] for name in extras},
         from_device=(),
     )
-
-
-def resolve_pending(token_ids: Tensor, previous: Tensor) -> Tensor:
-    """Returns the ids with each placeholder `-1 - row` replaced by `previous[row]`.
-
-    It runs on the device, so the host need not wait to see what the previous step sampled.
-    """
-    rows = (-1 - token_ids).clamp_(min=0)
-    return torch.where(token_ids < 0, previous.index_select(0, rows), token_ids)
 
 
 def _int32(values: list[int]) -> ndarray:

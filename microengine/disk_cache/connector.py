@@ -15,7 +15,7 @@ from ..kv_transfer.copier import ReadBlocks
 from ..kv_transfer.local_cache import LocalCache, prompt_of
 from ..kv_transfer.messages import BlockKind
 from ..kv_transfer.pinning import Part, PinnedBlocks
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .folder import CacheFolder
 from .load import Load
 from .store import Store

@@ -13,7 +13,7 @@ from ..kv_transfer.copier import WriteBlocks
 from ..kv_transfer.local_cache import LocalCache
 from ..kv_transfer.messages import BlockKind
 from ..kv_transfer.pinning import Part, PinnedBlocks
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .store import Store
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from ..outputs import DiskCacheStats
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .folder import CacheFolder
 
 _log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from ..core.request import Request
 from ..core.scheduler import sequence
 from ..errors import InvalidInputError
 from ..hybrid_cache.snapshots import SnapshotPool
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .copier import BlockCopier, ReadBlocks, WriteBlocks
 from .messages import BlockKind, TransferError
 from .pinning import BlockPinner, Part, PinnedBlocks

@@ -62,7 +62,7 @@ def _lora(tensors: dict[str, Tensor], settings: Settings, model: Decoder) -> Lor
             by_module[_parameter_of(match["module"], settings)][match["letter"]] = tensor
         elif match := TABLE_PART.fullmatch(name):
             tables[match["table"]][match["part"]] = tensor
-        else:
+        elif not name.endswith(".original_module.weight"):  # which a saved module replaces
             raise UnusableAdapterError(f"has the tensor {name}, which is no part of plain LoRA")
 
     updates = _updates(by_module, settings, model)

@@ -99,6 +99,7 @@ def open_checkpoint(
         raise checkpoint.unsupported(f"a LoRA adapter needs our layers, and {why_not_native}")
     if spec is None and (problem := _why_not_on_transformers(text_config)):
         raise checkpoint.unsupported(f"{problem}, and {why_not_native}")
+    files.mapped_weights = spec.mapped_weights if spec else 0
     return replace(checkpoint, weight_files=tuple(map(FileVersion.of, files.fetch_weights())))
 
 

@@ -48,6 +48,8 @@ class DecoderSpec(NamedTuple):
     rope_axes: int = 0  # of its positions, if it has M-RoPE
     mtp: MtpSpec | None = None
     why_unsplit: str | None = None  # why it cannot be split over ranks, if it cannot
+    final_norm: bool = True  # or else its last layer does that work
+    mapped_weights: int = 0  # about how many stay in their files
 
 
 class Decoder(Model):
@@ -67,8 +69,11 @@ class Decoder(Model):
         # The largest matrices come first, while there is room for a second copy.
         self.embedding, self.head = _load_embedding_and_head(spec, load)
         self.layers = [make_layer(load) for make_layer in spec.layers]
-        self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norms)
+        self.final_norm = None
+        if spec.final_norm:
+            self.final_norm = load.norm("model.norm", spec.hidden_size, spec.norms)
         self.weight_bytes = load.num_bytes
+        self.has_mapped_tables = spec.mapped_weights > 0
         self._load = load
 
         media_parts = 1 + sum(isinstance(layer, DeepStack) for layer in self.layers)
@@ -99,7 +104,7 @@ class Decoder(Model):
         for layer in self.layers:
             hidden = layer.forward(context, hidden)
 
-        if self.hidden_states:
+        if self.hidden_states and self.final_norm:
             ops.store_rows(ops.norm(hidden, self.final_norm), caches[self.hidden_states])
             hidden = ops.select_outputs(hidden)
         logits = ops.linear(hidden, self.head, norm=self.final_norm)
@@ -113,9 +118,7 @@ class Decoder(Model):
         embeddings = context.end_sum(None, context.ops.embed(self.embedding))
         if self.spec.embedding_scale is None:
             return embeddings
-        # The models were trained with the scale rounded to their weights' type.
-        scale = torch.tensor(self.spec.embedding_scale, device="cpu").to(self.precision.dtype)
-        return context.ops.scale(embeddings, scale.item())
+        return context.ops.scale(embeddings, self.precision.rounded(self.spec.embedding_scale))
 
     def compile(self, forward: Callable[[Ops], Activation], loras: Loras | None = None) -> Forward:
         """Makes a pass that begins with `embed` and ends with `head` callable on batches."""

@@ -36,6 +36,7 @@ class Model(abc.ABC):
     cache_specs: Sequence[CacheSpec]
     input_format: InputFormat
     expectation: ReferenceLogits | None = None  # for an untested family, which must meet it at load
+    has_mapped_tables: bool = False  # which the host reads from their files in each step
     inventory: Inventory | None = None  # of a native model's weights
 
     @abc.abstractmethod

@@ -105,6 +105,12 @@ class WeightMap(Loader):
         self.constants[name] = self._inventory.constants[name]
         return self.constants[name]
 
+    def integers(self, name: str, count: int) -> Any:
+        return self._inventory.fixed[name]
+
+    def mapped_table(self, name: str, width: int) -> Any:
+        return self._inventory.fixed[name]
+
     def to_device(self, tensor: Tensor) -> Tensor:
         old: Tensor = next(self._made)
         if not tensor.isnan().any():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy
 
 from ..text.tokenizer import Tokenizer, require_unicode
-from ..threads import raise_if_cancelled
+from ..threads.cancellation import raise_if_cancelled
 
 _LONGEST_TAIL = 20  # tokens, as in llama.cpp
 

@@ -10,7 +10,7 @@ import time
 import psutil
 
 from ..startup.host import usable_cores
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 
 _SETTLE_SECONDS = 0.5  # for the step to let go of a call, and for calls to share a trim
 _REST_SECONDS = 2  # between trims, so that a steady flow of grammars spends little time on them

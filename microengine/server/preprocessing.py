@@ -7,7 +7,7 @@ from typing import TypeVar
 from starlette.exceptions import HTTPException
 
 from ..structured_output.compiler import LargeGrammarError, deferring_large_grammars
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .wire import decode_body
 
 MAX_SMALL_BODY_BYTES = 32 * 1024

@@ -24,7 +24,9 @@ _POLLED_PATHS = ("/health", "/metrics")
 _PLAIN_NAME = re.compile(r"[\w.:\[\]-]{1,64}", re.ASCII)
 # Where an error's message may hold what the client sent: in quotes, or in a library's words.
 _CLIENTS_TEXT = re.compile(
-    r"""(?<!\w)['"`].*['"`]|(?<=messages: ).*|(?<=invalid: )(?!expected).*""", re.DOTALL
+    r"""(?<=^model ).*(?= is not served here)|(?<!\w)['"`].*['"`]"""
+    r"|(?<=messages: ).*|(?<=invalid: )(?!expected).*",
+    re.DOTALL,
 )
 
 

@@ -386,7 +386,8 @@ class _Startup:
     def _graph_recorder(self, model: Model, verifies_drafts: bool) -> RecordGraphs | None:
         # A reference may read the host's copy of a batch, which a replay would not.
         has_references = model.backend.name == "reference" or model.backend.on_reference
-        if self.config.enforce_eager or model.path != "native" or has_references:
+        needs_host = has_references or model.has_mapped_tables
+        if self.config.enforce_eager or model.path != "native" or needs_host:
             return None
         limits = GraphLimits(
             context=self.context,

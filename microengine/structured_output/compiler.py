@@ -16,7 +16,7 @@ from ..core.sampling.param_types import StructuredOutputsParams
 from ..core.sampling.params import SamplingParams
 from ..errors import InvalidInputError, one_line
 from ..text.tokenizer import Tokenizer
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 from .executor import MaskExecutor
 from .matching import CompiledGrammar
 from .schemas import JSON_LAYOUT, Json, enforceable

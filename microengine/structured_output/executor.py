@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from ..threads import ThreadPools
+from ..threads.pools import ThreadPools
 
 _SLOW_SECONDS = 0.02  # of CPU time for one job
 _TURN_SECONDS = 0.002  # for which one call may keep a thread, while it has more jobs

@@ -18,7 +18,7 @@ class ModelFiles(abc.ABC):
     config_name: str  # for messages, as is the next
     generation_path: Path
     is_readable_by_transformers: bool  # whether the adapter can take its weights
-    mapped_bytes: int = 0  # of the tables that stay in their files
+    mapped_weights: int = 0  # of the tables that stay in their files
     lora_folder: Path | None = None  # of a LoRA adapter that is a part of the model
 
     @abc.abstractmethod

@@ -40,6 +40,7 @@ _SETTINGS_FILES = [
     "video_preprocessor_config.json",
     *SCHEME_FILES,
 ]
+_MOST_TABLE_BYTES = 2  # of each weight, in a published table that stays in its file
 SMALL_FILE_PATTERNS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 PICKLE_SUFFIXES = {".bin", ".pt", ".pth"}
 
@@ -76,7 +77,9 @@ class FolderFiles(ModelFiles):
         names = weight_file_names(self.folder)
         if self._repository and not _has_all(self.folder, names):
             self._repository.revision = self.folder.name  # the commit of the other files
-            self._repository.begin_weights(names, self._bits(), self.mapped_bytes)
+            self._repository.begin_weights(
+                names, self._bits(), self.mapped_weights * _MOST_TABLE_BYTES
+            )
             self._repository.download_top_level(names)
 
         for name in names:

@@ -1,7 +1,7 @@
 """Takes a checkpoint's named matrices, slices them for the rank, and packs them for a backend."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from microengine_kernels.interface import Backend, Matrix, Projection, Stack
 from microengine_kernels.settings import Norm
 
 from ..errors import ModelLoadError
+from .mapped_table import MappedTable
 from .precision import Precision
 from .shard import Channels, Shard
 from .source import Source, Stored
@@ -59,6 +60,7 @@ class Inventory(NamedTuple):
     made: list[Matrix | Stack | Tensor]
     answers: dict[str, bool]  # whether the checkpoint had each name that a layer asked about
     constants: dict[str, float]
+    fixed: dict[str, Any]  # the tables that stay in their files, and their integers
 
 
 class Loader:
@@ -77,7 +79,7 @@ class Loader:
         self.backend = backend
         self.shard = shard
         self.num_bytes = 0  # of the matrices so far
-        self.inventory = Inventory(made=[], answers={}, constants={})
+        self.inventory = Inventory(made=[], answers={}, constants={}, fixed={})
         self._source = source
 
     def __contains__(self, name: str) -> bool:
@@ -100,6 +102,14 @@ class Loader:
         """Returns a single number. It is built into the forward pass, so it can never change."""
         self.inventory.constants[name] = self.floats(name, 1).item()
         return self.inventory.constants[name]
+
+    def integers(self, name: str, count: int) -> list[int]:
+        self.inventory.fixed[name] = integers = self._source.integers(name, count)
+        return integers
+
+    def mapped_table(self, name: str, width: int) -> MappedTable:
+        self.inventory.fixed[name] = table = self._source.mapped_table(name, width)
+        return table
 
     def norm(self, name: str, width: int, style: NormStyle) -> Norm:
         weight = self.floats(f"{name}.weight", width) + style.offset

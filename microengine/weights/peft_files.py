@@ -18,6 +18,7 @@ from .folder import (
     has_tokenizer,
 )
 from .hub import Repository
+from .mapped_table import MappedTable
 from .precision import Precision
 from .safetensors import SafetensorsSource
 from .source import Source, Stored
@@ -212,6 +213,12 @@ class _WithTables(Source):
         if name in self._names:
             return self._saved.read(self._names[name], shape)
         return self._base.read(name, shape)
+
+    def integers(self, name: str, count: int) -> list[int]:
+        return self._base.integers(name, count)
+
+    def mapped_table(self, name: str, width: int) -> MappedTable:
+        return self._base.mapped_table(name, width)
 
     def bytes_in_memory(self, precision: Precision) -> int:
         return self._base.bytes_in_memory(precision)

@@ -58,6 +58,10 @@ class Precision(NamedTuple):
             return _BYTES_PER_WEIGHT[self.quantization]
         return self._dtype_for(stored).itemsize
 
+    def rounded(self, scale: float) -> float:
+        """Rounds an embedding's scale to the weights' type, as it was in training."""
+        return torch.tensor(scale, device="cpu").to(self.dtype).item()
+
     def unquantized(self) -> "Precision":
         return self._replace(quantization=None)
 

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from microengine_kernels.blocks import BlockWeight
 
+from .mapped_table import MappedTable
 from .precision import Precision
 
+MAPPED = ".ngram_embedding"
 Stored = Tensor | BlockWeight
 
 
@@ -30,6 +32,13 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def read(self, name: str, shape: Sequence[int]) -> Stored:
         """Checks a tensor, and returns it with the values that are stored."""
+
+    @abc.abstractmethod
+    def integers(self, name: str, count: int) -> list[int]: ...
+
+    @abc.abstractmethod
+    def mapped_table(self, name: str, width: int) -> MappedTable:
+        """Opens the embedding `name`, which ends in `MAPPED`, without reading it."""
 
     @abc.abstractmethod
     def bytes_in_memory(self, precision: Precision) -> int:

@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +165,7 @@ class Terminal:
 
     def __init__(self, *arguments):
         self._fd, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
         self.text = ""
         self._seen = 0
         self.process = subprocess.Popen(

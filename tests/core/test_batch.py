@@ -7,9 +7,10 @@ import torch
 
 from helpers import PLAIN, greedy, random_prompts
 from microengine import Engine
-from microengine.core.batch import FIELDS, resolve_pending, upload_batch
+from microengine.core.batch import FIELDS, upload_batch
 from microengine.distributed.messages import StepMessage
 from microengine_kernels import cuda
+from microengine_kernels.placeholders import resolve_pending
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ ABSENT = "gguf av PIL peft compressed_tensors openai anthropic agents ray trl js
 def test_it_lists_every_file_that_has_gpu_tests():
     marked = re.compile(r"mark\.gpu|\(subject\b")
     paths = [path for path in TESTS.rglob("test_*.py") if marked.search(path.read_text())]
+    paths.remove(Path(__file__))
     assert {str(path.relative_to(TESTS)) for path in paths} == set(TEST_FILES)
 
 

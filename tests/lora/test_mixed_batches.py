@@ -123,6 +123,7 @@ def test_graphs_with_overlapped_steps(tiny, modules, monkeypatch, limits):
     )
     with Engine(tiny(), lora_modules=modules(tiny()), **limits) as engine:
         engine.internals.core.overlaps = True
+        replays.clear()  # those of the start-up check
         assert replies(engine, PROMPTS, PARAMS, CHOICES) == expected
         assert len(replays) == sum(engine.stats()["steps"].values())
 

@@ -147,7 +147,7 @@ def test_mtp_draft_logits_are_transformers(family, name, monkeypatch):
         Engine(family(name), dtype="float32", speculation="mtp", num_speculative_tokens=1),
         [],
     )
-    head = engine.internals.core.speculator.drafter.runner
+    head = engine.internals.core.speculator.drafter.sources[-1].runner
     forward = head.forward
     monkeypatch.setattr(
         head,

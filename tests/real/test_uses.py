@@ -5,6 +5,7 @@ import itertools
 import json
 
 import agents
+import openai
 import pydantic
 import pytest
 
@@ -139,9 +140,8 @@ class TestGranite4(ToolModel):
         reply = chat(server, [say("user", "This film was dreadful.")], max_tokens=16, **keys)
         assert reply.message.content == "negative"
 
-    def test_the_agents_sdk_calls_a_tool_and_gives_its_output_type(self, server, monkeypatch):
-        monkeypatch.setenv("OPENAI_BASE_URL", str(server.client.base_url))
-        monkeypatch.setenv("OPENAI_API_KEY", "none")
+    def test_the_agents_sdk_calls_a_tool_and_gives_its_output_type(self, server):
+        client = openai.AsyncOpenAI(base_url=server.client.base_url, api_key="none")
         agents.set_tracing_disabled(True)
         asked = []
 
@@ -157,7 +157,7 @@ class TestGranite4(ToolModel):
 
         agent = agents.Agent(
             name="forecaster",
-            model="tiny",
+            model=agents.OpenAIResponsesModel("tiny", client),
             tools=[get_weather],
             output_type=Report,
             model_settings=agents.ModelSettings(temperature=0),

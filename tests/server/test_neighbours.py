@@ -14,7 +14,7 @@ from microengine.server import running
 from microengine.server.protocols import completions, openai_reply
 from microengine.structured_output import compiler as grammar
 from microengine.structured_output import matching
-from microengine.threads import raise_if_cancelled
+from microengine.threads.cancellation import raise_if_cancelled
 from serving import HI, serving
 
 ASK = {"prompt": "abc", "max_tokens": 4, "ignore_eos": True, "seed": 1}

@@ -3,6 +3,7 @@
 import json
 import math
 import zlib
+from pathlib import Path
 
 import torch
 import transformers as tf
@@ -120,6 +121,26 @@ def make_config(family, tok):
             text_config=text, vision_config=dict(tower, num_position_embeddings=16), **vision_ids
         )
 
+    def qwen4(cls, text):
+        # With fewer heads, groups would tie at a score of 0, and transformers takes any of them.
+        indexer = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 24}
+        indexer |= {"indexer_budget": 12, "indexer_compress_ratio": 4}
+        return qwen35(cls, text | indexer | {"hc_count": 3, "hc_lowrank": 32})
+
+    ngrams = {"ple_layer_ids": [3], "ple_embed_dim": 128, "heads_per_ngram": 2}
+    ngrams |= {"ngram_vocab_size_base": 500, "split_ngram_parts": 4}
+    lfm = dict(gqa, num_hidden_layers=3, layer_types=["conv", "full_attention", "conv"])
+    mamba = {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+    mamba |= {"mamba_n_heads": 4, "mamba_d_state": 24, "position_embedding_type": "nope"}
+
+    def nemotron(**extra):
+        """It is NVIDIA-Nemotron-3-Nano-30B-A3B's config, with smaller sizes."""
+        real = json.loads((Path(__file__).parent / "nemotron_3_nano.json").read_text())
+        sizes = {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16}
+        sizes |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        sizes |= {"moe_shared_expert_intermediate_size": 64}
+        return tf.NemotronHConfig(**real | wide | sizes | extra)
+
     def gemma4(**extra):
         sizes = dict(wide, **mixed, global_head_dim=48, hidden_size_per_layer_input=0)
         return tf.Gemma4TextConfig(**sizes | extra)
@@ -199,6 +220,7 @@ def make_config(family, tok):
             vocab_size_per_layer_input=len(tok),
             num_hidden_layers=4,
             num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
             layer_types=mixed["layer_types"] * 2,
         ),
         "gemma2": lambda: tf.Gemma2Config(
@@ -277,7 +299,37 @@ def make_config(family, tok):
         "bloom": lambda: tf.BloomConfig(
             **ids, hidden_size=HIDDEN, n_layer=2, n_head=4, max_position_embeddings=99
         ),
-        "lfm2": lambda: tf.Lfm2Config(**gqa, layer_types=["conv", "full_attention"]),
+        "jamba": lambda: tf.JambaConfig(
+            **gqa, attn_layer_period=2, attn_layer_offset=1, num_experts=2, use_mamba_kernels=False
+        ),
+        "lfm2": lambda: tf.Lfm2Config(**lfm, block_multiple_of=32),
+        "lfm2_moe": lambda: tf.Lfm2MoeConfig(**lfm, **moe, num_dense_layers=1),
+        "lfm2_biased": lambda: tf.Lfm2MoeConfig(
+            **lfm,
+            **moe,
+            num_dense_layers=0,
+            conv_bias=True,
+            use_expert_bias=False,
+            routed_scaling_factor=1.5,
+            norm_topk_prob=False,
+        ),
+        "lfm3": lambda: tf.Lfm3Config(
+            **dict(wide, num_hidden_layers=4),
+            sliding_window=WINDOW,
+            layer_types=["conv", *mixed["layer_types"], "conv"],
+        ),
+        "granite4_h": lambda: granite4(
+            **mamba, num_local_experts=0, num_experts_per_tok=0, mamba_n_groups=1
+        ),
+        "granite4_h_moe": lambda: granite4(**mamba, mamba_n_groups=2, mamba_proj_bias=True),
+        "nemotron_h": lambda: nemotron(hybrid_override_pattern="ME*EM"),
+        "nemotron_h_latent": lambda: nemotron(hybrid_override_pattern="*EM", moe_latent_size=32),
+        "nemotron_h_dense": lambda: nemotron(hybrid_override_pattern="M-*-", mlp_bias=True),
+        "qwen4": lambda: qwen4(tf.Qwen4Config, hybrid),
+        "qwen4_moe": lambda: qwen4(tf.Qwen4MoeConfig, hybrid_moe),
+        "qwen4_exp": lambda: qwen4(
+            tf.Qwen4ExpConfig, hybrid_moe | ngrams | {"output_gate_type": "sigmoid"}
+        ),
         "qwen2_moe": lambda: tf.Qwen2MoeConfig(
             **gqa, **moe, **mixed, use_sliding_window=True, shared_expert_intermediate_size=32
         ),
@@ -326,10 +378,21 @@ MTP = [*DEEPSEEK_LIKE, *HYBRID]
 WINDOWED = ["mixtral", "gemma2", "gemma3", "gemma4", "gemma4_unified", "gpt_oss", "phi3", "olmo3"]
 GRANITE = ["granite", "granitemoe", "granite4"]
 NATIVE = ["qwen3_moe", *MTP, *WINDOWED, *OMNI, *GRANITE, "smollm3", "olmo2", "ministral3"]
+# These mix attention with other recurrent layers, or share its keys.
+RECENT = ["gemma4_edge", "lfm2_moe", "lfm3", "granite4_h", "nemotron_h", "qwen4", "qwen4_exp"]
+NATIVE += RECENT
 VARIANTS = ["qwen3_moe_sparse", "deepseek_v3_lite", "gemma3_with_vision", "gemma4_dense"]
 VARIANTS += ["granitemoeshared", "granite4_moe", "smollm3_windowed", "phi4_mini"]
 VARIANTS += ["glm4_moe_air", "mistral_small3"]
-ADAPTED = ["gpt2", "gpt_neox", "starcoder2", "cohere", "gemma4_edge"]
+VARIANTS += [
+    "lfm2",
+    "lfm2_biased",
+    "granite4_h_moe",
+    "nemotron_h_latent",
+    "nemotron_h_dense",
+    "qwen4_moe",
+]
+ADAPTED = ["gpt2", "gpt_neox", "starcoder2", "cohere"]
 
 
 @torch.no_grad()
@@ -345,13 +408,15 @@ def randomize(model, gain=1.0):
         noise = torch.randn(
             p.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()))
         )
+        if not p.is_floating_point():
+            continue
         if leaf == "A_log":  # the default forgets the recurrent state within a token or two
             p.copy_(torch.linspace(0.02, 0.2, len(p)).log())
         elif leaf == "dt_bias":
             p.copy_(0.3 * noise - 1)
         elif leaf in ("layer_scalar", "scale", "per_expert_scale"):
             p.copy_((8 if leaf == "scale" else 1) * (1 + 0.2 * noise))
-        elif leaf == "sinks":
+        elif leaf in ("sinks", "D"):
             p.copy_(noise + 1)
         elif "bias" in leaf:
             p.copy_(0.1 * noise)
@@ -464,7 +529,10 @@ def save(family, out, dtype=torch.float32):
             thinker_config=model.config.to_dict(), enable_audio_output=False, architectures=[name]
         ).save_pretrained(out)
     save_file(
-        {k: v.to(dtype, copy=True) for k, v in weights.items()},
+        {
+            k: v.to(dtype if v.is_floating_point() else v.dtype, copy=True)
+            for k, v in weights.items()
+        },
         out / "model.safetensors",
         metadata={"format": "pt"},
     )

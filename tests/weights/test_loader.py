@@ -32,7 +32,10 @@ def test_each_matrix_is_where_the_loader_says(tiny, shard, quantization):
     for name, (place,) in destinations.items():
         expected = place.part.of(stored[name])
         (matrix,) = place.target.packed
-        actual = matrix.weight[place.first_channel :][: len(expected)]
+        weight = matrix.weight
+        if matrix.gated:  # its gate and up channels are stored in turn
+            weight = torch.cat([weight[0::2], weight[1::2]])
+        actual = weight[place.first_channel :][: len(expected)]
         half_a_step = float(expected.abs().max()) / 250 if quantization else 0
         torch.testing.assert_close(actual, expected, atol=half_a_step, rtol=0)
         assert matrix.stored.dtype == (torch.int8 if quantization else torch.float32)

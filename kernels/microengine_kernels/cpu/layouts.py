@@ -13,7 +13,7 @@ from ..bit_fields import PackedCodes
 from ..blocks import GROUP_MULTIPLE, BlockFormat, BlockScales, BlockWeight, Codes
 from ..formats import Weight, split_scales
 from ..interface import Batch, Pages, pages_of
-from ..settings import DeltaNet, HeadNorms, Norm, Routing, Scoring
+from ..settings import Convolution, DeltaNet, HeadNorms, Indexer, Norm, Routing, Scoring
 from .native import CpuKernels, NativeObject, address
 from .pages import Arena
 
@@ -226,19 +226,48 @@ def native_routing(module: ModuleType, routing: Routing) -> NativeObject:
     return module.Routing(**routing._asdict() | addresses)
 
 
+def native_indexer(module: ModuleType, indexer: Indexer) -> NativeObject:
+    return module.Indexer(
+        group_size=indexer.group_size,
+        top_groups=indexer.top_groups,
+        query_norm=native_norm(module, indexer.query_norm),
+        key_norm=native_norm(module, indexer.key_norm),
+        frequencies=floats(indexer.frequencies),
+        scale=indexer.scale,
+    )
+
+
+def native_convolution(
+    module: ModuleType, layer: Convolution, states: Tensor, first: int = 0
+) -> NativeObject:
+    """A sequence's history starts at index `first` of its state."""
+    return module.Convolution(
+        width=layer.weights.shape[1],
+        num_taps=len(layer.weights),
+        dilation=layer.dilation,
+        silu=layer.silu,
+        weights=floats(layer.weights),
+        bias=floats(layer.bias),
+        histories=floats(states) + first * states.itemsize,
+        num_slots=len(states),
+        slot_stride=states.stride(0),
+    )
+
+
 def native_delta_net(module: ModuleType, layer: DeltaNet, states: Tensor) -> NativeObject:
+    convolution = Convolution(layer.convolution, layer.convolution_bias, silu=True)
     return module.DeltaNet(
         key_heads=layer.key_heads,
         value_heads=layer.value_heads,
         key_dim=layer.key_dim,
         value_dim=layer.value_dim,
-        num_taps=len(layer.convolution),
-        convolution=floats(layer.convolution),
+        convolution=native_convolution(module, convolution, states, layer.history_start),
         decay_rates=floats(layer.decay_rates),
         decay_biases=floats(layer.decay_biases),
         norm=native_norm(module, layer.norm),
+        sigmoid_gates=layer.sigmoid_gates,
+        skips=floats(layer.skips),
         states=floats(states),
-        num_slots=len(states),
         state_size=layer.state_size,
         history_start=layer.history_start,
         drafts_start=layer.drafts_start,

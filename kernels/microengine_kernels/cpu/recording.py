@@ -1,6 +1,7 @@
 """Records a model's ops once, as a C++ program over static buffers."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -8,7 +9,18 @@ import torch
 from torch import Tensor
 
 from ..interface import AllReduce, Batch, Loras
-from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
+from ..settings import (
+    PLAIN_SCORING,
+    SILU,
+    Convolution,
+    DeltaNet,
+    Gate,
+    HeadNorms,
+    Indexer,
+    Norm,
+    Routing,
+    Scoring,
+)
 from . import layouts
 from .layouts import PackedMatrix, PackedParts, PagedCache, floats, ints, padded_width
 from .native import CpuKernels, NativeObject
@@ -54,23 +66,14 @@ def rows_in_use(batch: Batch, outputs_only: bool) -> int:
     return batch.token_ids.numel()
 
 
-class _Reduction(NamedTuple):
-    """Describes a sum over ranks, which torch computes between two of the program's ops."""
+class HostWork(NamedTuple):
+    """What torch does between two of the program's ops.
+
+    It holds tensors and not buffers, so that their memory can still be reused.
+    """
 
     ops_before: int
-    all_reduce: AllReduce
-    terms: Tensor
-    add_to: Tensor | None  # without it, the sum replaces `terms`
-    outputs_only: bool
-
-    def run(self, batch: Batch) -> None:
-        """Computes the sum, on the rows that the batch fills."""
-        num_rows = rows_in_use(batch, self.outputs_only)
-        total = self.all_reduce(self.terms[:num_rows])
-        if self.add_to is None:
-            self.terms[:num_rows] = total
-        else:
-            self.add_to[:num_rows] += total
+    run: Callable[[Batch], None]
 
 
 class Recorder:
@@ -83,7 +86,7 @@ class Recorder:
         self.max_tokens = max_tokens
         self.max_outputs = max_outputs
         self.program: NativeObject = module.Program(max_tokens=max_tokens, max_outputs=max_outputs)
-        self.reductions: list[_Reduction] = []
+        self.host_work: list[HostWork] = []
         self._module = module
         self._dtypes = kernels.dtypes
         self._loras = loras
@@ -143,7 +146,7 @@ class Recorder:
             first_output += part.layout.outputs
         return out
 
-    def norm(self, x: Buffer, norm: Norm, add_to: Buffer | None = None) -> Buffer:
+    def norm(self, x: Buffer, norm: Norm, add_to: Buffer | None = None, groups: int = 1) -> Buffer:
         out = self._output(x, add_to, len(norm.weight), x.width)
         self._kept_alive.append(norm)
         self.program.norm(
@@ -151,6 +154,7 @@ class Recorder:
             x=x.rows,
             norm=layouts.native_norm(self._module, norm),
             add_to_out=add_to is not None,
+            groups=groups,
         )
         return out
 
@@ -166,6 +170,34 @@ class Recorder:
         self.program.sigmoid_gate(x=x.rows, gates=gates.rows)
         return x
 
+    def gated(self, gates: Buffer, ups: Buffer, gate: Gate) -> Buffer:
+        self.program.gated(gates=gates.rows, ups=ups.rows, gate=self._module.Gate(**gate._asdict()))
+        return ups
+
+    def columns(self, x: Buffer, first: int, width: int) -> Buffer:
+        out = self._new_buffer(width, outputs_only=x.outputs_only)
+        self.program.columns(out=out.rows, x=x.rows, first=first)
+        return out
+
+    def to_streams(
+        self, x: Buffer, count: int, gates: Buffer | None = None, add_to: Buffer | None = None
+    ) -> Buffer:
+        out = self._output(x, add_to, x.width, count * x.width)
+        self.program.to_streams(
+            out=out.rows, x=x.rows, gates=gates and gates.rows, add_to_out=add_to is not None
+        )
+        return out
+
+    def mix_streams(self, x: Buffer, gates: Buffer, count: int) -> Buffer:
+        out = self._output(x, None, gates.width, x.width // count)
+        self.program.mix_streams(out=out.rows, x=x.rows, gates=gates.rows)
+        return out
+
+    def stream_scores(self, keys: Buffer, queries: Buffer, count: int) -> Buffer:
+        out = self._output(keys, None, queries.width, count)
+        self.program.stream_scores(out=out.rows, keys=keys.rows, queries=queries.rows)
+        return out
+
     def attention(
         self,
         qkv: Buffer,
@@ -175,7 +207,8 @@ class Recorder:
         norms: HeadNorms | None = None,
         scoring: Scoring = PLAIN_SCORING,
     ) -> Buffer:
-        out = self._new_buffer(qkv.width - 2 * cache.kv_width)
+        width = qkv.width if qkv.outputs_only else qkv.width - 2 * cache.kv_width
+        out = self._new_buffer(width, outputs_only=qkv.outputs_only)
         self._kept_alive += [cache, norms, scoring]
         self.program.attention(
             out=out.rows,
@@ -184,6 +217,37 @@ class Recorder:
             cache=cache.layout,
             norms=layouts.native_head_norms(self._module, norms),
             scoring=layouts.native_scoring(self._module, scoring),
+        )
+        return out
+
+    def shared_attention(
+        self, queries: Buffer, rotary: Buffer, cache: PagedCache, norm: Norm, scoring: Scoring
+    ) -> Buffer:
+        if not (queries.outputs_only and rotary.outputs_only):
+            raise ValueError("only the outputs attend to a shared cache")
+        return self.attention(queries, rotary, cache, norms=HeadNorms(norm, norm), scoring=scoring)
+
+    def indexed_attention(
+        self,
+        qkv: Buffer,
+        index: Buffer,
+        rotary: Buffer,
+        cache: Tensor,
+        index_cache: Tensor,
+        norms: HeadNorms,
+        indexer: Indexer,
+    ) -> Buffer:
+        out = self._new_buffer(qkv.width - cache.shape[-1])
+        self._kept_alive += [norms, indexer]
+        self.program.indexed_attention(
+            out=out.rows,
+            qkv=qkv.rows,
+            index=index.rows,
+            rotary=rotary.rows,
+            cache=self._rows_cache(cache, value_dim=len(norms.query.weight)),
+            index_cache=self._rows_cache(index_cache, value_dim=0),
+            norms=layouts.native_head_norms(self._module, norms),
+            indexer=layouts.native_indexer(self._module, indexer),
         )
         return out
 
@@ -196,23 +260,15 @@ class Recorder:
         norm: Norm,
         scale: float,
     ) -> Buffer:
-        num_blocks, block_size, width = cache.shape
         value_dim = len(norm.weight)
-        out = self._new_buffer(queries.width // width * value_dim)
-        self._kept_alive += [cache, norm]
+        out = self._new_buffer(queries.width // cache.shape[-1] * value_dim)
+        self._kept_alive.append(norm)
         self.program.latent_attention(
             out=out.rows,
             queries=queries.rows,
             latents=latents.rows,
             rotary=rotary.rows,
-            cache=self._module.LatentCache(
-                data=cache.data_ptr(),
-                dtype=self._dtypes[cache.dtype],
-                num_blocks=num_blocks,
-                block_size=block_size,
-                width=width,
-                value_dim=value_dim,
-            ),
+            cache=self._rows_cache(cache, value_dim),
             norm=layouts.native_norm(self._module, norm),
             scale=scale,
         )
@@ -268,6 +324,25 @@ class Recorder:
         )
         return out
 
+    def convolve(
+        self, x: Buffer, layer: Convolution, states: Tensor, add_to: Buffer | None = None
+    ) -> Buffer:
+        out = self._output(x, None, layer.weights.shape[1], x.width)
+        self._kept_alive += [layer, states]
+        native = layouts.native_convolution(self._module, layer, states)
+        self.program.convolve(out=out.rows, x=x.rows, layer=native, add_to=add_to and add_to.rows)
+        return add_to or out
+
+    def host_rows(self, width: int, look_up: Callable[[Batch], Tensor]) -> Buffer:
+        out = self._new_buffer(width)
+        values = out.values
+
+        def run(batch: Batch) -> None:
+            values[: rows_in_use(batch, outputs_only=False)] = look_up(batch)
+
+        self.host_work.append(HostWork(self.program.num_ops(), run))
+        return out
+
     def load_rows(self, cache: Tensor) -> Buffer:
         out = self._new_buffer(cache.shape[-1])
         self._copy_rows(out, cache, to_cache=False)
@@ -284,16 +359,31 @@ class Recorder:
         return out
 
     def reduce(self, x: Buffer, all_reduce: AllReduce, add_to: Buffer | None = None) -> Buffer:
-        # The reduction holds tensors and not buffers, so that their memory can still be reused.
-        reduction = _Reduction(
-            ops_before=self.program.num_ops(),
-            all_reduce=all_reduce,
-            terms=x.values,
-            add_to=None if add_to is None else add_to.values,
-            outputs_only=x.outputs_only,
-        )
-        self.reductions.append(reduction)
+        terms, outputs_only = x.values, x.outputs_only
+        residual = add_to.values if add_to else None
+
+        def run(batch: Batch) -> None:
+            num_rows = rows_in_use(batch, outputs_only)
+            total = all_reduce(terms[:num_rows])
+            if residual is None:
+                terms[:num_rows] = total
+            else:
+                residual[:num_rows] += total
+
+        self.host_work.append(HostWork(self.program.num_ops(), run))
         return add_to or x
+
+    def _rows_cache(self, cache: Tensor, value_dim: int) -> NativeObject:
+        num_blocks, block_size, width = cache.shape
+        self._kept_alive.append(cache)
+        return self._module.LatentCache(
+            data=cache.data_ptr(),
+            dtype=self._dtypes[cache.dtype],
+            num_blocks=num_blocks,
+            block_size=block_size,
+            width=width,
+            value_dim=value_dim,
+        )
 
     def _loras_of(self, part: object) -> NativeObject:
         loras = self._loras.of(part) if self._loras else None

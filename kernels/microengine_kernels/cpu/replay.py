@@ -32,10 +32,10 @@ class Replay:
         step = native_step(self._kernels.module, batch)
 
         next_op = 0
-        for reduction in self._recorder.reductions:
-            program.run(pool, step, first_op=next_op, end_op=reduction.ops_before)
-            reduction.run(batch)
-            next_op = reduction.ops_before
+        for work in self._recorder.host_work:
+            program.run(pool, step, first_op=next_op, end_op=work.ops_before)
+            work.run(batch)
+            next_op = work.ops_before
         program.run(pool, step, first_op=next_op)
 
         return self._result.values[: rows_in_use(batch, self._result.outputs_only)]

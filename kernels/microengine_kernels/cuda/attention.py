@@ -15,7 +15,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..interface import PagedAttention, pages_of
+from ..interface import Batch, PagedAttention, pages_of
 from ..settings import Scoring
 from . import multiprocessor_count
 from .attention_kernels import Layer, attention_kernel, merge_kernel
@@ -90,6 +90,24 @@ def _layer_of(queries: Tensor, cache: Tensor, scoring: Scoring, rope_dim: int) -
         window=scoring.window or 0,
         softcap=scoring.softcap or 0.0,
     )
+
+
+class OutputPaging:
+    """What attention reads of `PagedAttention`, with each output as a sequence of one token."""
+
+    short_queries = True
+
+    def __init__(self, batch: Batch) -> None:
+        paging = batch.attention
+        rows = batch.output_rows
+        seqs = paging.seq_indices.index_select(0, rows)
+        self.query_start_loc = torch.arange(len(rows) + 1, dtype=rows.dtype, device=rows.device)
+        self.seq_lens = batch.positions.index_select(0, rows) + 1
+        self.block_tables = paging.block_tables.index_select(0, seqs)
+        self.window_block_tables = pages_of(paging, window=1).block_tables.index_select(0, seqs)
+        self.slot_mapping = self.window_slot_mapping = (
+            rows  # which only tells that there are tables
+        )
 
 
 class StepAttention:

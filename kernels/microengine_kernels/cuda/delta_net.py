@@ -1,10 +1,10 @@
-"""Gated DeltaNet in three kernels. `settings.DeltaNet` describes its input and its state.
+"""Gated DeltaNet and Mamba-2 in three kernels. `settings.DeltaNet` describes them.
 
 Prompts, replies and drafts all go through one loop of one compiled kernel, a token at a time, so
 they get the same bits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,12 +14,12 @@ from torch import Tensor
 from ..interface import Batch
 from ..settings import MAX_STATE_DRAFTS, DeltaNet
 from .chain import aligned, launch_options, wait_for_inputs
+from .convolution import PAGING, convolved, paging_of
 
 _MAX_DRAFTS = tl.constexpr(MAX_STATE_DRAFTS)
 _TILE_COLUMNS = tl.constexpr(16)  # so few that one warp holds them, and needs no barrier
 _LENGTH_EPS = tl.constexpr(1e-6)
 _SOFTPLUS_THRESHOLD = tl.constexpr(20.0)  # above it, softplus(x) rounds to x
-_PAGING = ["positions", "seq_indices", "query_start_loc", "known_lens", "state_slots"]
 
 
 class _Sizes(NamedTuple):
@@ -38,6 +38,8 @@ class _Sizes(NamedTuple):
     drafts_start: int
     count_index: int
     state_size: int
+    sigmoid_gates: bool
+    is_mamba: bool
     key_tile: int
     head_tile: int  # for a query, a key or a value
 
@@ -54,12 +56,21 @@ def _head_columns(head: tl.tensor, SIZES: tl.constexpr) -> tuple[tl.tensor, tl.t
     return first + dims, dims < tl.where(value_head < 0, SIZES.key_dim, SIZES.value_dim)
 
 
-@triton.jit(do_not_specialize=_PAGING)
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    """It stays precise where it is small, since Mamba's rates are."""
+    power = tl.exp(tl.minimum(x, _SOFTPLUS_THRESHOLD))
+    series = power * (1 - power * (0.5 - power / 3))
+    return tl.where(x > _SOFTPLUS_THRESHOLD, x, tl.where(power < 0.02, series, tl.log(1 + power)))
+
+
+@triton.jit(do_not_specialize=PAGING)
 def _prepare_kernel(
     x: tl.tensor,
     prepared: tl.tensor,
     states: tl.tensor,
     convolution: tl.tensor,
+    convolution_bias: tl.tensor,
     decay_rates: tl.tensor,
     decay_biases: tl.tensor,
     positions: tl.tensor,
@@ -79,39 +90,41 @@ def _prepare_kernel(
 
     seq = tl.load(seq_indices + token)
     position = tl.load(positions + token)
-    rows_before = token - tl.load(query_start_loc + seq) + tl.zeros_like(columns)
+    rows_before = token - tl.load(query_start_loc + seq)
     history = states + tl.load(state_slots + seq).to(tl.int64) * SIZES.state_size
     history += SIZES.history_start + columns
 
-    # An earlier input is in the batch or in the history, or else is 0.
-    NUM_TAPS: tl.constexpr = SIZES.num_taps  # before Triton 3.8, a field is a bare int
-    total = tl.zeros(columns.shape, tl.float32)
-    for tap in tl.static_range(NUM_TAPS):
-        back = SIZES.num_taps - 1 - tap
-        in_batch = back <= rows_before
-        recent = tl.load(
-            x + (token - back) * INPUT_WIDTH + columns, mask=mask & in_batch, other=0.0
-        )
-        ring_row = tl.maximum(position - back, 0) % SIZES.history_length
-        in_history = mask & (rows_before < tl.where(back <= position, back, 0))
-        earlier = tl.load(history + ring_row * SIZES.mixed_width, mask=in_history, other=0.0)
-        weights = tl.load(convolution + tap * SIZES.mixed_width + columns, mask=mask, other=0.0)
-        total = tl.fma(tl.where(in_batch, recent.to(tl.float32), earlier), weights, total)
+    total = convolved(
+        x + token * INPUT_WIDTH + columns,
+        history,
+        convolution + columns,
+        mask,
+        position,
+        rows_before,
+        INPUT_WIDTH,
+        SIZES.mixed_width,
+        SIZES.num_taps,
+        DILATION=1,
+    )
+    if convolution_bias is not None:
+        total += tl.load(convolution_bias + columns, mask=mask, other=0.0)
     total *= tl.sigmoid(total)
 
     row = prepared + token * SIZES.prepared_width
     value_head = head - 2 * SIZES.key_heads
     if value_head < 0:
-        length = tl.where(head < SIZES.key_heads, SIZES.key_dim**-0.5, 1.0)
-        total *= tl.rsqrt(tl.sum(total * total) + _LENGTH_EPS) * length
+        if not SIZES.is_mamba:
+            length = tl.where(head < SIZES.key_heads, SIZES.key_dim**-0.5, 1.0)
+            total *= tl.rsqrt(tl.sum(total * total) + _LENGTH_EPS) * length
     else:
         given = x + token * INPUT_WIDTH + SIZES.mixed_width + SIZES.value_width + value_head
         step = tl.load(given + SIZES.value_heads).to(tl.float32) + tl.load(
             decay_biases + value_head
         )
-        softplus = tl.where(step > _SOFTPLUS_THRESHOLD, step, tl.log(1 + tl.exp(step)))
+        softplus = _softplus(step)
         decay = tl.exp(-tl.load(decay_rates + value_head) * softplus)
-        tl.store(row + SIZES.mixed_width + value_head, tl.sigmoid(tl.load(given).to(tl.float32)))
+        rate = softplus if SIZES.is_mamba else tl.sigmoid(tl.load(given).to(tl.float32))
+        tl.store(row + SIZES.mixed_width + value_head, rate)
         tl.store(row + SIZES.mixed_width + SIZES.value_heads + value_head, decay)
     tl.store(row + columns, total, mask=mask)
 
@@ -135,7 +148,7 @@ def _load_token(
     )
 
 
-@triton.jit(do_not_specialize=_PAGING)
+@triton.jit(do_not_specialize=PAGING)
 def _scan_kernel(
     prepared: tl.tensor,
     recalled: tl.tensor,
@@ -187,7 +200,7 @@ def _scan_kernel(
         token = _load_token(row, head, value_dims, SIZES)
 
         matrix *= decay
-        change = (value - tl.sum(matrix * key, axis=0)) * rate
+        change = value * rate if SIZES.is_mamba else (value - tl.sum(matrix * key, axis=0)) * rate
         matrix = tl.fma(key, change[None, :], matrix)
 
         result = tl.sum(matrix * query, axis=0)
@@ -198,13 +211,14 @@ def _scan_kernel(
             tl.store(stored, matrix, mask=key_mask[:, None])
 
 
-@triton.jit(do_not_specialize=_PAGING)
+@triton.jit(do_not_specialize=PAGING)
 def _finish_kernel(
     x: tl.tensor,
     prepared: tl.tensor,
     recalled: tl.tensor,
     out: tl.tensor,
     states: tl.tensor,
+    skips: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
     positions: tl.tensor,
@@ -248,14 +262,22 @@ def _finish_kernel(
         own = value_head * SIZES.value_dim + dims
         result = tl.load(recalled + token * SIZES.value_width + own, mask=mask, other=0.0)
         gates = tl.load(given + SIZES.mixed_width + own, mask=mask, other=0.0).to(tl.float32)
-        result *= tl.rsqrt(tl.sum(result * result) / SIZES.value_dim + eps)
-        result *= tl.load(norm + dims, mask=mask, other=0.0) * gates * tl.sigmoid(gates)
+        if SIZES.is_mamba:
+            values = tl.load(
+                prepared + token * SIZES.prepared_width + columns, mask=mask, other=0.0
+            )
+            result += values * tl.load(skips + value_head)
+        else:
+            result *= tl.rsqrt(tl.sum(result * result) / SIZES.value_dim + eps)
+            result *= tl.load(norm + dims, mask=mask, other=0.0)
+        result *= tl.sigmoid(gates) if SIZES.sigmoid_gates else gates * tl.sigmoid(gates)
         tl.store(out + token * SIZES.value_width + own, result.to(out.dtype.element_ty), mask=mask)
 
 
 def _sizes_of(layer: DeltaNet) -> _Sizes:
-    tiles = {
+    tiles: dict[str, Any] = {
         "num_taps": len(layer.convolution),
+        "is_mamba": layer.skips is not None,
         "key_tile": triton.next_power_of_2(layer.key_dim),
         "head_tile": triton.next_power_of_2(max(layer.key_dim, layer.value_dim)),
     }
@@ -269,15 +291,11 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
     x = aligned(x)
     prepared = x.new_empty((num_tokens, layer.prepared_width), dtype=torch.float32)
     recalled = prepared.new_empty(num_tokens, layer.value_width)
-    out = x.new_empty(num_tokens, layer.value_width)
+    out = torch.empty_like(recalled, dtype=x.dtype if layer.norm else torch.float32)
     shared = {
         "prepared": prepared,
         "states": states,
-        "positions": batch.positions,
-        "seq_indices": paging.seq_indices,
-        "query_start_loc": paging.query_start_loc,
-        "known_lens": paging.known_lens,
-        "state_slots": paging.state_slots,
+        **paging_of(batch),
         "SIZES": _sizes_of(layer),
         "num_warps": 1,
         **launch_options(all_registers=True),
@@ -287,6 +305,7 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
     _prepare_kernel[by_head](
         x=x,
         convolution=layer.convolution,
+        convolution_bias=layer.convolution_bias,
         decay_rates=layer.decay_rates,
         decay_biases=layer.decay_biases,
         **shared,
@@ -299,8 +318,9 @@ def run_delta_net(x: Tensor, layer: DeltaNet, states: Tensor, batch: Batch) -> T
         x=x,
         recalled=recalled,
         out=out,
-        norm=layer.norm.weight,
-        eps=layer.norm.eps,
+        skips=layer.skips,
+        norm=layer.norm.weight if layer.norm else None,
+        eps=layer.norm.eps if layer.norm else 0.0,
         **shared,
     )
     return out

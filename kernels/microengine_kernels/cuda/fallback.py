@@ -14,12 +14,13 @@ from ..settings import Routing
 from .ops import TritonOps, settled, value_of
 
 # The references of these give a row the same bits in any batch.
-ROW_BY_ROW = ("embed", "rotary", "scale", "soft_cap", "sigmoid_gate")
+ROW_BY_ROW = ("embed", "rotary", "scale", "soft_cap", "sigmoid_gate", "gated", "to_streams")
 # The ops that have kernels. "lora" is `linear` in a pass with adapters.
 OPS = (
     *ROW_BY_ROW,
     *("norm", "linear", "lora", "linear_by_head"),
-    *("attention", "latent_attention", "experts", "delta_net"),
+    *("attention", "shared_attention", "indexed_attention", "latent_attention"),
+    *("experts", "delta_net", "convolve", "mix_streams", "stream_scores"),
 )
 
 _EXACT_INPUTS = ("embed", "rotary")

@@ -1,23 +1,39 @@
 """The model's ops on CUDA, for one batch."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import AllReduce, Batch, Loras, pages_of
+from ..interface import AllReduce, Batch, Loras, PagedAttention, pages_of
 from ..reference.backend import ReferenceOps, side_by_side
 from ..reference.matrices import RowMatrix
-from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
-from . import linear, stack
-from .attention import StepAttention
+from ..settings import (
+    PLAIN_SCORING,
+    SILU,
+    Convolution,
+    DeltaNet,
+    Gate,
+    HeadNorms,
+    Indexer,
+    Norm,
+    Routing,
+    Scoring,
+)
+from . import linear, stack, streams
+from .attention import OutputPaging, StepAttention
 from .chain import aligned
+from .convolution import convolve
 from .delta_net import run_delta_net
 from .experts import mix_experts
+from .indexed_attention import attend_to_chosen
 from .latent_attention import rope_and_cache_latents
 from .loras import TritonPartLoras
-from .pointwise import Change, change_values, join_halves
+from .pointwise import Change, apply_gates, change_values, join_halves
 from .rowwise import add_norm, embed, rope_and_cache, rotary_table
 from .tile_table import TileTable
 from .tiles import Shape
@@ -75,11 +91,11 @@ def _add_later(residual: _Activation | None, delta: Tensor) -> _Activation:
     return _Residual(stream=aligned(as_tensor(residual).float()), delta=delta)
 
 
-def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype) -> Tensor:
+def _rms_norm(x: _Activation, norm: Norm, dtype: torch.dtype, groups: int = 1) -> Tensor:
     """Returns the norm of `x`. The same kernel does any addition that is waiting."""
     if not isinstance(x, _Residual):
-        return add_norm(aligned(x), None, norm, dtype)
-    normalized = add_norm(x.stream, x.delta, norm, dtype)
+        return add_norm(aligned(x), None, norm, dtype, groups)
+    normalized = add_norm(x.stream, x.delta, norm, dtype, groups)
     x.delta = None
     return normalized
 
@@ -116,6 +132,10 @@ class TritonOps:
         self._attention = StepAttention(batch.attention, tile_rows == stack.TILE_HEIGHTS[0])
         self._latest: _Normalized | None = None
         self._expert_counts: dict[int, Tensor] = {}  # by the number of experts
+
+    @functools.cached_property
+    def _output_attention(self) -> StepAttention:
+        return StepAttention(cast(PagedAttention, OutputPaging(self._batch)))
 
     def embed(self, table: list[RowMatrix]) -> Tensor:
         (whole,) = table
@@ -157,8 +177,10 @@ class TritonOps:
         products = [self._product(self._input(x, norm, part.dtype), part, gate) for part in matrix]
         return _add_later(add_to, side_by_side(products))
 
-    def norm(self, x: _Activation, norm: Norm, add_to: _Activation | None = None) -> _Activation:
-        return _add_later(add_to, _rms_norm(x, norm, torch.float32))
+    def norm(
+        self, x: _Activation, norm: Norm, add_to: _Activation | None = None, groups: int = 1
+    ) -> _Activation:
+        return _add_later(add_to, _rms_norm(x, norm, torch.float32, groups))
 
     def scale(self, x: _Activation, factor: float) -> Tensor:
         return change_values(as_tensor(x), Change.SCALE, amount=factor)
@@ -168,6 +190,28 @@ class TritonOps:
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return change_values(x, Change.SIGMOID_GATE, gates=gates)
+
+    def gated(self, gates: Tensor, ups: Tensor, gate: Gate) -> Tensor:
+        return apply_gates(aligned(gates), aligned(ups), gate)
+
+    def columns(self, x: _Activation, first: int, width: int) -> Tensor:
+        return self._copies.columns(as_tensor(x), first, width)
+
+    def to_streams(
+        self,
+        x: _Activation,
+        count: int,
+        gates: Tensor | None = None,
+        add_to: _Activation | None = None,
+    ) -> Tensor:
+        residual = None if add_to is None else as_tensor(add_to)
+        return streams.to_streams(as_tensor(x), count, gates, residual)
+
+    def mix_streams(self, x: Tensor, gates: Tensor, count: int) -> Tensor:
+        return streams.mix_streams(x, gates, count)
+
+    def stream_scores(self, keys: Tensor, queries: Tensor, count: int) -> Tensor:
+        return streams.stream_scores(keys, queries, count)
 
     def attention(
         self,
@@ -184,6 +228,37 @@ class TritonOps:
         positions = self._batch.positions
         rope_and_cache(qkv, rotary, cache, slots, norms, positions, scoring.query_scaling)
         return self._attention.attend(qkv, cache, scoring)
+
+    def shared_attention(
+        self, queries: Tensor, rotary: Tensor, cache: Tensor, norm: Norm, scoring: Scoring
+    ) -> Tensor:
+        # The kernels expect keys and values too. They get zeros, which go to a cache of their own.
+        qkv = functional.pad(queries, (0, cache[0, 0].numel()))
+        unread = cache.new_empty(len(qkv), 1, *cache.shape[2:])
+        slots = torch.arange(len(qkv), dtype=torch.int32, device=qkv.device)
+        rope_and_cache(
+            qkv, rotary, unread, slots, HeadNorms(norm, norm), slots, PLAIN_SCORING.query_scaling
+        )
+        return self._output_attention.attend(qkv, cache, scoring)
+
+    def indexed_attention(
+        self,
+        qkv: Tensor,
+        index: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        index_cache: Tensor,
+        norms: HeadNorms,
+        indexer: Indexer,
+    ) -> Tensor:
+        batch = self._batch
+        qkv = aligned(qkv)
+        cache = cache.unflatten(2, (2, -1, len(norms.query.weight)))
+        slots = batch.attention.slot_mapping
+        rope_and_cache(
+            qkv, rotary, cache, slots, norms, batch.positions, PLAIN_SCORING.query_scaling
+        )
+        return attend_to_chosen(qkv, index, cache, index_cache, indexer, batch)
 
     def latent_attention(
         self,
@@ -234,6 +309,14 @@ class TritonOps:
 
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
         return run_delta_net(x, layer, states, self._batch)
+
+    def convolve(
+        self, x: Tensor, layer: Convolution, states: Tensor, add_to: _Activation | None = None
+    ) -> _Activation:
+        return _add_later(add_to, convolve(x, layer, states, self._batch))
+
+    def host_rows(self, width: int, look_up: Callable[[Batch], Tensor]) -> Tensor:
+        return self._copies.host_rows(width, look_up)
 
     def load_rows(self, cache: Tensor) -> Tensor:
         return self._copies.load_rows(cache)

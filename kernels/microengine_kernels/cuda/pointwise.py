@@ -117,7 +117,9 @@ def _change_kernel(
     elif CHANGE == _SOFT_CAP:
         values = tl.fma(tl.sigmoid(values * (2 / amount)), 2.0, -1.0) * amount
     else:
-        logits = tl.load(gates + row * GATES_WIDTH + columns % GATES_WIDTH)
+        logits = tl.load(
+            gates + row * GATES_WIDTH + columns // (WIDTH // GATES_WIDTH), mask=mask, other=0.0
+        )
         values *= tl.sigmoid(logits.to(tl.float32))
     tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), mask=mask)
 

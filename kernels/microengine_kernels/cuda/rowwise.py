@@ -115,6 +115,7 @@ def _add_norm_kernel(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -124,7 +125,7 @@ def _add_norm_kernel(
     offsets = row * WIDTH + columns
     mask = columns < WIDTH
     wait_for_inputs(CHAINED)
-    weights = tl.load(weight + columns, mask=mask, other=0.0)
+    weights = tl.load(weight + row % GROUPS * WIDTH + columns, mask=mask, other=0.0)
 
     x = tl.load(residual + offsets, mask=mask, other=0.0).to(tl.float32)
     if delta is not None:
@@ -137,14 +138,16 @@ def _add_norm_kernel(
     tl.store(out + offsets, x.to(out.dtype.element_ty), mask=mask)
 
 
-def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype) -> Tensor:
+def add_norm(
+    residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dtype, groups: int = 1
+) -> Tensor:
     """Adds `delta` to the float32 `residual` stream in place, and returns the sum's RMS norm.
 
     The stream must be `aligned`. With no `delta`, it may have any type.
     """
     if delta is not None:
         delta = aligned(delta)
-    num_rows, width = residual.shape
+    num_rows, width = len(residual) * groups, residual.shape[1] // groups
     tile = triton.next_power_of_2(width)
     out = torch.empty_like(residual, dtype=dtype)
     _add_norm_kernel[(num_rows,)](
@@ -153,6 +156,7 @@ def add_norm(residual: Tensor, delta: Tensor | None, norm: Norm, dtype: torch.dt
         weight=aligned(norm.weight),
         out=out,
         eps=norm.eps,
+        GROUPS=groups,
         WIDTH=width,
         TILE=tile,
         num_warps=4 if tile <= _MAX_NORM_TILE_FOR_FOUR_WARPS else 8,

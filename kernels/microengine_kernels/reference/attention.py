@@ -105,11 +105,13 @@ def attend_group(
     keys: Tensor,
     values: Tensor,
     scoring: Scoring,
+    unchosen: Tensor | None = None,
 ) -> Tensor:
     """Returns `[seqs, queries, heads, value_dim]`, the attention output for `group.rows`.
 
     `queries` is `[tokens, heads, head_dim]` and `positions` is `[tokens]`, for the whole batch.
-    `keys` and `values` are the group's, as `[seqs, keys, kv_heads, dim]`.
+    `keys` and `values` are the group's, as `[seqs, keys, kv_heads, dim]`. `unchosen` hides some
+    of them, as `[seqs, queries, keys]`.
     """
     kv_heads, head_dim = keys.shape[2:]
 
@@ -123,6 +125,8 @@ def attend_group(
     key_positions = torch.arange(group.max_keys, device=queries.device)
     distance = positions[group.rows][:, None, None, :, None] - key_positions
     invisible = (distance < 0) | (distance >= (scoring.window or group.max_keys))
+    if unchosen is not None:
+        invisible = invisible | unchosen[:, None, None]
     scores.masked_fill_(invisible, -torch.inf)
     if scoring.sinks is not None:
         sinks = scoring.sinks.view(kv_heads, -1, 1, 1).expand_as(scores[..., :1])

@@ -10,11 +10,25 @@ from .. import cuda
 from ..cuda import launching_on
 from ..formats import Weight
 from ..interface import AllReduce, Attender, Batch, Loras, Ops, Projection, pages_of
-from ..settings import PLAIN_SCORING, SILU, DeltaNet, Gate, HeadNorms, Norm, Routing, Scoring
-from .arithmetic import join_halves, rms_norm, rotate, unit_rms
+from ..settings import (
+    LEAST_SCORE,
+    PLAIN_SCORING,
+    SILU,
+    Convolution,
+    DeltaNet,
+    Gate,
+    HeadNorms,
+    Indexer,
+    Norm,
+    Routing,
+    Scoring,
+)
+from .arithmetic import gated, join_halves, rms_norm, rotate, unit_rms
 from .attention import SequenceGroup, attend_group, group_sequences, read_cache, write_cache
 from .delta_net import DeltaNetStep
 from .experts import route, run_experts
+from .history import History
+from .indexer import store_index_keys, unchosen_keys
 from .loras import ReferenceLoras
 from .matrices import RowMatrix
 
@@ -102,8 +116,9 @@ class ReferenceOps:
             y = join_halves(y, gate)
         return _add(add_to, y)
 
-    def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        return _add(add_to, rms_norm(x, norm))
+    def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None, groups: int = 1) -> Tensor:
+        scaled = unit_rms(x.unflatten(1, (groups, -1)), norm.eps).flatten(1)
+        return _add(add_to, scaled * norm.weight)
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x.float() * factor
@@ -112,7 +127,29 @@ class ReferenceOps:
         return (x.float() / cap).tanh() * cap
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return x * gates.float().sigmoid()
+        return (x.unflatten(1, (gates.shape[1], -1)) * gates.float().sigmoid()[..., None]).flatten(
+            1
+        )
+
+    def gated(self, gates: Tensor, ups: Tensor, gate: Gate) -> Tensor:
+        return gated(gates, ups, gate)
+
+    def columns(self, x: Tensor, first: int, width: int) -> Tensor:
+        return x[:, first : first + width].clone(memory_format=torch.contiguous_format)
+
+    def to_streams(
+        self, x: Tensor, count: int, gates: Tensor | None = None, add_to: Tensor | None = None
+    ) -> Tensor:
+        copies = x.float().repeat(1, count)
+        return _add(add_to, copies if gates is None else 2 * self.sigmoid_gate(copies, gates))
+
+    def mix_streams(self, x: Tensor, gates: Tensor, count: int) -> Tensor:
+        return self.sigmoid_gate(x, gates).unflatten(1, (count, -1)).sum(1)
+
+    def stream_scores(self, keys: Tensor, queries: Tensor, count: int) -> Tensor:
+        products = (keys.float() * queries).unflatten(1, (count, -1))
+        scores = products.sum(-1) * products.shape[-1] ** -0.5
+        return scores.abs().clamp(min=LEAST_SCORE).sqrt() * scores.sign()
 
     def attention(
         self,
@@ -123,31 +160,41 @@ class ReferenceOps:
         norms: HeadNorms | None = None,
         scoring: Scoring = PLAIN_SCORING,
     ) -> Tensor:
-        kv_heads, head_dim = cache.shape[-2:]
-        heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        all_heads = qkv.float().unflatten(1, (-1, head_dim))
-        queries, keys, values = all_heads.split([heads, kv_heads, kv_heads], dim=1)
+        queries = self._rotate_and_store(qkv, rotary, cache, norms, scoring)
+        return self._attend(queries, cache, scoring)
 
-        if norms is not None:
-            first_dim = 1 if norms.across_heads else 2
-            queries = rms_norm(queries.flatten(first_dim), norms.query).view_as(queries)
-            keys = rms_norm(keys.flatten(first_dim), norms.key).view_as(keys)
-            if norms.values:
-                values = unit_rms(values, norms.key.eps)
+    def shared_attention(
+        self, queries: Tensor, rotary: Tensor, cache: Tensor, norm: Norm, scoring: Scoring
+    ) -> Tensor:
+        own = rotate(rms_norm(queries.unflatten(1, (-1, cache.shape[-1])), norm), rotary)
+        # Rows that only pad the outputs repeat the first token's, with the same values.
+        rows = self._batch.output_rows.long()
+        everyones = own.new_zeros(len(self._batch.positions), *own.shape[1:])
+        return self._attend(everyones.index_copy_(0, rows, own), cache, scoring)[rows]
+
+    def indexed_attention(
+        self,
+        qkv: Tensor,
+        index: Tensor,
+        rotary: Tensor,
+        cache: Tensor,
+        index_cache: Tensor,
+        norms: HeadNorms,
+        indexer: Indexer,
+    ) -> Tensor:
+        cache = cache.unflatten(2, (2, -1, len(norms.query.weight)))
+        queries = self._rotate_and_store(qkv, rotary, cache, norms, PLAIN_SCORING)
+        by_head = index.float().unflatten(1, (-1, index_cache.shape[-1]))
+        store_index_keys(by_head[:, -1], indexer, index_cache, self._batch)
+        index_queries = rotate(rms_norm(by_head[:, :-1], indexer.query_norm), rotary)
         positions = self._batch.positions
-        queries = rotate(queries, rotary)
-        beta, period = scoring.query_scaling
-        if beta:
-            queries = queries * (1 + beta * (1 + positions // period).log())[:, None, None]
-        pages = pages_of(self._batch.attention, scoring.window)
-        write_cache(cache, pages.slot_mapping, torch.stack([rotate(keys, rotary), values], dim=1))
 
-        attended = queries.new_empty(queries.shape)
-        for group in self._groups:
-            entries = read_cache(group, positions, cache, pages.block_tables, scoring.window)
-            keys, values = entries.unbind(2)
-            attended[group.rows] = attend_group(group, queries, positions, keys, values, scoring)
-        return attended.flatten(1)
+        def unchosen(group: SequenceGroup) -> Tensor:
+            tables = self._batch.attention.block_tables
+            cached = read_cache(group, positions, index_cache, tables, window=None)
+            return unchosen_keys(index_queries[group.rows], positions[group.rows], cached, indexer)
+
+        return self._attend(queries, cache, PLAIN_SCORING, unchosen)
 
     def latent_attention(
         self,
@@ -203,6 +250,14 @@ class ReferenceOps:
     def delta_net(self, x: Tensor, layer: DeltaNet, states: Tensor) -> Tensor:
         return DeltaNetStep(layer, states, self._batch).run(x, self._most_drafts)
 
+    def convolve(
+        self, x: Tensor, layer: Convolution, states: Tensor, add_to: Tensor | None = None
+    ) -> Tensor:
+        return _add(add_to, History(states, self._batch).convolve(x.float(), layer))
+
+    def host_rows(self, width: int, look_up: Callable[[Batch], Tensor]) -> Tensor:
+        return look_up(self._batch).to(self._batch.token_ids.device)
+
     def load_rows(self, cache: Tensor) -> Tensor:
         return cache.flatten(0, 1).index_select(0, self._batch.attention.slot_mapping)
 
@@ -220,6 +275,47 @@ class ReferenceOps:
 
     def reduce(self, x: Tensor, all_reduce: AllReduce, add_to: Tensor | None = None) -> Tensor:
         return _add(add_to, all_reduce(x))
+
+    def _rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, cache: Tensor, norms: HeadNorms | None, scoring: Scoring
+    ) -> Tensor:
+        """Writes the keys and values to the cache, and returns the queries by head."""
+        kv_heads, head_dim = cache.shape[-2:]
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        all_heads = qkv.float().unflatten(1, (-1, head_dim))
+        queries, keys, values = all_heads.split([heads, kv_heads, kv_heads], dim=1)
+
+        if norms is not None:
+            first_dim = 1 if norms.across_heads else 2
+            queries = rms_norm(queries.flatten(first_dim), norms.query).view_as(queries)
+            keys = rms_norm(keys.flatten(first_dim), norms.key).view_as(keys)
+            if norms.values:
+                values = unit_rms(values, norms.key.eps)
+        positions = self._batch.positions
+        queries = rotate(queries, rotary)
+        beta, period = scoring.query_scaling
+        if beta:
+            queries = queries * (1 + beta * (1 + positions // period).log())[:, None, None]
+        pages = pages_of(self._batch.attention, scoring.window)
+        write_cache(cache, pages.slot_mapping, torch.stack([rotate(keys, rotary), values], dim=1))
+        return queries
+
+    def _attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        scoring: Scoring,
+        unchosen: Callable[[SequenceGroup], Tensor | None] = lambda _: None,
+    ) -> Tensor:
+        positions = self._batch.positions
+        tables = pages_of(self._batch.attention, scoring.window).block_tables
+        attended = queries.new_empty(queries.shape)
+        for group in self._groups:
+            keys, values = read_cache(group, positions, cache, tables, scoring.window).unbind(2)
+            attended[group.rows] = attend_group(
+                group, queries, positions, keys, values, scoring, unchosen(group)
+            )
+        return attended.flatten(1)
 
     def _expert_products(
         self, x: Tensor, stack: RowMatrix, experts: Tensor, entries: Tensor

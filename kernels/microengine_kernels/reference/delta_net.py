@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..interface import Batch
-from ..settings import MAX_STATE_DRAFTS, DeltaNet
+from ..settings import MAX_STATE_DRAFTS, Convolution, DeltaNet
 from .arithmetic import rms_norm
+from .history import History
 
 _LENGTH_EPS = 1e-6
 
@@ -21,7 +22,7 @@ class DeltaNetStep:
         matrices = states[:, : layer.history_start].unflatten(1, matrix_shape)
         self._matrices = matrices[..., : layer.value_dim]
         history = states[:, layer.history_start : layer.drafts_start]
-        self._history = history.unflatten(1, (layer.history_length, -1))
+        self._history = History(history.unflatten(1, (layer.history_length, -1)), batch)
         drafts = states[:, layer.drafts_start : layer.count_index]
         self._drafts = drafts.unflatten(1, (MAX_STATE_DRAFTS, -1))
         self._counts = states[:, layer.count_index]
@@ -41,31 +42,29 @@ class DeltaNetStep:
         layer = self._layer
         widths = [layer.mixed_width, layer.value_width, layer.value_heads, layer.value_heads]
         mixed, gates, rates, decays = x.float().split(widths, dim=1)
-        prepared = self._prepare(self._convolve(mixed), rates, decays)
+        convolution = Convolution(layer.convolution, layer.convolution_bias, silu=True)
+        prepared = self._prepare(self._history.convolve(mixed, convolution), rates, decays)
         recalled = self._scan(prepared, most_drafts)
-        self._remember(mixed, prepared)
-        return rms_norm(recalled, layer.norm).flatten(1) * functional.silu(gates)
-
-    def _convolve(self, mixed: Tensor) -> Tensor:
-        rows = torch.arange(len(mixed), device=mixed.device)
-        total = torch.zeros_like(mixed)
-        for back, weights in enumerate(self._layer.convolution.flip(0)):
-            wanted = self._positions - back
-            earlier = self._history[self._slots[self._seqs], wanted % self._layer.history_length]
-            earlier = torch.where(wanted[:, None] < 0, 0, earlier)
-            in_batch = wanted >= self._starts[self._seqs]
-            inputs = torch.where(in_batch[:, None], mixed[(rows - back).clamp(min=0)], earlier)
-            total += inputs * weights
-        return functional.silu(total)
+        self._set_drafts_aside(prepared)
+        if layer.skips is not None:
+            values = prepared[:, layer.mixed_width - layer.value_width : layer.mixed_width]
+            recalled = recalled + values.unflatten(1, recalled.shape[1:]) * layer.skips[:, None]
+        if layer.norm is not None:
+            recalled = rms_norm(recalled, layer.norm)
+        openings = gates.sigmoid() if layer.sigmoid_gates else functional.silu(gates)
+        return recalled.flatten(1) * openings
 
     def _prepare(self, mixed: Tensor, rates: Tensor, decays: Tensor) -> Tensor:
         layer = self._layer
+        steps = functional.softplus(decays + layer.decay_biases)
+        decays = (-layer.decay_rates * steps).exp()
+        if layer.skips is not None:
+            return torch.cat([mixed, steps, decays], dim=1)
         both, values = mixed.split([layer.mixed_width - layer.value_width, layer.value_width], 1)
         both = both.unflatten(1, (-1, layer.key_dim))
         both = both * (both.square().sum(-1, keepdim=True) + _LENGTH_EPS).rsqrt()
         queries, keys = both.flatten(1).chunk(2, dim=1)
         queries = queries * layer.key_dim**-0.5
-        decays = (-layer.decay_rates * functional.softplus(decays + layer.decay_biases)).exp()
         return torch.cat([queries, keys, values, rates.sigmoid(), decays], dim=1)
 
     def _scan(self, prepared: Tensor, most_drafts: int) -> Tensor:
@@ -101,7 +100,9 @@ class DeltaNetStep:
         value = value.unflatten(1, (layer.value_heads, -1))
 
         state = state * decay[..., None, None]
-        change = (value - (state * key).sum(2)) * rate[..., None]
+        if layer.skips is None:
+            value = value - (state * key).sum(2)
+        change = value * rate[..., None]
         state = state + key * change[:, :, None]
         return state, (state * query).sum(2)
 
@@ -111,13 +112,8 @@ class DeltaNetStep:
         by_head = x.reshape(-1, layer.key_heads, layer.key_dim, 1)
         return by_head.repeat_interleave(layer.value_heads // layer.key_heads, 1)
 
-    def _remember(self, mixed: Tensor, prepared: Tensor) -> None:
-        length = self._layer.history_length
+    def _set_drafts_aside(self, prepared: Tensor) -> None:
         slots = self._slots[self._seqs]
-        is_recent = self._positions >= self._ends[self._seqs] - length
-        targets = torch.where(is_recent, slots, self._spare_slot)
-        self._history[targets, self._positions % length] = mixed
-
         depths = self._positions - self._known[self._seqs]
         targets = torch.where(depths >= 0, slots, self._spare_slot)
         self._drafts[targets, depths.clamp(min=0)] = prepared

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from microengine_kernels import CpuKernels
 from microengine_kernels import sampling as ops
+from microengine_kernels.placeholders import resolve_pending
 from microengine_kernels.rows import NUM_SETTINGS, SETTING_COLUMNS, SamplingRows
 from microengine_kernels.transfer import HOST, Download, upload
 
 from ...outputs import TokenLogprob
-from ..batch import resolve_pending
 from . import logprobs
 from .hooks import run_hooks
 from .rows import PackedRows, RowPacker, SampledRow

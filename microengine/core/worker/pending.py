@@ -5,16 +5,19 @@ each such token. Here the device fills those in, and moves a sequence back by it
 """
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from microengine_kernels.placeholders import resolve_pending
 from microengine_kernels.rows import NO_TOKEN
 from microengine_kernels.transfer import Download
 
-from ..batch import Batch, resolve_pending
+from ..batch import ATTENTION_FIELDS, Batch
 from ..request import Request
 from ..sampling.sampler import Previous
 from ..scheduler.plan import Plan, Span
@@ -91,7 +94,7 @@ class PendingTokens:
         # A row that failed sampled no token. Its request is about to end, so any id will do.
         fields = {"token_ids": resolve_pending(batch.token_ids, self._inputs).clamp_(min=0)}
         if self._lost is None:
-            return batch.with_fields(fields), Previous(self._counted)
+            return _with_fields(batch, fields), Previous(self._counted)
 
         paging = batch.attention
         lost = torch.where(batch.token_ids < 0, resolve_pending(batch.token_ids, self._lost), 0)
@@ -123,7 +126,7 @@ class PendingTokens:
             fields["next_slots"] = torch.where(batch.next_slots < 0, -1, next_slots)
         if batch.rope_positions.numel():
             fields["rope_positions"] = batch.rope_positions - token_shifts
-        return batch.with_fields(fields), Previous(self._counted, shifts)
+        return _with_fields(batch, fields), Previous(self._counted, shifts)
 
 
 def _count_rejected(batch: Batch, tokens: Tensor) -> Tensor:
@@ -136,3 +139,15 @@ def _count_rejected(batch: Batch, tokens: Tensor) -> Tensor:
     rejected = wrong_before > wrong_before.index_select(0, first_rows)
     counts = rejected.cumsum(0, dtype=torch.int32)
     return counts - counts.index_select(0, first_rows)
+
+
+def _with_fields(batch: Batch, tensors: Mapping[str, Tensor]) -> Batch:
+    """Returns the batch with some fields replaced by what the device has worked out."""
+    attention: dict[str, Any] = {}
+    tokens: dict[str, Any] = {}
+    for name, tensor in tensors.items():
+        holder = attention if name in ATTENTION_FIELDS else tokens
+        holder[name] = tensor
+    if attention:
+        tokens["attention"] = dataclasses.replace(batch.attention, **attention)
+    return dataclasses.replace(batch, **tokens, from_device=tuple(tensors))

@@ -1,5 +1,6 @@
 """Reads the parts of a config that most families have in common."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..layers.attention import AttentionConfig
 from ..layers.expert_weights import ExpertSizes
 from ..layers.experts import MixtureConfig
 from ..layers.layer import LayerFactory
+from ..layers.mamba import MambaConfig
 from ..layers.mlp import MLPConfig
 from ..layers.rope import Rope
 from .positions import max_positions
@@ -18,7 +20,7 @@ from .support import require, require_positive
 
 BLOCKS = "model.layers"
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU}
-_MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 512
 
 
 def block_prefix(index: int) -> str:
@@ -34,8 +36,8 @@ def head_dim_of(config: Any) -> int:
     require_positive(config, "num_attention_heads")
     default = config.hidden_size // config.num_attention_heads
     head_dim: int = getattr(config, "head_dim", None) or default
-    if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
-        raise ValueError(f"head_dim is {head_dim}, but must be even and at most {_MAX_HEAD_DIM}")
+    if head_dim % 2 or head_dim > MAX_HEAD_DIM:
+        raise ValueError(f"head_dim is {head_dim}, but must be even and at most {MAX_HEAD_DIM}")
     return head_dim
 
 
@@ -77,6 +79,19 @@ def mixture_of(config: Any, norms: NormStyle, count: str, inner: str) -> Mixture
         normalize=getattr(config, "norm_topk_prob", True),
         gate=gate_of(config),
     )
+
+
+def check_expert_groups(config: Any) -> None:
+    require_positive(config, "n_group", "topk_group")
+    group_size, left_over = divmod(config.n_routed_experts, config.n_group)
+    if left_over or group_size < 2 or config.topk_group * group_size < config.num_experts_per_tok:
+        raise ValueError("n_group and topk_group must give equal groups with enough experts")
+
+
+def check_mamba(config: Any, mamba: MambaConfig) -> None:
+    require("time_step_limit", tuple(config.time_step_limit), ((0.0, math.inf),))
+    if mamba.heads.num_groups % mamba.groups.num_groups:
+        raise ValueError("the number of Mamba's heads must be a multiple of that of its groups")
 
 
 def sliding_windows(config: Any) -> list[int | None]:

@@ -17,7 +17,7 @@ from ..layers.experts import Mixture, MixtureConfig, SharedExpert
 from ..layers.latent_attention import LatentAttention, LatentConfig
 from ..layers.layer import Layer, LayerFactory
 from ..layers.mlp import GatedMLP, MLPNames
-from .common import block_prefix, decoder_of, mixture_of, mlp_of
+from .common import block_prefix, check_expert_groups, decoder_of, mixture_of, mlp_of
 from .positions import rope_of
 from .support import UnsupportedConfigError, require, require_positive
 
@@ -97,10 +97,7 @@ def _score_scale(config: Any) -> float:
 
 def _mixture(config: Any, norms: NormStyle) -> MixtureConfig:
     mixture = mixture_of(config, norms, count="n_routed_experts", inner="moe_intermediate_size")
-    require_positive(config, "n_group", "topk_group")
-    group_size, left_over = divmod(config.n_routed_experts, config.n_group)
-    if left_over or group_size < 2 or config.topk_group * group_size < mixture.top_k:
-        raise ValueError("n_group and topk_group must give equal groups with enough experts")
+    check_expert_groups(config)
 
     shared = None
     if config.n_shared_experts:

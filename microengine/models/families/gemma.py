@@ -16,16 +16,18 @@ from ...weights.gguf.settings import (
 )
 from ...weights.loader import NormStyle
 from ..decoder import DecoderSpec
-from ..layers.attention import Attention, AttentionConfig
+from ..layers.attention import Attention, AttentionConfig, SharedAttention
 from ..layers.expert_weights import ExpertSizes
-from ..layers.gemma4_feed_forward import FeedForwardConfig, Gemma4FeedForward
-from ..layers.layer import Layer, LayerFactory
+from ..layers.gemma4_feed_forward import BlockScale, FeedForwardConfig, Gemma4FeedForward
+from ..layers.layer import LayerFactory
 from ..layers.mlp import GatedMLP, MLPConfig
+from ..layers.per_layer_inputs import PerLayerConfig, PerLayerGate, PerLayerInputs
 from .common import (
     attention_of,
     block_prefix,
     decoder_of,
     expert_sizes,
+    gate_of,
     head_dim_of,
     mlp_of,
     sliding_windows,
@@ -50,9 +52,7 @@ def describe_2(config: Any) -> DecoderSpec:
         scale=config.query_pre_attn_scalar**-0.5, softcap=config.attn_logit_softcapping
     )
     attentions = dict.fromkeys(config.layer_types, attention)
-    return _gemma(
-        config, norms, attentions, functools.partial(GatedMLP, config=_mlp(config, norms))
-    )
+    return _gemma(config, norms, attentions, functools.partial(_plain_mlp, _mlp(config, norms)))
 
 
 def describe_3(config: Any) -> DecoderSpec:
@@ -65,27 +65,42 @@ def describe_3(config: Any) -> DecoderSpec:
         attentions[kind] = attention._replace(
             scale=config.query_pre_attn_scalar**-0.5, qk_norm=True
         )
-    return _gemma(
-        config, norms, attentions, functools.partial(GatedMLP, config=_mlp(config, norms))
-    )
+    return _gemma(config, norms, attentions, functools.partial(_plain_mlp, _mlp(config, norms)))
 
 
 def describe_4(config: Any) -> DecoderSpec:
-    require("hidden_size_per_layer_input", config.hidden_size_per_layer_input or 0, (0,))
     if not config.enable_moe_block:
-        return describe_4_dense(config)
+        return _gemma_4(config, experts=None, top_k=0, per_layer=_per_layer(config))
     experts = expert_sizes(config, "num_experts", "moe_intermediate_size", "top_k_experts")
-    return _gemma_4(config, experts, config.top_k_experts)
+    return _gemma_4(config, experts, config.top_k_experts, _per_layer(config))
 
 
 def describe_4_dense(config: Any) -> DecoderSpec:
     """Gemma 4 12B has a config of its own, with no fields for experts or per-layer inputs."""
-    return _gemma_4(config, experts=None, top_k=0)
+    return _gemma_4(config, experts=None, top_k=0, per_layer=None)
 
 
-def _gemma_4(config: Any, experts: ExpertSizes | None, top_k: int) -> DecoderSpec:
+def _per_layer(config: Any) -> PerLayerConfig | None:
+    if not config.hidden_size_per_layer_input:
+        return None
+    require("vocab_size_per_layer_input", config.vocab_size_per_layer_input, (config.vocab_size,))
+    return PerLayerConfig(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        num_blocks=config.num_hidden_layers,
+        width=config.hidden_size_per_layer_input,
+        norms=NormStyle(config.rms_norm_eps),
+        gate=gate_of(config, "hidden_activation"),
+    )
+
+
+def _gemma_4(
+    config: Any, experts: ExpertSizes | None, top_k: int, per_layer: PerLayerConfig | None
+) -> DecoderSpec:
     norms = NormStyle(config.rms_norm_eps)
-    require("num_kv_shared_layers", config.num_kv_shared_layers, (0,))
+    num_unshared = config.num_hidden_layers - config.num_kv_shared_layers
+    if set(config.layer_types[: max(num_unshared, 0)]) != set(config.layer_types):
+        raise ValueError("num_kv_shared_layers leaves a layer type with no keys to share")
     attentions = {}
     for kind in set(config.layer_types):
         own = config.per_layer_config[kind]  # the blocks with no window have wider heads
@@ -96,10 +111,25 @@ def _gemma_4(config: Any, experts: ExpertSizes | None, top_k: int) -> DecoderSpe
             keys_as_values=config.attention_k_eq_v and kind == "full_attention",
         )
 
-    feed_forward = FeedForwardConfig(_mlp(config, norms), experts, top_k)
-    return _gemma(
-        config, norms, attentions, functools.partial(Gemma4FeedForward, config=feed_forward)
-    )
+    def second_half(index: int) -> list[LayerFactory]:
+        prefix = block_prefix(index)
+        mlp = _mlp(config, norms)
+        if index >= num_unshared and config.use_double_wide_mlp:
+            mlp = mlp._replace(intermediate_size=2 * mlp.intermediate_size)
+        own = FeedForwardConfig(mlp, experts, top_k)
+        layers: list[LayerFactory] = [
+            functools.partial(Gemma4FeedForward, prefix=prefix, config=own)
+        ]
+        if per_layer:
+            layers.append(
+                functools.partial(PerLayerGate, prefix=prefix, config=per_layer, block=index)
+            )
+        return [*layers, functools.partial(BlockScale, prefix=prefix)]
+
+    spec = _gemma(config, norms, attentions, second_half, config.num_kv_shared_layers)
+    if per_layer is None:
+        return spec
+    return spec._replace(layers=[functools.partial(PerLayerInputs, config=per_layer), *spec.layers])
 
 
 def _mlp(config: Any, norms: NormStyle) -> MLPConfig:
@@ -108,13 +138,18 @@ def _mlp(config: Any, norms: NormStyle) -> MLPConfig:
     )
 
 
+def _plain_mlp(mlp: MLPConfig, index: int) -> list[LayerFactory]:
+    return [functools.partial(GatedMLP, prefix=block_prefix(index), config=mlp)]
+
+
 def _gemma(
     config: Any,
     norms: NormStyle,
     attentions: Mapping[str, AttentionConfig],
-    feed_forward: Callable[..., Layer],
+    second_half: Callable[[int], list[LayerFactory]],
+    num_shared: int = 0,
 ) -> DecoderSpec:
-    """`attentions` has the attention of each layer type."""
+    """`attentions` has the attention of each layer type. `second_half` takes a block's index."""
     bias = config.attention_bias
     layers: list[LayerFactory] = []
     for index, window in enumerate(sliding_windows(config)):
@@ -122,8 +157,9 @@ def _gemma(
         attention = attentions[config.layer_types[index]]._replace(
             window=window, qkv_bias=bias, output_bias=bias, post_norm=True
         )
-        layers.append(functools.partial(Attention, prefix=prefix, config=attention))
-        layers.append(functools.partial(feed_forward, prefix=prefix))
+        kind = Attention if index < config.num_hidden_layers - num_shared else SharedAttention
+        layers.append(functools.partial(kind, prefix=prefix, config=attention))
+        layers += second_half(index)
     return decoder_of(config, norms, layers)._replace(
         embedding_scale=config.hidden_size**0.5, logit_softcap=config.final_logit_softcapping
     )
@@ -158,9 +194,6 @@ def _repair_ollama_ropes(file: Metadata, ropes: Json, context: int) -> None:
 
 
 def from_gguf_4(file: Metadata, tensors: Tensors, config: Json) -> Json:
-    for key in (".embedding_length_per_layer_input", ".attention.shared_kv_layers"):
-        if file.integer(key, MOST_WIDTH, default=0, least=0):
-            raise file.fault(key, "is not 0: Gemma 4's E2B and E4B run only from safetensors")
     own = _two_ropes(file, config)
     kinds = own["layer_types"]
     by_block = file.for_each_block(".attention.head_count_kv", len(kinds), MOST_COUNT)
@@ -171,8 +204,16 @@ def from_gguf_4(file: Metadata, tensors: Tensors, config: Json) -> Json:
         if kind == FULL
         for name in ("v", "qkv")
     }
+    widths = file.for_each_block(".feed_forward_length", len(kinds), MOST_WIDTH)
     own |= {
-        "hidden_size_per_layer_input": 0,
+        "hidden_size_per_layer_input": file.integer(
+            ".embedding_length_per_layer_input", MOST_WIDTH, default=0, least=0
+        ),
+        "vocab_size_per_layer_input": config["vocab_size"],
+        "num_kv_shared_layers": file.integer(
+            ".attention.shared_kv_layers", len(kinds) - 1, default=0, least=0
+        ),
+        "use_double_wide_mlp": widths[-1] != widths[0],
         "head_dim": file.integer(".attention.key_length_swa", MOST_COUNT),
         "global_head_dim": config["head_dim"],
         "num_global_key_value_heads": kv_heads.get(FULL),

@@ -1,4 +1,4 @@
-"""Granite 3 and 4: Llama with four multipliers, and perhaps with experts.
+"""Granite 3 and 4: Llama with four multipliers, and perhaps with experts and Mamba-2.
 
 Granite multiplies each layer's result by `residual_multiplier`. We keep the residual stream divided
 by that instead, which costs no op. Only RMS norms read the stream, and they give the same result if
@@ -11,17 +11,17 @@ from typing import Any
 from ...weights.files import Json
 from ...weights.gguf.header import Tensors
 from ...weights.gguf.metadata import MOST_COUNT, MOST_WIDTH, Metadata
-from ...weights.gguf.settings import (
-    read_experts,
-)
+from ...weights.gguf.settings import FULL, read_experts, read_mamba
 from ...weights.loader import NormStyle
+from ...weights.shard import Channels
 from ..decoder import DecoderSpec
 from ..layers.experts import MixtureConfig, SharedExpert
+from ..layers.mamba import MambaConfig
 from ..layers.mlp import MLPConfig, MLPNames
-from .common import gate_of, head_dim_of, mixture_of
+from .common import check_mamba, gate_of, head_dim_of, mixture_of
 from .llama_like import llama_like
 from .positions import no_rope
-from .support import UnsupportedModelError, require, require_positive
+from .support import require, require_attention, require_positive
 
 _SHARED_MLP = MLPNames("shared_mlp", gate_up="input_linear", down="output_linear")
 
@@ -40,10 +40,10 @@ def describe_moe_shared(config: Any) -> DecoderSpec:
 
 def describe_4(config: Any) -> DecoderSpec:
     """Every block has the shared MLP, and the larger models have experts beside it."""
-    if "linear_attention" in config.layer_types:
-        raise UnsupportedModelError("it has Mamba layers, which the engine cannot run yet")
     for kind in config.layer_types:
-        require("layer type", kind, ("full_attention",))
+        require("layer type", kind, ("full_attention", "linear_attention"))
+    require_attention(config, "full_attention")
+    mambas = [index for index, kind in enumerate(config.layer_types) if kind == "linear_attention"]
     require_positive(config, "shared_intermediate_size")
     size = config.shared_intermediate_size
     mlp = MLPConfig(
@@ -52,9 +52,29 @@ def describe_4(config: Any) -> DecoderSpec:
     return _granite(
         config,
         mlp=mlp,
+        mambas={index: _mamba(config) for index in mambas},
         mixtures=_mixtures(config, size) if config.num_local_experts else None,
         rope=None if config.position_embedding_type == "rope" else no_rope(head_dim_of(config)),
     )
+
+
+def _mamba(config: Any) -> MambaConfig:
+    require("hidden_act", config.hidden_act, ("silu", "swish"))  # the convolution's too
+    require_positive(config, "mamba_n_groups", "mamba_d_state", "mamba_n_heads", "mamba_d_conv")
+    mamba = MambaConfig(
+        hidden_size=config.hidden_size,
+        groups=Channels(config.mamba_n_groups, config.mamba_d_state),
+        heads=Channels(config.mamba_n_heads, config.mamba_d_head),
+        num_taps=config.mamba_d_conv,
+        convolution_bias=config.mamba_conv_bias,
+        bias=config.mamba_proj_bias,
+        norms=_norms(config),
+        inner_norms=NormStyle(config.rms_norm_eps),
+        name="mamba",
+        norm_name="input_layernorm",
+    )
+    check_mamba(config, mamba)
+    return mamba
 
 
 def _granite(config: Any, **options: Any) -> DecoderSpec:
@@ -95,9 +115,29 @@ def _multiplier(config: Any, name: str) -> float:
 
 
 def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
-    """Granite 4 is stored as Granite 3, unless it has Mamba layers. A scale of 0 means none."""
+    """Granite 4 is stored as Granite 3, unless it has Mamba layers."""
     if not file.flag(".rope.scaling.finetuned", True):
         raise file.fault(".rope.scaling.finetuned", "turns RoPE off, which is not supported")
+    return _from_gguf(file, tensors, config)
+
+
+def hybrid_from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    own = _from_gguf(file, tensors, config) | read_mamba(file, tensors)
+    blocks = range(config["num_hidden_layers"])
+    if "num_local_experts" not in own:
+        own |= {"num_local_experts": 0, "shared_intermediate_size": config["intermediate_size"]}
+    return own | {
+        "model_type": "granitemoehybrid",
+        "layer_types": [
+            "linear_attention" if f"blk.{i}.ssm_a" in tensors else FULL for i in blocks
+        ],
+        "mamba_expand": own["mamba_n_heads"] * own["mamba_d_head"] // config["hidden_size"],
+        "position_embedding_type": "rope" if file.flag(".rope.scaling.finetuned", True) else "nope",
+    }
+
+
+def _from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
+    """A scale of 0 means none."""
     own = {
         "attention_multiplier": file.real(".attention.scale", 0.0) or config["head_dim"] ** -0.5,
         "embedding_multiplier": file.real(".embedding_scale", 0.0) or 1.0,

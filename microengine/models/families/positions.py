@@ -95,7 +95,7 @@ def use_long_factors(config: Any) -> None:
 
 def max_positions(config: Any) -> int:
     declared: int = config.max_position_embeddings
-    parameters = config.rope_parameters
+    parameters = getattr(config, "rope_parameters", None) or {}
     if parameters.get("rope_type") != "yarn":
         return declared
     # Qwen's recipe adds the factor, and leaves max_position_embeddings as it was.

@@ -45,7 +45,7 @@ def _hybrid(config: Any, rope: Rope, by_key_head: bool) -> DecoderSpec:
         qk_norm=True,
         output_gate=True,
     )
-    delta_net = _delta_net(config, norms, by_key_head)
+    delta_net = delta_net_of(config, norms, by_key_head)
     mixtures = sparse_blocks(config, norms)
 
     layers: list[LayerFactory] = []
@@ -56,7 +56,7 @@ def _hybrid(config: Any, rope: Rope, by_key_head: bool) -> DecoderSpec:
             layers.append(functools.partial(Attention, prefix=prefix, config=attention))
         else:
             layers.append(functools.partial(GatedDeltaNet, prefix=prefix, config=delta_net))
-        layers.append(_feed_forward(config, norms, prefix, mixtures.get(index)))
+        layers.append(feed_forward_of(config, norms, prefix, mixtures.get(index)))
 
     mtp = MtpSpec(
         embedding_norm="mtp.pre_fc_norm_embedding",
@@ -65,13 +65,13 @@ def _hybrid(config: Any, rope: Rope, by_key_head: bool) -> DecoderSpec:
         final_norm="mtp.norm",
         layers=[
             functools.partial(Attention, prefix=_MTP_PREFIX, config=attention),
-            _feed_forward(config, norms, _MTP_PREFIX, mixtures.get(0)),
+            feed_forward_of(config, norms, _MTP_PREFIX, mixtures.get(0)),
         ],
     )
     return decoder_of(config, norms, layers)._replace(mtp=mtp)
 
 
-def _delta_net(config: Any, norms: NormStyle, by_key_head: bool) -> DeltaNetConfig:
+def delta_net_of(config: Any, norms: NormStyle, by_key_head: bool) -> DeltaNetConfig:
     require("hidden_act", config.hidden_act, ("silu", "swish"))  # the convolution's too
     require_positive(
         config,
@@ -93,16 +93,19 @@ def _delta_net(config: Any, norms: NormStyle, by_key_head: bool) -> DeltaNetConf
     )
 
 
-def _feed_forward(
-    config: Any, norms: NormStyle, prefix: str, mixture: MixtureConfig | None
+def feed_forward_of(
+    config: Any, norms: NormStyle, prefix: str, mixture: MixtureConfig | None, **changes: Any
 ) -> LayerFactory:
+    """`changes` are fields of the MLP's config, or of the mixture's."""
     if mixture is None:
-        return functools.partial(GatedMLP, prefix=prefix, config=mlp_of(config, norms))
+        return functools.partial(
+            GatedMLP, prefix=prefix, config=mlp_of(config, norms)._replace(**changes)
+        )
     size = config.shared_expert_intermediate_size
     if size:
         shared = SharedExpert(MLPNames("mlp.shared_expert"), size, "shared_expert_gate")
         mixture = mixture._replace(shared=shared)
-    return functools.partial(Mixture, prefix=prefix, config=mixture)
+    return functools.partial(Mixture, prefix=prefix, config=mixture._replace(**changes))
 
 
 def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:

@@ -21,3 +21,9 @@ def require_positive(config: Any, *names: str) -> None:
     for name in names:
         if getattr(config, name) < 1:
             raise ValueError(f"{name} is {getattr(config, name)}, but must be at least 1")
+
+
+def require_attention(config: Any, *kinds: str) -> None:
+    """The scheduler counts a sequence's memory in blocks of keys, so some layer must have those."""
+    if set(config.layer_types).isdisjoint(kinds):
+        raise UnsupportedModelError("none of its layers has attention")

@@ -22,6 +22,8 @@ class DeltaNetConfig(NamedTuple):
     num_taps: int  # of the convolution
     norms: NormStyle
     by_key_head: bool  # Qwen3-Next stores two fused projections, with their rows by key head
+    sigmoid_gates: bool = False
+    pre_norm: bool = True  # whether the input has a norm
 
 
 class GatedDeltaNet:
@@ -35,11 +37,14 @@ class GatedDeltaNet:
         mixed_width = 2 * keys.total + values.total
         mixed_rows = _own_rows(load, torch.arange(mixed_width)[None], [keys, keys, values])
 
-        self.norm = load.norm(f"{prefix}.input_layernorm", config.hidden_size, config.norms)
+        self.norm = None
+        if config.pre_norm:
+            self.norm = load.norm(f"{prefix}.input_layernorm", config.hidden_size, config.norms)
         if config.by_key_head:
-            self.input = load.matrix(*_inputs_by_key_head(load, name, config))
+            inputs = _inputs_by_key_head(load, name, config)
         else:
-            self.input = load.matrix(*_inputs(load, name, config, mixed_rows))
+            inputs = _inputs(load, name, config, mixed_rows)
+        self.input = load.matrix(*inputs)
         self.output = load.row_parallel(f"{name}.out_proj", values, config.hidden_size)
 
         convolution = load.floats(f"{name}.conv1d.weight", mixed_width, 1, config.num_taps)
@@ -54,6 +59,7 @@ class GatedDeltaNet:
             decay_rates=load.to_device(exp(log_rates[own_heads])),
             decay_biases=load.to_device(decay_biases[own_heads]),
             norm=load.norm(f"{name}.norm", values.group_size, NormStyle(config.norms.eps)),
+            sigmoid_gates=config.sigmoid_gates,
         )
         self.state = SequenceState((self.recurrence.state_size,), torch.float32)
         self.cache_specs = [self.state]

@@ -29,14 +29,18 @@ class _Expert(NamedTuple):
     down: Fused
 
 
-def load_experts(load: Loader, parent: str, sizes: ExpertSizes, biased: bool) -> ExpertWeights:
+def load_experts(
+    load: Loader, parent: str, sizes: ExpertSizes, biased: bool, gated: bool = True
+) -> ExpertWeights:
     """Loads the experts of the module `parent`. Only gpt-oss's are `biased`.
 
     The layouts are told apart by their names.
     """
     own = load.shard.part(Channels(sizes.inner))
     name = f"{parent}.experts"
-    if f"{parent}.input_linear.weight" in load:  # the names in Granite's files
+    if not gated:
+        experts = _ungated(load, name, sizes, own)
+    elif f"{parent}.input_linear.weight" in load:  # the names in Granite's files
         stacks = f"{parent}.input_linear.weight", f"{parent}.output_linear.weight"
         experts = _stacked(*stacks, sizes, own)
     elif f"{name}.gate_up_proj" not in load:
@@ -46,7 +50,7 @@ def load_experts(load: Loader, parent: str, sizes: ExpertSizes, biased: bool) ->
     else:
         experts = _stacked(f"{name}.gate_up_proj", f"{name}.down_proj", sizes, own)
     return ExpertWeights(
-        gate_up=load.stack([expert.gate_up for expert in experts], gated=True),
+        gate_up=load.stack([expert.gate_up for expert in experts], gated=gated),
         down=load.stack([expert.down for expert in experts]),
     )
 
@@ -76,6 +80,24 @@ def _separate(
             down_bias.zero_()
         experts.append(_Expert(Fused(gate_up, torch.cat(biases)), Fused([cut], down_bias)))
     return experts
+
+
+def _ungated(load: Loader, name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:
+    """Each expert has only an up and a down projection, by itself or in a stack."""
+    is_stacked = f"{name}.up_proj" in load
+
+    def matrix(index: int, leaf: str, *shape: int) -> WeightSlice:
+        if is_stacked:
+            return WeightSlice(f"{name}.{leaf}", (sizes.num_experts, *shape), expert=index)
+        return WeightSlice(f"{name}.{index}.{leaf}.weight", shape)
+
+    return [
+        _Expert(
+            Fused([matrix(index, "up_proj", sizes.inner, sizes.width)._replace(rows=own)]),
+            Fused([matrix(index, "down_proj", sizes.width, sizes.inner)._replace(columns=own)]),
+        )
+        for index in range(sizes.num_experts)
+    ]
 
 
 def _stacked(gate_up_name: str, down_name: str, sizes: ExpertSizes, own: slice) -> list[_Expert]:

@@ -30,9 +30,13 @@ class MixtureConfig(NamedTuple):
     shared: SharedExpert | None = None
     name: str = "mlp"
     router_name: str = "gate"
+    norm_name: str | None = "post_attention_layernorm"  # of the input's norm, if it has one
+    gated: bool = True  # or else each product of an up projection is its own gate
+    latent_size: int | None = None  # if the experts work between two projections, at this width
     biased: bool = False  # gpt-oss: the router and the experts have biases
     # DeepSeek's routing is in float32, with sigmoids, a bias on the choice, and groups.
     sigmoid: bool = False
+    choice_bias_name: str | None = "gate.e_score_correction_bias"
     num_groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
@@ -57,9 +61,12 @@ class Mixture:
         choice_bias = torch.zeros(count)
         if config.sigmoid:
             precision = precision.in_float32()
-            choice_bias = load.floats(f"{router}.e_score_correction_bias", count)
+        if config.sigmoid and config.choice_bias_name:
+            choice_bias = load.floats(f"{name}.{config.choice_bias_name}", count)
 
-        self.norm = load.norm(f"{prefix}.post_attention_layernorm", width, config.norms)
+        self.norm = None
+        if config.norm_name:
+            self.norm = load.norm(f"{prefix}.{config.norm_name}", width, config.norms)
         self.router = load.matrix(
             load.projection(router, (count, width), bias=config.biased), precision=precision
         )
@@ -72,7 +79,16 @@ class Mixture:
             num_groups=config.num_groups,
             top_groups=config.top_groups,
         )
-        self.experts = load_experts(load, name, config.sizes, config.biased)
+        sizes = config.sizes._replace(width=config.latent_size or width)
+        self.experts = load_experts(load, name, sizes, config.biased, config.gated)
+        self.to_latent = self.from_latent = None
+        if config.latent_size:
+            self.to_latent = load.matrix(
+                load.projection(f"{name}.fc1_latent_proj", (sizes.width, width))
+            )
+            self.from_latent = load.matrix(
+                load.projection(f"{name}.fc2_latent_proj", (width, sizes.width))
+            )
         self.gate = config.gate
 
         shared = config.shared
@@ -89,20 +105,18 @@ class Mixture:
         # Whatever reads `hidden` comes first, since the sum may overwrite it.
         logits = ops.linear(hidden, self.router, norm=self.norm)
         if self.shared:
-            inner = ops.linear(hidden, self.shared.gate_up, norm=self.norm, gate=self.gate)
+            inner = self.shared.inner(ops, hidden, self.norm, self.gate)
         if self.shared_gate is not None:
             inner = ops.sigmoid_gate(inner, ops.linear(hidden, self.shared_gate, norm=self.norm))
 
-        total = ops.experts(
-            hidden,
-            logits,
-            self.routing,
-            self.experts.gate_up,
-            self.experts.down,
-            norm=self.norm,
-            add_to=context.begin_sum(hidden),
-            gate=self.gate,
-        )
+        total = context.begin_sum(hidden)
+        experts = (logits, self.routing, self.experts.gate_up, self.experts.down)
+        if self.to_latent is None:
+            total = ops.experts(hidden, *experts, norm=self.norm, add_to=total, gate=self.gate)
+        else:
+            latents = ops.linear(hidden, self.to_latent, norm=self.norm)
+            latents = ops.experts(latents, *experts, norm=None, gate=self.gate)
+            total = ops.linear(latents, self.from_latent, add_to=total)
         if self.shared:
             total = ops.linear(inner, self.shared.down, add_to=total)
         return context.end_sum(hidden, total)

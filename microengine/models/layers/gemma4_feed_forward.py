@@ -1,4 +1,4 @@
-"""The second half of a Gemma 4 block: an MLP, perhaps with experts beside it, and then a scale."""
+"""The second half of a Gemma 4 block: an MLP, perhaps with experts beside it."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class FeedForwardConfig(NamedTuple):
 
 
 class Gemma4FeedForward:
-    """Adds the normalised sum of the MLP and the experts, and scales the whole residual stream."""
+    """Adds the normalised sum of the MLP and the experts."""
 
     cache_specs = ()
 
@@ -32,15 +32,24 @@ class Gemma4FeedForward:
             self.sum_norm = load.norm(f"{prefix}.{mlp.post_norm_name}", mlp.hidden_size, mlp.norms)
             mlp = mlp._replace(post_norm_name=f"{mlp.post_norm_name}_1")
         self.mlp = GatedMLP(load, prefix, mlp)
-        self.scale = load.constant(f"{prefix}.layer_scalar")
 
     def forward(self, context: ForwardContext, hidden: Activation) -> Activation:
         if self.experts is None:
-            hidden = self.mlp.forward(context, hidden)
-        else:
-            total = self.mlp.add_to(None, context, hidden)
-            total = self.experts.add_to(total, context, hidden)
-            hidden = context.ops.norm(total, self.sum_norm, add_to=hidden)
+            return self.mlp.forward(context, hidden)
+        total = self.mlp.add_to(None, context, hidden)
+        total = self.experts.add_to(total, context, hidden)
+        return context.ops.norm(total, self.sum_norm, add_to=hidden)
+
+
+class BlockScale:
+    """Scales the whole residual stream, at the end of a block."""
+
+    cache_specs = ()
+
+    def __init__(self, load: Loader, prefix: str) -> None:
+        self.scale = load.constant(f"{prefix}.layer_scalar")
+
+    def forward(self, context: ForwardContext, hidden: Activation) -> Activation:
         return context.ops.scale(hidden, self.scale)
 
 

@@ -1,9 +1,10 @@
 """What a layer is, and what the layers of one forward pass share."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from microengine_kernels.interface import Activation, Matrix, Ops
+from microengine_kernels.interface import Activation, LayerCache, Matrix, Ops
 from microengine_kernels.settings import Norm
 
 from ...weights.loader import Loader
@@ -39,6 +40,17 @@ class ForwardContext:
         self._is_split = collectives.shard.size > 1
         self._last_for_all_rows = last_for_all_rows
         self._rotations: dict[Rope, Activation] = {}
+        self._has_selected = False
+        self._adds_residual = True
+        # Some layers leave these for later ones.
+        self.latest_kv: dict[int | None, LayerCache] = {}  # by window
+        self.per_layer_inputs: Activation = None
+
+    def without_residual(self) -> "ForwardContext":
+        """Returns a context in which a layer gives its result alone, and not added to its input."""
+        context = copy.copy(self)
+        context._adds_residual = False
+        return context
 
     def rotation(self, rope: Rope) -> Activation:
         """Returns the cosines and sines of each token's position, computed once for all layers."""
@@ -49,12 +61,17 @@ class ForwardContext:
     def rows_needed_after(self, layer: Layer, x: Activation) -> Activation:
         """Returns `x`, or only its output rows if nothing after `layer` reads the others."""
         if layer is self._last_for_all_rows:
+            self._has_selected = True
             return self.ops.select_outputs(x)
         return x
 
+    def current_rows(self, x: Activation) -> Activation:
+        """Takes a row for each token, and returns those that the residual stream still has."""
+        return self.ops.select_outputs(x) if self._has_selected else x
+
     def begin_sum(self, hidden: Activation | None) -> Activation | None:
         """Returns what this rank's terms of a sum are added to. `end_sum` takes their total."""
-        return None if self._is_split else hidden
+        return hidden if self._adds_residual and not self._is_split else None
 
     def end_sum(self, hidden: Activation | None, total: Activation) -> Activation:
         """Returns `hidden` plus every rank's terms."""

@@ -1,9 +1,9 @@
-"""The gated feed-forward layer, such as SwiGLU."""
+"""The feed-forward layer, such as SwiGLU."""
 
 from typing import NamedTuple
 
-from microengine_kernels.interface import Activation, Matrix
-from microengine_kernels.settings import SILU, Gate
+from microengine_kernels.interface import Activation, Matrix, Ops
+from microengine_kernels.settings import SILU, Gate, Norm
 
 from ...weights.loader import Loader, NormStyle
 from ...weights.shard import Channels
@@ -16,6 +16,8 @@ class MLPNames(NamedTuple):
     module: str = "mlp"
     gate_up: str | None = None  # of the one that holds the gate and then the up, if they are fused
     down: str = "down_proj"
+    gate: str | None = "gate_proj"  # with none, each product of the up projection is its own gate
+    up: str = "up_proj"
 
 
 class MLPConfig(NamedTuple):
@@ -32,6 +34,7 @@ class MLPConfig(NamedTuple):
 class MLPWeights(NamedTuple):
     gate_up: Matrix
     down: Matrix
+    is_gated: bool
 
     @classmethod
     def load(
@@ -50,9 +53,15 @@ class MLPWeights(NamedTuple):
             fused = load.fused_projection(f"{name}.{names.gate_up}", [inner, inner], width)
             gate_up = load.matrix(fused, gated=True)
         else:
-            halves = {"gate_proj": inner, "up_proj": inner}
-            gate_up = load.column_parallel(name, halves, width, bias=bias, gated=True)
-        return cls(gate_up, load.row_parallel(f"{name}.{names.down}", inner, width, bias=bias))
+            halves = dict.fromkeys(filter(None, [names.gate, names.up]), inner)
+            gate_up = load.column_parallel(name, halves, width, bias=bias, gated=bool(names.gate))
+        down = load.row_parallel(f"{name}.{names.down}", inner, width, bias=bias)
+        return cls(gate_up, down, is_gated=bool(names.gate))
+
+    def inner(self, ops: Ops, x: Activation, norm: Norm | None, gate: Gate) -> Activation:
+        """Returns the input of the down projection."""
+        products = ops.linear(x, self.gate_up, norm=norm, gate=gate)
+        return products if self.is_gated else ops.gated(products, products, gate)
 
 
 class GatedMLP:
@@ -80,5 +89,5 @@ class GatedMLP:
         self, total: Activation | None, context: ForwardContext, hidden: Activation
     ) -> Activation:
         """Returns `total` plus this layer's result for `hidden`."""
-        gated = context.ops.linear(hidden, self.weights.gate_up, norm=self.norm, gate=self.gate)
+        gated = self.weights.inner(context.ops, hidden, self.norm, self.gate)
         return context.add_projection(total, gated, self.weights.down, self.post_norm)

@@ -14,7 +14,7 @@ from ...api.serving import ServingEngine
 from ...core.sampling.params import SamplingParams
 from ...errors import ContextLengthError, InvalidInputError
 from ...kv_transfer.connector import RemoteConnector
-from ...threads import raise_if_cancelled
+from ...threads.cancellation import raise_if_cancelled
 from ..limits import MAX_CHOICES, check_limits
 from .cost import Cost
 from .generation import Generation

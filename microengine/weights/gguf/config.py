@@ -70,11 +70,13 @@ def _common(file: Metadata, tensors: Tensors) -> Json:
         "eos_token_id": None,
         "pad_token_id": None,
     }
+    # A block that has no attention, or no MLP, has 0 for it.
     if ".attention.head_count_kv" in file:
         kv_heads = file.for_each_block(".attention.head_count_kv", num_blocks, MOST_COUNT)
-        config["num_key_value_heads"] = kv_heads[0]
+        config["num_key_value_heads"] = next(filter(None, kv_heads), 0)
     if ".feed_forward_length" in file:
-        config["intermediate_size"] = file.integer(".feed_forward_length", MOST_WIDTH, least=0)
+        widths = file.for_each_block(".feed_forward_length", num_blocks, MOST_WIDTH)
+        config["intermediate_size"] = next(filter(None, widths), 0)
     return config
 
 

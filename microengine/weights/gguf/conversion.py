@@ -10,7 +10,7 @@ from microengine_kernels.blocks import BlockWeight
 from ..elementary import log
 from ..source import Stored
 
-_NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text")
+_NORMS_PLUS_ONE = ("gemma2", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text")
 _PAIRS_SIDE_BY_SIDE = (
     "llama",
     "mixtral",
@@ -19,6 +19,8 @@ _PAIRS_SIDE_BY_SIDE = (
     "granite",
     "granitemoe",
     "granitemoeshared",
+    "granitemoehybrid",
+    "nemotron_h",
 )
 _BY_VALUE_CHANNEL = ("in_proj_qkv.weight", "in_proj_z.weight", "conv1d.weight")
 _BY_VALUE_HEAD = ("in_proj_a.weight", "in_proj_b.weight", "A_log", "dt_bias")
@@ -29,6 +31,8 @@ def restore(name: str, stored: Stored, config: dict[str, Any]) -> Stored:
     family = config["model_type"]
     if family in _PAIRS_SIDE_BY_SIDE and (".q_proj." in name or ".k_proj." in name):
         return _rows(stored, _pairs_as_halves(stored.shape[0], config["head_dim"]))
+    if name.endswith("A_log"):  # which is stored as -exp(A_log)
+        stored = log(-as_floats(stored))
     if ".linear_attn." in name:
         return _restore_delta_net(name, stored, config)
     if family in _NORMS_PLUS_ONE and len(stored.shape) == 1 and "norm" in name:
@@ -48,8 +52,6 @@ def _restore_delta_net(name: str, stored: Stored, config: dict[str, Any]) -> Sto
     heads = torch.arange(config["linear_num_value_heads"]).view(-1, key_heads).T.flatten()
     channels = (heads[:, None] * head_dim + torch.arange(head_dim)).flatten()
 
-    if name.endswith("A_log"):  # which is stored as -exp(A_log)
-        stored = log(-as_floats(stored))
     if name.endswith(_BY_VALUE_HEAD):
         return _rows(stored, heads)
     if name.endswith(_BY_VALUE_CHANNEL):  # any queries and keys come first

@@ -20,10 +20,17 @@ class TensorLocation(NamedTuple):
     expert: int | None = None  # or the head, in a tensor that stacks them
 
 
+# Each has its usual name first.
 _OUTSIDE_BLOCKS = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
+    "model.embed_tokens": ["token_embd"],
+    "model.norm": ["output_norm", "token_embd_norm"],
+    "lm_head": ["output"],
+    "model.embed_tokens_per_layer": ["per_layer_token_embd"],
+    "model.per_layer_model_projection": ["per_layer_model_proj"],
+    "model.per_layer_projection_norm": ["per_layer_proj_norm"],
+    "model.hyper_connection_mixer.hc_norm": ["output_hc_norm"],
+    "model.hyper_connection_mixer.input_mix_weight_down": ["output_hc_down"],
+    "model.hyper_connection_mixer.input_mix_weight_up": ["output_hc_up"],
 }
 _MTP = {
     "mtp.fc": "nextn.eh_proj",
@@ -82,6 +89,53 @@ _MODULES = {
     "shared_mlp.gate_proj": "ffn_gate_shexp",
     "shared_mlp.up_proj": "ffn_up_shexp",
     "shared_mlp.output_linear": "ffn_down_shexp",
+    # Gemma 4's small models
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    # LFM
+    "operator_norm": "attn_norm",
+    "post_operator_norm": "post_attention_norm",
+    "ffn_norm": "ffn_norm",
+    "post_ffn_norm": "post_ffw_norm",
+    "conv.in_proj": "shortconv.in_proj",
+    "conv.conv": "shortconv.conv",
+    "conv.out_proj": "shortconv.out_proj",
+    "self_attn.out_proj": "attn_output",
+    "self_attn.q_layernorm": "attn_q_norm",
+    "self_attn.k_layernorm": "attn_k_norm",
+    "self_attn.g_proj": "attn_gate",
+    "feed_forward.w1": "ffn_gate",
+    "feed_forward.w3": "ffn_up",
+    "feed_forward.w2": "ffn_down",
+    "feed_forward.gate": "ffn_gate_inp",
+    # Mamba-2, and the rest of Nemotron-H
+    "mamba.in_proj": "ssm_in",
+    "mamba.conv1d": "ssm_conv1d",
+    "mamba.norm": "ssm_norm",
+    "mamba.out_proj": "ssm_out",
+    "norm": "attn_norm",
+    "mlp.fc1_latent_proj": "ffn_latent_down",
+    "mlp.fc2_latent_proj": "ffn_latent_up",
+    # Qwen4
+    "attn_hyper_connection.hc_norm": "hc_attn_norm",
+    "attn_hyper_connection.input_mix_weight_down": "hc_attn_down",
+    "attn_hyper_connection.input_mix_weight_up": "hc_attn_up",
+    "attn_hyper_connection.block_inject_weight": "hc_attn_inject",
+    "mlp_hyper_connection.hc_norm": "hc_ffn_norm",
+    "mlp_hyper_connection.input_mix_weight_down": "hc_ffn_down",
+    "mlp_hyper_connection.input_mix_weight_up": "hc_ffn_up",
+    "mlp_hyper_connection.block_inject_weight": "hc_ffn_inject",
+    "self_attn.indexer.q_proj": "indexer.q_proj",
+    "self_attn.indexer.k_proj": "indexer.k_proj",
+    "self_attn.indexer.q_layernorm": "indexer.q_norm",
+    "self_attn.indexer.k_layernorm": "indexer.k_norm",
+    "ple.key_proj": "ple_key",
+    "ple.value_proj": "ple_value",
+    "ple.norm_key": "ple_norm_key",
+    "ple.norm_query": "ple_norm_query",
+    "ple.norm_conv": "ple_norm_conv",
+    "ple.conv1d": "ple_conv1d",
     # GLM's MTP head is one more block, with these besides.
     "eh_proj": "nextn.eh_proj",
     "enorm": "nextn.enorm",
@@ -100,6 +154,15 @@ _OTHERWISE = {
     "linear_attn.in_proj_a": TensorLocation("ssm_beta_alpha", Share.LAST),
     "experts.gate_proj": TensorLocation("ffn_gate_up_exps", Share.FIRST),
     "experts.up_proj": TensorLocation("ffn_gate_up_exps", Share.LAST),
+    "shared_mlp.gate_proj": TensorLocation("ffn_gate"),  # in a block with no experts
+    "shared_mlp.up_proj": TensorLocation("ffn_up"),
+    "shared_mlp.output_linear": TensorLocation("ffn_down"),
+    "attn_hyper_connection.input_mix_weight_down": TensorLocation(
+        "hc_attn_down_inject", Share.FIRST
+    ),
+    "attn_hyper_connection.block_inject_weight": TensorLocation("hc_attn_down_inject", Share.LAST),
+    "mlp_hyper_connection.input_mix_weight_down": TensorLocation("hc_ffn_down_inject", Share.FIRST),
+    "mlp_hyper_connection.block_inject_weight": TensorLocation("hc_ffn_down_inject", Share.LAST),
 }
 # Tensors within a block that belong to no such module.
 _PARAMETERS = {
@@ -107,6 +170,10 @@ _PARAMETERS = {
     "linear_attn.A_log": "ssm_a",
     "linear_attn.dt_bias": "ssm_dt.bias",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mamba.A_log": "ssm_a",
+    "mamba.D": "ssm_d",
+    "mamba.dt_bias": "ssm_dt.bias",
+    "feed_forward.expert_bias": "exp_probs_b.bias",
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
     "layer_scalar": "layer_output_scale.weight",
@@ -114,14 +181,17 @@ _PARAMETERS = {
 
 _IN_BLOCK = re.compile(r"(model|mtp)\.layers\.(\d+)\.(.+)")
 # The file stacks a layer's experts in one tensor, and likewise the heads of latent attention.
-_IN_STACK = re.compile(r"(?:mlp\.|block_sparse_moe\.|self_attn\.)?(experts|heads)\.(\d+)\.(.+)")
+_IN_STACK = re.compile(r"(?:\w+\.)?(experts|heads)\.(\d+)\.(.+)")
+# Nemotron-H calls every kind of layer its block's mixer.
+_MIXER = "mixer."
+_MIXER_KINDS = ("mamba.", "self_attn.", "mlp.")
 
 
 def places_of(name: str, num_blocks: int) -> list[TensorLocation]:
     """Returns where a tensor may be, the usual place first. An MTP head is one more block."""
     module, _, leaf = name.rpartition(".")
     if module in _OUTSIDE_BLOCKS:
-        return [TensorLocation(f"{_OUTSIDE_BLOCKS[module]}.{leaf}")]
+        return [TensorLocation(f"{each}.{leaf}") for each in _OUTSIDE_BLOCKS[module]]
     if module in _MTP:
         return [TensorLocation(f"blk.{num_blocks}.{_MTP[module]}.{leaf}")]
     match = _IN_BLOCK.fullmatch(name)
@@ -133,6 +203,8 @@ def places_of(name: str, num_blocks: int) -> list[TensorLocation]:
 
 
 def _in_block(name: str) -> list[TensorLocation]:
+    if name.startswith(_MIXER):
+        return [place for kind in _MIXER_KINDS for place in _in_block(name.replace(_MIXER, kind))]
     if name in _PARAMETERS:
         return [TensorLocation(_PARAMETERS[name])]
     expert = None

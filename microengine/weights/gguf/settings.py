@@ -1,6 +1,7 @@
-"""Reads the settings that several architectures have: windows and experts."""
+"""Reads the settings that several architectures have: windows, experts and Mamba."""
 
 from ..files import Json
+from .header import Tensors
 from .metadata import MOST_COUNT, MOST_POSITIONS, MOST_WIDTH, Metadata
 
 SLIDING = "sliding_attention"
@@ -33,6 +34,19 @@ def read_small_experts(file: Metadata) -> Json:
     """Returns experts whose size is not that of the model's plain MLP."""
     size = file.integer(".expert_feed_forward_length", MOST_WIDTH)
     return {"moe_intermediate_size": size, **read_experts(file, "num_experts")}
+
+
+def read_mamba(file: Metadata, tensors: Tensors) -> Json:
+    heads = file.integer(".ssm.time_step_rank", MOST_COUNT)
+    return {
+        "mamba_n_heads": heads,
+        "mamba_d_head": file.integer(".ssm.inner_size", MOST_WIDTH) // heads,
+        "mamba_n_groups": file.integer(".ssm.group_count", MOST_COUNT),
+        "mamba_d_state": file.integer(".ssm.state_size", MOST_COUNT),
+        "mamba_d_conv": file.integer(".ssm.conv_kernel", MOST_COUNT),
+        "mamba_conv_bias": any(name.endswith("ssm_conv1d.bias") for name in tensors),
+        "mamba_proj_bias": any(name.endswith("ssm_in.bias") for name in tensors),
+    }
 
 
 def require_one_rope(file: Metadata, config: Json) -> None:

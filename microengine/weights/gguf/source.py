@@ -11,6 +11,7 @@ import torch
 from microengine_kernels.blocks import BlockWeight
 
 from ...errors import ModelLoadError
+from ..mapped_table import MappedTable, TablePart
 from ..precision import Precision
 from ..source import Source, Stored
 from .conversion import as_floats, restore
@@ -22,6 +23,7 @@ LONGROPE_FACTORS = {
     "short_factor": "rope_factors_short.weight",
     "long_factor": "rope_factors_long.weight",
 }
+_TABLE = "per_layer_token_embd.weight"  # of n-grams, in a model that has those
 _KV_B = "kv_b_proj.weight"  # of latent attention, which the file has in two parts
 
 
@@ -60,8 +62,11 @@ class GgufSource(Source):
         self._path = next(iter(tensors.values())).path
         self._used: defaultdict[str, dict[str, int]] = defaultdict(dict)  # weights, by both names
 
+        self._mapped = [_TABLE] if config.get("ple_layer_ids") else []
+        self._in_memory = [tensor for name, tensor in tensors.items() if name not in self._mapped]
+
         weights = Counter[Any]()  # by type
-        for tensor in tensors.values():
+        for tensor in self._in_memory:
             weights[tensor.type] += math.prod(tensor.shape)
         commonest = weights.most_common(1)[0][0]
         # Some models' activations overflow float16.
@@ -91,9 +96,31 @@ class GgufSource(Source):
             stored = stored.dequantize().view(shape)
         return restore(name, stored, self._config)
 
+    def integers(self, name: str, count: int) -> list[int]:
+        """The file has them as metadata."""
+        values: list[int] = self._config[name.rpartition(".")[2]]
+        if len(values) != count or not all(
+            type(each) is int and 0 <= each < 2**63 for each in values
+        ):
+            raise ModelLoadError(f"{self._path} must give {name} {count} whole numbers", "model")
+        return values
+
+    def mapped_table(self, name: str, width: int) -> MappedTable:
+        table = self._tensors.get(_TABLE)
+        if table is None or table.shape[1:] != (width,):
+            raise ModelLoadError(f"{self._path} has no tensor {_TABLE} of width {width}", "model")
+        kind = table.type
+        return MappedTable(
+            [TablePart(table.path, table.start, table.num_rows)],
+            table.row_bytes,
+            lambda raw: as_floats(kind.decode(raw.view(len(raw), -1, kind.block_bytes))).view(
+                -1, width
+            ),
+        )
+
     def bytes_in_memory(self, precision: Precision) -> int:
         total = 0.0
-        for tensor in self._tensors.values():
+        for tensor in self._in_memory:
             if dtype := tensor.type.dense_dtype:
                 total += math.prod(tensor.shape) * precision.bytes_per_weight(dtype)
             else:
@@ -101,7 +128,11 @@ class GgufSource(Source):
         return int(total)
 
     def check_all_are_used(self) -> None:
-        optional = [ROPE_DIVISORS]
+        optional = [ROPE_DIVISORS, *self._mapped]
+        for block in range(
+            self._num_blocks - self._config.get("num_kv_shared_layers", 0), self._num_blocks
+        ):
+            optional += [f"blk.{block}.attn_k", f"blk.{block}.attn_v"]  # which llama.cpp skips too
         if self._config["rope_parameters"].get("rope_type") == "longrope":
             optional += LONGROPE_FACTORS.values()
         if "mtp.fc.weight" in self:
@@ -153,6 +184,8 @@ class GgufSource(Source):
         num_experts = sizes.pop(0) if place.expert is not None else 1
         if count == 1 and sizes == [width]:  # one row, stored as a vector
             sizes = [1, width]
+        if width == 1 and place.share is Share.ALL:  # a vector may be stored by group
+            sizes = [math.prod(sizes)]
         stored_count = math.prod(sizes[:1])
         first = {
             Share.ALL: 0 if stored_count == count else -1,

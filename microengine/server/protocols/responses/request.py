@@ -43,6 +43,7 @@ class ResponsesBody(Body, kw_only=True):
         "stream_options",
         "client_metadata",
         "max_tool_calls",  # it counts only the calls of built-in tools
+        "kv_transfer_params",  # which a router adds; the server then computes the prompt itself
     }
     aliases: ClassVar = ALIASES
     unsupported: ClassVar = ADDED_BY_OTHERS | {

@@ -1,4 +1,4 @@
-"""Owns the threads that work beside an engine's steps, and cancels work that no one waits for."""
+"""Owns the threads that work beside an engine's steps."""
 
 import asyncio
 import contextvars
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-T = TypeVar("T")
+from . import cancellation
 
-_cancelled: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("cancelled")
+T = TypeVar("T")
 
 
 class ThreadPools:
@@ -44,7 +44,7 @@ class ThreadPools:
         """Returns `work`'s result. If this is cancelled, its next `raise_if_cancelled` raises."""
         cancelled = threading.Event()
         context = contextvars.copy_context()
-        context.run(_cancelled.set, cancelled)
+        context.run(cancellation.cancelled.set, cancelled)
         try:
             return await asyncio.get_running_loop().run_in_executor(self[name], context.run, work)
         finally:
@@ -63,9 +63,3 @@ class ThreadPools:
             name: ThreadPoolExecutor(size, f"microengine-{name}")
             for name, size in self.sizes.items()
         }
-
-
-def raise_if_cancelled() -> None:
-    cancelled = _cancelled.get(None)
-    if cancelled is not None and cancelled.is_set():
-        raise asyncio.CancelledError
