@@ -57,7 +57,7 @@ def main() -> None:
         )
         theirs = their_penalties(api.llama_model_get_vocab(model), params, tokens)
         cut = rng.randint(1, len(tokens))
-        rules = inputs.vocabulary.rules.rules(params, tokens[:cut], None).after(tokens[cut:])
+        rules = inputs.vocabulary.rule_maker.rules(params, tokens[:cut], None).after(tokens[cut:])
         ids, bits = rules.subtractions().T
         ours = numpy.zeros_like(theirs)
         ours[ids] = bits.view(numpy.float32)

@@ -9,7 +9,7 @@ import hashlib
 import json
 import logging
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -157,7 +157,9 @@ def _random_loras(model: Decoder) -> Loras:
 def _verdict_path(model: Model, setting: Setting, description: object) -> Path:
     """The name covers the card, torch, Triton, the kernels' source, and the model's formats."""
     made = model.inventory.made if model.inventory else []
-    parts = [part for each in made for part in (each if isinstance(each, list) else [each])]
+    parts: list[Any] = [
+        part for each in made for part in (each if isinstance(each, list) else [each])
+    ]
     formats = {repr(part.blocks.format) for part in parts if getattr(part, "blocks", None)}
     sources = [path.read_text() for path in sorted(Path(cuda.__file__).parent.glob("*.py"))]
     key = [model.backend.arithmetic, chain.EXPERIMENTAL, sources, description, sorted(formats)]

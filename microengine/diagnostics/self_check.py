@@ -61,7 +61,12 @@ def _samples(sampler: Sampler, logits: Tensor, device: torch.device) -> tuple[li
     )
     masks = Masks(base, size, frozenset(), BannedTokens())
     base = base.replace(allowed_token_ids=None)
-    kinds = [{"temperature": 0}, {"top_p": 0.8}, {"top_k": 20}, {"min_p": 0.1}]
+    kinds: list[dict[str, float]] = [
+        {"temperature": 0},
+        {"top_p": 0.8},
+        {"top_k": 20},
+        {"min_p": 0.1},
+    ]
     rows = []
     for row, best in enumerate(logits[:-1].float().topk(min(5, size)).indices.tolist()):
         params = base.replace(seed=row, **kinds[row % len(kinds)])

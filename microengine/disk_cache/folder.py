@@ -54,7 +54,7 @@ class CacheFolder:
         size = _file_size(len(content))
         if size > self._max_bytes or self.has(key, len(content)):
             return False
-        parts = [_header(len(content)), content, _checksum(key, content)]
+        parts: list[bytes | memoryview] = [_header(len(content)), content, _checksum(key, content)]
         with self._locked() as total_file:
             self._make_room(size, total_file)
             path = self._file(key)

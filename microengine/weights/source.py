@@ -8,6 +8,7 @@ from torch import Tensor
 
 from microengine_kernels.blocks import BlockWeight
 
+from ..errors import ModelLoadError
 from .mapped_table import MappedTable
 from .precision import Precision
 
@@ -34,15 +35,16 @@ class Source(abc.ABC):
         """Checks a tensor, and returns it with the values that are stored."""
 
     @abc.abstractmethod
-    def integers(self, name: str, count: int) -> list[int]: ...
-
-    @abc.abstractmethod
-    def mapped_table(self, name: str, width: int) -> MappedTable:
-        """Opens the embedding `name`, which ends in `MAPPED`, without reading it."""
-
-    @abc.abstractmethod
     def bytes_in_memory(self, precision: Precision) -> int:
         """Returns about how much room all the tensors will take."""
+
+    def mapped_table(self, name: str, width: int) -> MappedTable:
+        """Opens the embedding `name`, which ends in `MAPPED`, without reading it."""
+        raise ModelLoadError(f"{name} can only be read from a file", "model")
+
+    def integers(self, name: str, count: int) -> list[int]:
+        """Returns some of the numbers by which rows of such a table are found."""
+        raise ModelLoadError(f"{name} can only be read from a file", "model")
 
     def check_num_layers(self, prefix: str, count: int) -> None:  # noqa: B027 - GGUF checks them all
         """Refuses a layer under `prefix` beyond the first `count`, unless it is an MTP head."""

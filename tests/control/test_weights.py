@@ -230,9 +230,13 @@ def test_every_family_knows_its_config_as_transformers_saves_it_again(family, tm
     loaded = open_checkpoint(str(model), None)
     require_same_config(loaded, tmp_path)
 
-    config.get_text_config().rms_norm_eps = 0.5
+    text = config.get_text_config()
+    field = next(
+        each for each in ("layer_norm_epsilon", "norm_eps", "rms_norm_eps") if hasattr(text, each)
+    )
+    setattr(text, field, 0.5)
     config.save_pretrained(tmp_path)
-    with pytest.raises(InvalidInputError, match=r"rms_norm_eps is 0\.5"):
+    with pytest.raises(InvalidInputError, match=rf"{field} is 0\.5"):
         require_same_config(loaded, tmp_path)
 
 

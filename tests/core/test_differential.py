@@ -16,6 +16,7 @@ from microengine import AsyncEngine, Engine, SamplingParams
 from microengine.errors import EngineUnavailableError
 
 FAMILIES = ["qwen3_next", "gemma3", "deepseek_v3", "qwen3_moe"]
+FAMILIES += ["gemma4_edge", "lfm3", "nemotron_h", "qwen4_exp"]
 WITH_MTP = {"qwen3_next", "deepseek_v3"}
 OPTIONS = [
     {"n": 3},

@@ -77,6 +77,10 @@ FAMILY_OF = dict.fromkeys(
 )
 FAMILY_OF |= dict.fromkeys(["experts", "delta_net", "sigmoid_gate"], "qwen3_next")
 FAMILY_OF |= dict.fromkeys(["latent_attention", "linear_by_head"], "deepseek_v3")
+FAMILY_OF |= {"gated": "lfm2", "convolve": "lfm2", "shared_attention": "gemma4_edge"}
+FAMILY_OF |= dict.fromkeys(
+    ["to_streams", "mix_streams", "stream_scores", "indexed_attention"], "qwen4_exp"
+)
 
 
 def assert_same_reply(actual, expected):

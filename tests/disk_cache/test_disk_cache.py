@@ -55,6 +55,7 @@ def run(model, folder, prompt=PROMPT, params=PARAMS, **options):
         ("qwen3_next", {"speculation": "mtp", "num_speculative_tokens": 2}),
         ("gemma3", {}),
         ("deepseek_v3", {}),
+        *((name, {}) for name in ("gemma4_edge", "lfm3", "nemotron_h", "qwen4_exp")),
         pytest.param("qwen3_next", {"tensor_parallel_size": 2}, marks=pytest.mark.slow),
     ],
 )

@@ -21,7 +21,7 @@ from serving import GREEDY, serving
 
 DRAFTS, MTP = {"num_speculative_tokens": 3}, {"num_speculative_tokens": 2, "speculation": "mtp"}
 OTHERS = ["mixtral", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "gemma2", "gemma4", "gpt_oss"]
-OTHERS += ["phi3", "granite4_moe", "glm4_moe", "ministral3"]
+OTHERS += ["phi3", "granite4_moe", "glm4_moe", "ministral3", "gemma4_edge", "lfm3", "lfm2_biased"]
 
 
 @pytest.fixture(scope="module")

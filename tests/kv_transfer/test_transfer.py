@@ -45,6 +45,7 @@ def dense(tiny):
         ("deepseek_v3", MTP),
         ("qwen3_next", MTP),
         ("qwen3_next", {"speculation": "off"}),
+        *((name, {}) for name in ("gemma4_edge", "lfm3", "nemotron_h", "qwen4_exp")),
         ("qwen3_next", MTP | {"tensor_parallel_size": 2, "num_threads": 1}),
     ],
     ids=str,

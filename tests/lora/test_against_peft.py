@@ -60,6 +60,13 @@ FAMILY_TARGETS = {
     "glm4_moe_lite": LATENT,
     "ministral3": r".*language_model.*_proj",
     "gemma4_unified": ATTENTION + MLP,
+    "gemma4_edge": "all-linear",
+    "lfm2": "all-linear",
+    "lfm3": "all-linear",
+    "granite4_h": [*ATTENTION, "in_proj", "shared_mlp.input_linear"],
+    "nemotron_h_dense": [*ATTENTION, "in_proj", "up_proj", "down_proj"],
+    "qwen4": r".*language_model.*(_proj\w*|_weight\w*)",
+    "qwen4_exp": [*ATTENTION, "key_proj", "value_proj"],
 }
 
 

@@ -52,11 +52,13 @@ def test_a_larger_max_model_len_takes_the_long_factors_throughout(family):
         Engine(family("phi4_mini"), max_model_len=2049)
 
 
-@pytest.mark.parametrize("kind", ["mamba", "linear_attention"])
-def test_mamba_layers_are_refused_by_name_before_the_weights_are_read(family, tmp_path, kind):
-    folder = changed(family("granite4"), tmp_path, layer_types=[kind, "attention"])
+@pytest.mark.parametrize(("name", "kind"), [("granite4_h", "mamba"), ("lfm2", "conv")])
+def test_a_model_with_no_attention_is_refused_before_its_weights_are_read(
+    family, tmp_path, name, kind
+):
+    folder = changed(family(name), tmp_path, layer_types=[kind] * 3)
     (folder / "model.safetensors").unlink()
-    with pytest.raises(ModelLoadError, match="not supported: it has Mamba layers"):
+    with pytest.raises(ModelLoadError, match="not supported: none of its layers has attention"):
         Engine(folder)
 
 

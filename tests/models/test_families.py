@@ -55,6 +55,7 @@ def test_every_family_on_a_second_device(family):
     """The device counts hidden waits, and refuses to mix its tensors with the host's."""
     cases = [(family(name), "ngram") for name in ("gpt2", "gemma4", "gpt_oss", "qwen3_next")]
     cases += [(family(name), "ngram") for name in ("granite4_moe", "olmo3", "ministral3")]
+    cases += [(family(name), "ngram") for name in ("gemma4_edge", "lfm3", "nemotron_h", "qwen4")]
     cases += [(family(name), "mtp") for name in ("deepseek_v3", "qwen3_5")]
     cases += [(family(name), "media") for name in tiny_families.OMNI]
 
@@ -77,17 +78,30 @@ def test_every_family_on_a_second_device(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["gemma4", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "granite4_moe", "olmo3", "ministral3"],
+    [
+        "gemma4",
+        "gpt_oss",
+        "deepseek_v3",
+        "qwen3_5_moe",
+        "granite4_moe",
+        "olmo3",
+        "ministral3",
+        "gemma4_edge",
+        "lfm3",
+        "nemotron_h",
+        "qwen4_exp",
+    ],
 )
 def test_the_triton_kernels_give_the_cpus_replies(family, request, name):
     speculation = "mtp" if name in MTP else "ngram"
     options = {"dtype": "float32", "block_size": 4, "num_speculative_tokens": 2}
     params = greedy(4, logprobs=0)
-    expected = replies(Engine(family(name), **PLAIN, dtype="float32"), [[60, 61] * 5], params)
+    prompt = [60, 61] * 5 + list(range(9)) * (name == "qwen4_exp")  # past the indexer's budget
+    expected = replies(Engine(family(name), **PLAIN, dtype="float32"), [prompt], params)
     request.getfixturevalue("interpreted_engine")
     with Engine(family(name), speculation=speculation, **options) as engine:
         assert engine.internals.core.runner.model.backend.name == "triton"
-        (output,) = replies(engine, [[60, 61] * 5], params)
+        (output,) = replies(engine, [prompt], params)
     assert output.token_ids == expected[0].token_ids
     logprobs = [[entry.logprob for entry in each.logprobs] for each in (output, *expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-4)

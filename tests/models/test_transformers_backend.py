@@ -41,7 +41,7 @@ def test_real_gpt2():
     ("name", "changes", "reason"),
     [
         ("gpt2", {}, "gpt2 has no native layers"),
-        ("gemma4_edge", {}, "its hidden_size_per_layer_input is 8"),
+        ("gemma4_edge", {"hidden_activation": "gelu"}, "its hidden_activation is 'gelu'"),
         ("qwen3_moe", {"hidden_act": "relu"}, "its hidden_act is 'relu'"),
         ("gemma3", {"hidden_activation": "gelu"}, "its hidden_activation is 'gelu'"),
         ("deepseek_v3", {"hidden_act": "relu"}, "its hidden_act is 'relu'"),
@@ -84,7 +84,7 @@ def test_what_neither_path_can_run_is_refused(family, tmp_path):
     ("name", "cause"),
     [
         ("bloom", "bloom"),
-        ("lfm2", "1 of its 2 layers"),
+        ("jamba", "1 of its 2 layers"),
         ("qwen2_moe", "sliding_window"),
     ],
 )

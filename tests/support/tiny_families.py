@@ -136,7 +136,7 @@ def make_config(family, tok):
     def nemotron(**extra):
         """It is NVIDIA-Nemotron-3-Nano-30B-A3B's config, with smaller sizes."""
         real = json.loads((Path(__file__).parent / "nemotron_3_nano.json").read_text())
-        sizes = {"mamba_num_heads": 6, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16}
+        sizes = {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 16}
         sizes |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
         sizes |= {"moe_shared_expert_intermediate_size": 64}
         return tf.NemotronHConfig(**real | wide | sizes | extra)
@@ -303,7 +303,9 @@ def make_config(family, tok):
             **gqa, attn_layer_period=2, attn_layer_offset=1, num_experts=2, use_mamba_kernels=False
         ),
         "lfm2": lambda: tf.Lfm2Config(**lfm, block_multiple_of=32),
-        "lfm2_moe": lambda: tf.Lfm2MoeConfig(**lfm, **moe, num_dense_layers=1),
+        "lfm2_moe": lambda: tf.Lfm2MoeConfig(
+            **lfm | {"tie_word_embeddings": True}, **moe, num_dense_layers=1
+        ),
         "lfm2_biased": lambda: tf.Lfm2MoeConfig(
             **lfm,
             **moe,
@@ -511,9 +513,9 @@ def save_processor(family, out):
     (out / "processor_config.json").write_text(json.dumps(config, indent=1))
 
 
-def save(family, out, dtype=torch.float32):
+def save(family, out, dtype=torch.float32, init=randomize):
     tok = make_tokenizer()
-    model = build(family, tok).to(dtype)
+    model = build(family, tok, init).to(dtype)
     model.generation_config.eos_token_id = tok.eos_token_id
     model.generation_config.pad_token_id = tok.pad_token_id
     model.save_pretrained(out)

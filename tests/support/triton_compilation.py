@@ -35,9 +35,12 @@ from microengine_kernels.interface import Projection
 from microengine_kernels.loras import LoraChange, LoraTerm
 from microengine_kernels.settings import (
     GELU,
+    RELU,
+    Convolution,
     DeltaNet,
     Gate,
     HeadNorms,
+    Indexer,
     QueryScaling,
     Routing,
     Scoring,
@@ -166,6 +169,28 @@ def run_experts(ops, rows, count=128, gate=GELU, groups=(1, 1), **layout):
     return ops.experts(hidden, logits, routing, gate_up, down, norm=norm, add_to=hidden, gate=gate)
 
 
+def run_recent_layers(ops, rows):
+    """Launches Nemotron's Mamba-2, LFM3's convolution, and Qwen4's streams and attention."""
+    ones = torch.ones(64)
+    taps = torch.ones(4, 6144)
+    mamba = DeltaNet(8, 64, 128, 64, taps, ones, ones, None, convolution_bias=taps[0], skips=ones)
+    inputs = zeros(rows, mamba.prepared_width + mamba.value_width)
+    ops.delta_net(inputs, mamba, torch.zeros(1, mamba.state_size))
+    one = zeros(rows, 2048)
+    ops.gated(one, one, RELU)
+    layer = Convolution(torch.ones(7, 2048))
+    ops.convolve(one, layer, torch.zeros(1, layer.history_length, 2048))
+
+    streams = ops.norm(ops.to_streams(one, 4), Norm(torch.ones(8192), 1e-6), groups=4)
+    gates = ops.stream_scores(streams, streams, 4)
+    ops.to_streams(ops.mix_streams(streams, zeros(rows, 8192), 4), 4, gates, add_to=streams)
+    norm = Norm(torch.ones(256), 1e-6)
+    caches = [torch.zeros(1, BLOCK_SIZE, width, dtype=torch.float16) for width in (1024, 256)]
+    indexer = Indexer(4, 512, norm, norm, torch.ones(32), 1.0)
+    inputs = zeros(rows, 20 * 256), zeros(rows, 17 * 256), torch.zeros(rows, 64)
+    ops.indexed_attention(*inputs, *caches, HeadNorms(norm, norm), indexer)
+
+
 def run_other_layers(spans):
     """Launches experts, Qwen3.5's DeltaNet, DeepSeek's attention and the pointwise ops."""
     rows = sum(end - start for start, end, _ in spans)
@@ -181,6 +206,7 @@ def run_other_layers(spans):
         queries = ops.linear_by_head(zeros(rows, 16 * 192), stack(16, 576, 192))
         rotary = ops.rotary(ones, 1.0, axes=ones.int())
         ops.latent_attention(queries, zeros(rows, 576), rotary, latents, latent_norm, 0.1)
+        run_recent_layers(ops, rows)
         return run_experts(ops, rows)
 
     batch = build_batch(plan_of(spans), BLOCK_SIZE, HOST)
@@ -202,6 +228,7 @@ def run_variants(ops):
         norms=HeadNorms(*wide, across_heads=True),
         scoring=Scoring(query_scaling=QueryScaling(beta=0.1, period=16384)),
     )
+    ops.shared_attention(zeros(1, 8 * 256), torch.zeros(1, 256), cache, norm, Scoring(window=512))
     norms = HeadNorms(norm, norm, values=True)
     return ops.attention(zeros(2, 20 * 256), torch.zeros(2, 64), cache, norms=norms)
 

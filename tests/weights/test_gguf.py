@@ -11,6 +11,7 @@ import numpy
 import pytest
 import torch
 
+import converted_gguf
 import tiny_families
 import tiny_gguf
 from helpers import ALL_KERNELS, INSTRUCTION_SETS, PLAIN, greedy, random_prompts, replies, reply
@@ -108,6 +109,14 @@ def test_every_type_decodes_to_the_bits_of_the_gguf_package(kind):
 def test_each_family_matches_transformers(original, tmp_path, name):
     expected = transformers_logprobs(original(name))
     path = tiny_gguf.write(original(name), tmp_path / "model.gguf")
+    torch.testing.assert_close(logprobs(path), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", converted_gguf.FAMILIES)
+def test_a_file_from_llama_cpps_converter_matches_transformers(tmp_path, name):
+    expected = transformers_logprobs(converted_gguf.save_source(name, tmp_path / "source"))
+    path = converted_gguf.unpack(name, tmp_path / "model.gguf")
     torch.testing.assert_close(logprobs(path), expected, atol=2e-3, rtol=0)
 
 

@@ -10,6 +10,7 @@ from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQCon
 from safetensors.torch import load_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import tiny_families
 import tiny_schemes
 from helpers import greedy, random_prompts, reply
 from microengine import Engine, InvalidInputError, ModelLoadError
@@ -190,6 +191,22 @@ def test_experts_latents_hybrids_and_mtp_heads_in_block_fp8(family, tmp_path, na
         logprobs(folder, speculation="mtp"), logprobs(dense), atol=1e-4, rtol=0
     )
     assert (Engine(folder).internals.chats.media is not None) == (name == "qwen3_5_moe")
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("name", tiny_families.RECENT)
+def test_the_recent_families_in_block_fp8(family, tmp_path, name):
+    def change(tensors):
+        tables = {key: each for key, each in tensors.items() if "embed" in key}
+        return (
+            as_block_fp8({key: tensors[key] for key in tensors.keys() - tables}, decoded) | tables
+        )
+
+    decoded = load_file(family(name) / "model.safetensors")
+    config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    folder = rewrite(family(name), tmp_path / "m", change, config)
+    dense = rewrite(folder, tmp_path / "dense", lambda _: decoded, None)
+    torch.testing.assert_close(logprobs(folder), logprobs(dense), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -348,7 +348,8 @@ class TritonOps:
     def _lora_terms(self, x: Tensor, matrix: RowMatrix) -> Tensor | None:
         """Returns what the rows' adapters add to a matrix's products, if any adapter changes it."""
         loras: TritonPartLoras | None = self._loras.of(matrix) if self._loras else None
-        return loras.terms(x, self._copies.lora_slots) if loras else None
+        slots = self._copies.lora_slots
+        return loras.terms(x, slots) if loras and slots is not None else None
 
     def _expert_terms(self, x: Tensor, stack: RowMatrix, chosen: Tensor) -> Tensor | None:
         """Does the same for each choice of an expert. `x` has a row for each, or for each token."""

@@ -127,9 +127,8 @@ class ReferenceOps:
         return (x.float() / cap).tanh() * cap
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
-        return (x.unflatten(1, (gates.shape[1], -1)) * gates.float().sigmoid()[..., None]).flatten(
-            1
-        )
+        parts: Tensor = x.unflatten(1, (gates.shape[1], -1))
+        return (parts * gates.float().sigmoid()[..., None]).flatten(1)
 
     def gated(self, gates: Tensor, ups: Tensor, gate: Gate) -> Tensor:
         return gated(gates, ups, gate)
@@ -144,11 +143,12 @@ class ReferenceOps:
         return _add(add_to, copies if gates is None else 2 * self.sigmoid_gate(copies, gates))
 
     def mix_streams(self, x: Tensor, gates: Tensor, count: int) -> Tensor:
-        return self.sigmoid_gate(x, gates).unflatten(1, (count, -1)).sum(1)
+        streams: Tensor = self.sigmoid_gate(x, gates).unflatten(1, (count, -1))
+        return streams.sum(1)
 
     def stream_scores(self, keys: Tensor, queries: Tensor, count: int) -> Tensor:
         products = (keys.float() * queries).unflatten(1, (count, -1))
-        scores = products.sum(-1) * products.shape[-1] ** -0.5
+        scores: Tensor = products.sum(-1) * products.shape[-1] ** -0.5
         return scores.abs().clamp(min=LEAST_SCORE).sqrt() * scores.sign()
 
     def attention(

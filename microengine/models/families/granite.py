@@ -125,7 +125,10 @@ def hybrid_from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
     own = _from_gguf(file, tensors, config) | read_mamba(file, tensors)
     blocks = range(config["num_hidden_layers"])
     if "num_local_experts" not in own:
-        own |= {"num_local_experts": 0, "shared_intermediate_size": config["intermediate_size"]}
+        size = file.integer(
+            ".expert_shared_feed_forward_length", MOST_WIDTH, config["intermediate_size"]
+        )
+        own |= {"num_local_experts": 0, "shared_intermediate_size": size}
     return own | {
         "model_type": "granitemoehybrid",
         "layer_types": [

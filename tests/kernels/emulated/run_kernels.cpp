@@ -122,7 +122,7 @@ void run_model(ThreadPool& pool, DType dtype) {
       .head_dim = kHeadDim,
   };
 
-  constexpr int kBuffers = 12;
+  constexpr int kBuffers = 17;
   std::vector<float> buffers(kBuffers * kTokens * kStride);
   int widths[kBuffers];
   const auto buffer = [&](int index, int width) {
@@ -199,13 +199,19 @@ void run_model(ThreadPool& pool, DType dtype) {
       .value_heads = 1,
       .key_dim = 6,
       .value_dim = 19,
-      .num_taps = 4,
-      .convolution = taps.data(),
+      .convolution = {.width = 31,
+                      .num_taps = 4,
+                      .dilation = 1,
+                      .has_silu = true,
+                      .weights = taps.data(),
+                      .bias = norm.data(),
+                      .histories = state.floats() + 6 * 32,
+                      .num_slots = 1},
       .decay_rates = rates.data(),
       .decay_biases = rates.data(),
       .norm = rms,
+      .skips = dtype == DType::float16 ? rates.data() : nullptr,  // which makes it Mamba-2
       .states = state.floats(),
-      .num_slots = 1,
       .state_size = kStateSize,
       .history_start = 6 * 32,
       .drafts_start = kStateSize / 2,
@@ -213,6 +219,28 @@ void run_model(ThreadPool& pool, DType dtype) {
   };
   program.delta_net(buffer(10, layer.value_width()), buffer(7, kWidth),
                     buffer(11, layer.prepared_width()), layer);
+
+  // Four streams, and then two heads that attend to what three small ones choose.
+  const Rows scores = buffer(12, 4);
+  program.stream_scores(scores, embedded, qkv);
+  program.mix_streams(buffer(13, kHeadDim), embedded, qkv);
+  program.to_streams(buffer(14, kWidth), buffer(13, kHeadDim), &scores, /*add_to_out=*/false);
+  program.norm(buffer(15, kWidth), qkv, rms, /*add_to_out=*/false, /*groups=*/4);
+  std::vector<float> by_token(kBlocks * kBlockSize * 3 * kHeadDim);
+  const auto rows_cache = [&](int first, int width) {
+    const DType type = dtype == DType::float32 ? dtype : DType::float16;
+    return LatentCache{
+        &by_token[first * kBlocks * kBlockSize], type, kBlocks, kBlockSize, width, kHeadDim};
+  };
+  program.indexed_attention(buffer(16, 2 * kHeadDim), buffer(14, kWidth), buffer(15, kWidth),
+                            rotary, rows_cache(0, 2 * kHeadDim), rows_cache(2 * kHeadDim, kHeadDim),
+                            {norm.data(), norm.data(), false, rms.eps},
+                            {.group_size = 4,
+                             .top_groups = 9,
+                             .query_norm = rms,
+                             .key_norm = rms,
+                             .frequencies = frequencies.data(),
+                             .scale = 1});
 
   int32_t counting[kTokens];
   std::iota(counting, counting + kTokens, 0);
@@ -236,9 +264,10 @@ void run_model(ThreadPool& pool, DType dtype) {
   };
   program.run(pool, step);
   const char* names[kBuffers] = {
-      "embed",     "rotary",           "linear with LoRA", "gated",
-      "attention", "experts",          "routing",          "latent queries",
-      "latents",   "latent attention", "DeltaNet",         "convolution"};
+      "embed",        "rotary",           "linear with LoRA", "gated",         "attention",
+      "experts",      "routing",          "latent queries",   "latents",       "latent attention",
+      "DeltaNet",     "convolution",      "stream scores",    "mixed streams", "streams",
+      "grouped norm", "indexed attention"};
   const std::string of_type = " of type " + std::to_string(int(dtype));
   for (int i = 0; i < kBuffers; i++) {
     print(names[i] + of_type, buffer(i, widths[i]), kTokens);
