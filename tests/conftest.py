@@ -90,7 +90,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--compile", action="store_true", help="also compile the CUDA kernels for each kind of card"
     )
-    parser.addoption("--rounds", type=int, default=6, help="of the differential test")
+    parser.addoption("--rounds", type=int, default=8, help="of the differential test")
     parser.addoption(
         "--large-models", action="store_true", help="also run the tests on models of gigabytes"
     )

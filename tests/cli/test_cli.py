@@ -29,7 +29,7 @@ def expected(tiny):
 
 def test_generate_prints_the_reply_and_a_summary(run, tiny, expected):
     status, out, err = run("generate", tiny(), "--prompt", "héllo", *GREEDY)
-    assert (status, out, len(err.splitlines())) == (0, expected, 4)
+    assert (status, out, len(err.splitlines())) == (0, expected, 7)  # three are the phases
     summary = f"on cpu, {INSTRUCTION_SETS[0]} kernels.*KV cache.*max_model_len=2048.*chat: "
     assert re.search(summary, err, re.DOTALL)
 

@@ -89,7 +89,7 @@ async def play(engine, rng, calls, weights):
         nonlocal possible
         for delay, action, version in script:
             await asyncio.sleep(delay)
-            if action == "reset":
+            if action == "reset" or not weights[version]:
                 await engine.reset_prefix_cache()
                 continue
             if action == "sleep":
@@ -113,8 +113,11 @@ def test_each_reply_is_as_it_is_alone(family, tmp_path, seed):
     rng = random.Random(seed)
     name = FAMILIES[seed % len(FAMILIES)]
     folder = family(name)
-    norm = load_file(folder / "model.safetensors")["model.norm.weight"]
-    weights = [{"model.norm.weight": each} for each in (norm, norm.flip(0))]
+    stored = load_file(folder / "model.safetensors")
+    norm = max(name for name in stored if "norm" in name and ".layers." not in name)
+    weights = [{norm: each} for each in (stored[norm], stored[norm].flip(0))]
+    if name == "qwen4_exp":  # whose n-gram table rules out new weights
+        weights = [None, None]
     same = {"dtype": rng.choice(["float32", "bfloat16"]), "max_model_len": 96, "num_threads": 1}
     block_size = rng.choice([2, 4, 16])
     engine = AsyncEngine(
@@ -137,7 +140,8 @@ def test_each_reply_is_as_it_is_alone(family, tmp_path, seed):
     expected = []
     with Engine(folder, **same, **PLAIN, max_num_seqs=1) as plain:
         for each in weights:
-            plain.update_weights(each)
+            if each:
+                plain.update_weights(each)
             expected.append([by_choice(plain.stream(*call)) for call in calls])
     for index, (deltas, is_whole, versions) in enumerate(records):
         found = by_choice(deltas)

@@ -76,7 +76,7 @@ def test_a_llama_that_the_native_layers_lack_takes_this_backend(folder, changes)
 def test_what_neither_path_can_run_is_refused(family, tmp_path):
     folder = shutil.copytree(family("qwen3_next"), tmp_path / "m")
     edit_json(folder / "config.json", hidden_act="relu")
-    with pytest.raises(ModelLoadError, match=r"only 2 of its 4 layers.*relu"):
+    with pytest.raises(ModelLoadError, match=r"it has linear_attention layers.*relu"):
         Engine(folder)
 
 
@@ -84,7 +84,7 @@ def test_what_neither_path_can_run_is_refused(family, tmp_path):
     ("name", "cause"),
     [
         ("bloom", "bloom"),
-        ("jamba", "1 of its 2 layers"),
+        ("jamba", "it has linear_attention layers"),
         ("qwen2_moe", "sliding_window"),
     ],
 )

@@ -68,8 +68,8 @@ def test_fields_with_a_meaning(server):
             "text"
         ]
 
-    few = {"allowed_token_ids": [64, 65, 66]}
-    assert text(repeat_penalty=0.1, **few) == text(repetition_penalty=0.1, **few) != text(**few)
+    few = {"allowed_token_ids": list(range(64, 90))}
+    assert text(repeat_penalty=9, **few) == text(repetition_penalty=9, **few) != text(**few)
     assert text(truncate_prompt_tokens=2) == text(prompt="ef") != text()
     assert text(allowed_token_ids=[64], stop="aa", no_stop_trim=True) == "aa"
     assert text(allowed_token_ids=[64], max_tokens=-1, prompt="a" * 1470) == "a" * 30

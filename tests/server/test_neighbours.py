@@ -227,9 +227,9 @@ def test_work_on_media_holds_up_no_text_and_stops_when_its_client_leaves(server,
     tokenize_chat = chats.tokenize
     events = []
 
-    def endless_for_media(messages, options):
+    def endless_for_media(messages, *rest):
         if messages != IMAGE:
-            return tokenize_chat(messages, options)
+            return tokenize_chat(messages, *rest)
         events.append("began")
         try:
             wait_until(raise_if_cancelled)

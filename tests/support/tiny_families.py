@@ -413,7 +413,7 @@ def randomize(model, gain=1.0):
         if not p.is_floating_point():
             continue
         if leaf == "A_log":  # the default forgets the recurrent state within a token or two
-            p.copy_(torch.linspace(0.02, 0.2, len(p)).log())
+            p.copy_(torch.linspace(0.02, 0.2, p.numel()).log().view_as(p))
         elif leaf == "dt_bias":
             p.copy_(0.3 * noise - 1)
         elif leaf in ("layer_scalar", "scale", "per_expert_scale"):

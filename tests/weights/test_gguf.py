@@ -293,7 +293,7 @@ def test_faults_are_named_before_any_matrix_is_read(write, monkeypatch, changes,
     ("name", "key", "value"),
     [
         ("granite", "granite.rope.scaling.finetuned", False),
-        ("granite", "general.architecture", "granitehybrid"),
+        ("granite", "general.architecture", "jamba"),
         ("phi3", "phi3.rope.scaling.attn_factor", 1.2),
         ("phi4_mini", "phi3.rope.scaling.factor", 2.0),
         ("phi4_mini", "rope_factors_long.weight", torch.ones(5)),

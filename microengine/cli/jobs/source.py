@@ -32,7 +32,7 @@ class InputFile:
         path: Path,
         form: str,
         guess: Callable[[Path, str], str],
-        template: PromptTemplate | None,
+        template: PromptTemplate | None = None,
     ) -> None:
         """`guess` takes the path and how the text begins, if `form` is "auto"."""
         self.path = path

@@ -44,7 +44,8 @@ class GatedDeltaNet:
             inputs = _inputs_by_key_head(load, name, config)
         else:
             inputs = _inputs(load, name, config, mixed_rows)
-        self.input = load.matrix(*inputs)
+        # The recurrence would magnify the errors of inputs that were rounded to bytes.
+        self.input = load.matrix(*inputs, precision=load.precision.with_fine_inputs())
         self.output = load.row_parallel(f"{name}.out_proj", values, config.hidden_size)
 
         convolution = load.floats(f"{name}.conv1d.weight", mixed_width, 1, config.num_taps)
