@@ -237,6 +237,7 @@ def test_trust_is_refused_only_if_the_model_brings_code(folder):
 
 def test_quantization_may_name_the_checkpoints_format(tiny, tmp_path):
     LLM(rewrite(tiny(), tmp_path / "m", as_awq, AWQ), quantization="awq")
+    LLM(tmp_path / "m", quantization="awq_marlin")
     assert_refused("quantization", LLM, tiny(), quantization="awq")
     assert LLM(tiny(), quantization="int8").engine.config.quantization == "int8"
 

@@ -141,7 +141,29 @@ def test_gptq(tiny, tmp_path, bits, group, sym, version):
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": sym}
     config |= {"desc_act": group < 0, "checkpoint_format": ["gptq", "gptq_v2"][version - 1]}
-    assert_holds(rewrite(tiny(), tmp_path / "m", change, config), expected, tmp_path)
+    folder = rewrite(tiny(), tmp_path / "m", change, config)
+    assert_holds(folder, expected, tmp_path)
+
+    packing = ["auto_round:auto_gptq", "auto_round"][version - 1]
+    config = {"quant_method": "auto-round", "bits": bits, "group_size": group, "sym": sym}
+    again = rewrite(folder, tmp_path / "again", dict, config | {"packing_format": packing})
+    assert torch.equal(logprobs(again), logprobs(folder))
+
+
+def test_autoround_packed_as_awq(tiny, tmp_path):
+    folder = rewrite(tiny(), tmp_path / "m", as_awq, AWQ)
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}
+    again = rewrite(
+        folder, tmp_path / "again", dict, config | {"packing_format": "auto_round:auto_awq"}
+    )
+    assert torch.equal(logprobs(again), logprobs(folder))
+
+
+def test_sparse_weights_whose_zeros_are_stored(compressed, tmp_path):
+    folder = compressed("W4A16")
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config["sparsity_config"] = {"format": "dense", "sparsity_structure": "2:4"}
+    assert torch.equal(logprobs(rewrite(folder, tmp_path / "m", dict, config)), logprobs(folder))
 
 
 def test_gpt_oss_in_mxfp4_as_transformers_decodes_it(family, tmp_path):
