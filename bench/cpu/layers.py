@@ -1,20 +1,41 @@
-"""Compares a mixture of experts and a hybrid with a dense model that reads as many bytes a token.
+"""Compares each kind of layer with a dense model that reads as many bytes for a token.
 
-All three have random bfloat16 weights, and take turns at the standard workloads on the CPU.
+Both have random bfloat16 weights, and take turns at the standard workloads on the CPU.
 """
 
 import argparse
+import re
 import statistics
 import tempfile
 
-from bench.support.layer_shapes import DENSE, HYBRID, MIXTURE
-from bench.support.random_model import Shape, save_without_weights, weights_in_memory
-from bench.support.weight_counts import WeightCounts
+import torch
+import transformers
+
+from bench.support.layer_shapes import DENSE, SHAPES
+from bench.support.random_model import Shape, config_of, save_without_weights, weights_in_memory
 from microengine import Engine
 from microengine.bench.throughput import tokens_per_second
 from microengine.bench.workloads import WORKLOADS
 
-SHAPES = {"dense": DENSE, "mixture": MIXTURE, "hybrid": HYBRID}
+
+def weights_read(shape: Shape) -> float:
+    """Counts a token's weights. It reads one row of an embedding, and only its own experts."""
+    config = config_of(shape)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    total = float(config.vocab_size * config.hidden_size)  # the output layer
+    for name, weight in model.named_parameters():
+        if ".experts." in name:
+            total += weight[0].numel() * config.num_experts_per_tok
+        elif not re.search("embed|lm_head", name):
+            total += weight.numel()
+    return total
+
+
+def dense_like(shape: Shape) -> Shape:
+    per_channel = 3 * DENSE["hidden_size"] * DENSE["num_hidden_layers"]
+    more = round((weights_read(shape) - weights_read(DENSE)) / per_channel / 32) * 32
+    return DENSE | {"intermediate_size": DENSE["intermediate_size"] + more}
 
 
 def start(shape: Shape) -> Engine:
@@ -40,18 +61,16 @@ def compare(engines: dict[str, Engine], workload: str, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["single", "prefill"])
     arguments = parser.parse_args()
 
-    engines = {}
-    for name, shape in SHAPES.items():
-        engines[name] = start(shape)
-        weights = WeightCounts.of(shape)
-        print(f"{name}: a token reads {2 * (weights.in_layers + weights.output) / 1e6:.0f} MB")
-
-    for workload in arguments.workloads:
-        compare(engines, workload, arguments.repeats)
+    for name in arguments.shapes:
+        print(f"{name}: a token reads {2 * weights_read(SHAPES[name]) / 1e6:.0f} MB", flush=True)
+        with start(dense_like(SHAPES[name])) as dense, start(SHAPES[name]) as other:
+            for workload in arguments.workloads:
+                compare({"dense": dense, name: other}, workload, arguments.repeats)
 
 
 if __name__ == "__main__":

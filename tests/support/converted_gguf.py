@@ -73,6 +73,8 @@ def _as_published(path):
         config["num_hidden_layers"] = len(blocks)
         if "moe" not in blocks:
             del config["num_experts_per_tok"]
+    if config["model_type"] == "qwen4_exp_text":
+        config["rope_parameters"].setdefault("mrope_section", [11, 11, 10])
     path.write_text(json.dumps(whole))
     return config
 

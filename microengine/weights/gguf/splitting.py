@@ -66,6 +66,7 @@ _RULES = {
     "llama-bpe": _LLAMA3,
     "llama-v3": _LLAMA3,
     "llama3": _LLAMA3,
+    "lfm2": _LLAMA3,
     "dbrx": SplitRule(_LLAMA3.patterns),
     "smaug-bpe": SplitRule(_LLAMA3.patterns),
     "chatglm-bpe": SplitRule(_LLAMA3.patterns),
