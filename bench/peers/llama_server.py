@@ -139,8 +139,9 @@ def main() -> None:
             )
             last_prompts = sum(each["prompt_tokens"] for each in usages[-SESSIONS:])
             written = sum(each["completion_tokens"] for each in usages)
+            spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
             print(
-                f"{name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f}); "
+                f"{name}: {statistics.median(seconds):.1f} s ({spread}); "
                 f"it computed {computed} prompt tokens and wrote {written}; "
                 f"the last {SESSIONS} prompts have {last_prompts}",
                 flush=True,

@@ -56,6 +56,8 @@ _FLAGS: dict[str, _SameAs | _NotNeeded | _Refused] = {
     "--lora": _Refused("give PEFT's folder as --lora-modules NAME=PATH"),
     "--enable-lora": _NotNeeded("--lora-modules is enough", takes_value=False),
     "--max-loras --max-lora-rank": _NotNeeded("adapters have no such limit"),
+    "--embedding --embeddings --pooling --reranking": _Refused("leave it out: this only generates"),
+    "--grammar-file --grammar": _Refused("send the grammar with each call, as guided_grammar"),
     "--speculative-config": _Refused("give --speculation, or --draft-model"),
     "--kv-cache-dtype -ctk -ctv --cache-type-k --cache-type-v": _Refused("--dtype sets that too"),
     "-dp --data-parallel-size": _Refused("start one server for each, behind a router"),

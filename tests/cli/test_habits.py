@@ -58,6 +58,8 @@ def test_flags_that_are_not_needed_draw_a_note_each(capsys):
         ("-m m.gguf -c 2048", "microengine serve -m"),
         ("serve m --kv-cache-dtype fp8", "--dtype"),
         ("serve m --generation-config vllm", "a call's own options"),
+        ("serve -m m.gguf --embedding --pooling cls -ub 8192", "only generates"),
+        ("serve -m m.gguf --grammar-file g.gbnf", "guided_grammar"),
         ("serve m --temp 0", "send it with each call"),
         ("serve m --max-modle-len 9", "did you mean '--max-model-len'"),
         ("serve m --cache-size 9", "the options are"),
