@@ -8,11 +8,13 @@ INSTALLED := .venv/installed
 CPP := $(wildcard kernels/csrc/* bench/support/*.cpp tests/kernels/emulated/*.cpp tests/kernels/emulated/*.h)
 # Two processes share the cores, so torch's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile
-# `make check-cuda TRITONS=oldest` leaves out the Triton of the dev extra.
+# `make check-cuda TRITONS=oldest` does not compile on the Triton of the dev extra.
 TRITONS ?= oldest newest
 OLDEST_TRITON := .venv/oldest-triton
 STRICT_TESTS := $(addprefix tests/kernels/test_,triton.py triton_attention.py triton_linear.py \
 	blocks.py layer_ops.py loras.py) tests/core/sampling/test_sampler.py
+# These have the kernels that the files above leave out.
+STRICT_FAMILIES := triton and (gemma4_edge or lfm3 or nemotron_h or qwen4_exp)
 
 .PHONY: run test test-all test-models check-cuda lint install compare
 
@@ -29,13 +31,15 @@ test-all: $(INSTALLED)
 test-models: $(INSTALLED)
 	$(BIN)/pytest -q tests/real --large-models $(ARGS)
 
+# The oldest Triton only compiles, since its interpreter fails with today's NumPy.
 check-cuda: $(addprefix check-cuda-,$(TRITONS))
+	$(PYTEST) -p strict_interpreter -m "not slow" -k triton $(STRICT_TESTS)
+	$(PYTEST) --dist load -p strict_interpreter tests/models/test_families.py -k "$(STRICT_FAMILIES)"
 
 check-cuda-oldest: export PYTHONPATH := $(abspath $(OLDEST_TRITON))
 check-cuda-oldest: $(OLDEST_TRITON)
 check-cuda-oldest check-cuda-newest: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 --compile tests/kernels/test_compilation.py
-	$(PYTEST) -p strict_interpreter -m "not slow" -k triton $(STRICT_TESTS)
 
 $(OLDEST_TRITON): | $(INSTALLED)
 	$(BIN)/pip install --no-deps --target $@ triton==3.6.0

@@ -140,6 +140,12 @@ def test_bench_throughput(run, tiny):
     assert counts == dict.fromkeys(WORKLOADS, 2)
 
 
+def requests_in(log):
+    """Leaves out each line's time, id and duration, and the line that a shutdown may add."""
+    lines = re.sub(r"(?m)^\S+ req_\w+ | [0-9.]+ s\b", "", log).splitlines()
+    return [line for line in lines if not line.startswith("waiting up to")]
+
+
 @pytest.mark.slow
 def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
     flags = ["--port", "0", "--served-model-name", "m"]
@@ -164,10 +170,10 @@ def test_serve_logs_no_text_and_drains_on_sigterm(tiny, tmp_path, expected):
                 assert response.read().endswith(b"data: [DONE]\n\n")
 
             _, log = process.communicate(timeout=60)
-            assert re.sub(r" [0-9.]+ s", "", log).splitlines() == [
-                "POST /v1/completions 401",
-                "POST /v1/completions 200 6+8 tokens",
-                "POST /v1/completions 200 6+8000 tokens",
+            assert requests_in(log) == [
+                "POST /v1/completions 401 cause='the API key is missing or wrong'",
+                "POST /v1/completions 200 6+8 tokens cached=0 finish=length",
+                "POST /v1/completions 200 6+8000 tokens cached=0 finish=length",
             ]
             assert process.returncode == 0
         finally:
@@ -183,7 +189,7 @@ def test_serve_ends_without_a_warning_with_a_media_model(family):
             assert httpx.get(announcement.split()[-1] + "/models").status_code == 200
             process.send_signal(signal.SIGTERM)
             _, log = process.communicate(timeout=60)
-            assert re.sub(r" [0-9.]+ s", "", log).splitlines() == ["GET /v1/models 200"]
+            assert requests_in(log) == ["GET /v1/models 200"]
             assert process.returncode == 0
         finally:
             process.kill()

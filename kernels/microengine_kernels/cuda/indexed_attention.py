@@ -209,7 +209,7 @@ def _chosen_attention_kernel(
         places = start + tl.arange(0, _PIECE)
         exists = places < count
         nth = places // SIZES.group_size
-        is_ranked = (num_left_out > 0) & (nth < SIZES.top_groups)
+        is_ranked = nth < tl.where(num_left_out > 0, SIZES.top_groups, 0)
         ranks = tl.load(chosen + row * SIZES.top_groups + nth, mask=is_ranked, other=0)
         groups = tl.where(is_ranked, _LAST_GROUP - (ranks & _LAST_GROUP), nth + num_left_out)
         slots = _slots(table, groups * SIZES.group_size + places % SIZES.group_size, exists, SIZES)
