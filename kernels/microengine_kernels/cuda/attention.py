@@ -53,8 +53,12 @@ def _choose_tile(layer: Layer, dtype: torch.dtype, prefer_short: bool) -> _Tile:
     for tiles that would not fit in shared memory.
     """
     capability = compute_capability()
+    if layer.rope_dim and 0 < capability < AMPERE:  # with only 64 KiB of shared memory
+        return _Tile(rows=8, warps=8, stages=1)
     if dtype == torch.float32 or 0 < capability < AMPERE:  # with no tensor cores
         return _Tile(rows=16, warps=8, stages=1)
+    if capability > HOPPER and layer.head_dim > 128:  # where a taller tile spills registers
+        prefer_short = True
     if layer.rope_dim:
         return _Tile(rows=16 if prefer_short else 32, warps=8, stages=3)
     if layer.head_dim > 256:
@@ -62,7 +66,9 @@ def _choose_tile(layer: Layer, dtype: torch.dtype, prefer_short: bool) -> _Tile:
     if prefer_short:
         return _Tile(rows=16, warps=4, stages=5)
     # Hopper's `wgmma` reads queries and keys from shared memory, which frees registers.
-    if layer.head_dim <= 64 or (layer.head_dim == 128 and capability == HOPPER):
+    if layer.head_dim == 128 and capability == HOPPER:
+        return _Tile(rows=128, warps=8, stages=4)
+    if layer.head_dim <= 64 and capability <= HOPPER:
         return _Tile(rows=64, warps=4, stages=5)
     return _Tile(rows=32, warps=4, stages=5)
 
@@ -72,7 +78,9 @@ def _layer_of(queries: Tensor, cache: Tensor, scoring: Scoring, rope_dim: int) -
     head_dim = cache.shape[-1] - rope_dim
     kv_heads = 1 if rope_dim else cache.shape[-2]
     heads = query_stride // cache.shape[-1] - (0 if rope_dim else 2 * kv_heads)
-    key_bytes = padded(head_dim) * cache.element_size() * (1 if rope_dim else 2)
+    # With no tensor cores, the operands of a product are widened in shared memory.
+    element_bytes = 4 if 0 < compute_capability() < AMPERE else cache.element_size()
+    key_bytes = padded(head_dim) * element_bytes * (1 if rope_dim else 2)
     return Layer(
         group_size=heads // kv_heads,
         kv_heads=kv_heads,
@@ -83,7 +91,7 @@ def _layer_of(queries: Tensor, cache: Tensor, scoring: Scoring, rope_dim: int) -
         query_stride=query_stride,
         slot_stride=cache.stride(1),
         block_size=cache.shape[1],
-        # This does change the bits, so it depends only on the model.
+        # This does change the bits, so it depends only on the model and the card.
         piece_size=min(_MAX_PIECE_SIZE, max(_MIN_SIDE, _MAX_PIECE_BYTES // key_bytes)),
         segment_size=SEGMENT_SIZE,
         scale=scoring.scale or head_dim**-0.5,

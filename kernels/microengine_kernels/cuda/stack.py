@@ -29,7 +29,7 @@ _HOPPER_TILE = Tile(tokens=128, channels=256, depth=64, warps=8, stages=3)
 _BLOCK_TILES = (
     Tile(tokens=16, channels=32, depth=128, warps=2, stages=4),
     Tile(tokens=64, channels=64, depth=128, warps=4, stages=3),
-    Tile(tokens=64, channels=128, depth=128, warps=8, stages=3),
+    Tile(tokens=64, channels=128, depth=128, warps=8, stages=2),
 )
 _PLAIN_TILE = Tile(tokens=16, channels=32, depth=32, warps=4, stages=2)  # with no tensor cores
 TILE_HEIGHTS = tuple(tile.tokens for tile in _DENSE_TILES)

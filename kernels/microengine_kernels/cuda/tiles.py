@@ -146,8 +146,8 @@ def _defaults(shape: Shape) -> list[Tile]:
     if _has_round_sizes(shape):
         tiles.append(_WIDE_DEFAULT)
     # Some later GPUs have too little shared memory for it.
-    if _has_round_sizes(shape) and compute_capability() == HOPPER:
-        tiles.append(_HOPPER_DEFAULT._replace(persistent=_can_use_tma(shape)))
+    if _can_use_tma(shape) and compute_capability() == HOPPER:
+        tiles.append(_HOPPER_DEFAULT)
     return tiles
 
 
