@@ -166,7 +166,10 @@ class LlamaCpp:
             self._contexts[sequences, tokens] = api.llama_init_from_model(self._model, params)
 
         context = self._contexts[sequences, tokens]
-        api.llama_memory_seq_rm(api.llama_get_memory(context), -1, cached, -1)
+        if cached:
+            api.llama_memory_seq_rm(api.llama_get_memory(context), -1, cached, -1)
+        else:  # a recurrent state can only be cleared
+            api.llama_memory_clear(api.llama_get_memory(context), True)
         return context
 
     def _new_sampler(self, sampling: dict[str, float], seed: int) -> Any:

@@ -11,6 +11,8 @@ from .metadata import MOST_COUNT, MOST_POSITIONS, MOST_WIDTH, Metadata
 from .rope import read_factors, read_rope
 from .source import ROPE_DIVISORS
 
+_RMS_EPS = ".attention.layer_norm_rms_epsilon"
+_EPS = ".attention.layer_norm_epsilon"  # which is all that some files of Nemotron-H have
 # Each of these would change the answer in a way that no layer here knows.
 _UNSUPPORTED_KEYS = (".pooling_type", "adapter.type", "prism.hadamard.version")
 # So would these, except in the architecture that is named.
@@ -62,7 +64,7 @@ def _common(file: Metadata, tensors: Tensors) -> Json:
         "num_attention_heads": heads,
         "num_key_value_heads": heads,
         "head_dim": _head_dim(file),
-        "rms_norm_eps": file.real(".attention.layer_norm_rms_epsilon"),
+        "rms_norm_eps": file.real(_RMS_EPS if _RMS_EPS in file or _EPS not in file else _EPS),
         "rope_parameters": read_rope(file, _head_dim(file)),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": any(name.endswith("attn_output.bias") for name in tensors),
