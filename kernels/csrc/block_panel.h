@@ -5,27 +5,23 @@
 
 namespace ISA {
 
-constexpr int kSlabsAhead = 6 * kCodeStreams;  // how far ahead codes are prefetched
+constexpr int kSlabsAhead = 16;  // how far ahead codes are prefetched
 
 // This is a view of one panel's codes and scales.
 struct BlockPanel : Blocks {
   char* data;
-  int64_t stream_bytes;
   int64_t slab_bytes;
   int num_slabs;
   int num_group_pairs;
   int num_blocks;
-  int64_t first_slab;  // among all the matrix's
 
   BlockPanel(const Matrix& matrix, int64_t panel)
       : Blocks(matrix.blocks),
-        data(static_cast<char*>(matrix.data)),
-        stream_bytes(matrix.stream_bytes()),
+        data(static_cast<char*>(matrix.data) + panel * matrix.num_slabs() * matrix.slab_bytes()),
         slab_bytes(matrix.slab_bytes()),
         num_slabs(matrix.num_slabs()),
         num_group_pairs(ceil_div(matrix.depth(), 2 * group)),
-        num_blocks(ceil_div(matrix.depth(), block)),
-        first_slab(panel * num_slabs) {
+        num_blocks(ceil_div(matrix.depth(), block)) {
     const int64_t scale_bytes = panel * num_blocks * kPanel * element_bytes(scale_dtype);
     group_scales = moved(group_scales, panel * num_group_pairs * 2 * kPanel);
     group_mins = moved(group_mins, panel * num_group_pairs * 2 * kPanel);
@@ -35,8 +31,7 @@ struct BlockPanel : Blocks {
 
   // Returns the start of a slab. An index past the last leads into the next panels.
   INLINE char* slab(int index) const {
-    const uint64_t among_all = first_slab + index;
-    return data + among_all % kCodeStreams * stream_bytes + among_all / kCodeStreams * slab_bytes;
+    return data + index * slab_bytes;
   }
 
   // Starts to fetch a slab's codes.

@@ -14,9 +14,6 @@ constexpr int kDepthPadding = 32;   // the inputs are padded with zeros to a mul
 
 // A core reads memory about a third faster from eight places at once than from one.
 constexpr int kStreams = 8;
-// Codes are read beside up to four arrays of scales, and with more streams the prefetcher loses
-// them.
-constexpr int kCodeStreams = 2;
 
 // This is the format of a matrix that is quantised in blocks, and its scales. `BlockWeight` in
 // microengine_kernels/blocks.py describes the fields. Only `block_scales` may not be null. An array
@@ -52,8 +49,8 @@ struct Blocks {
 //
 // bfloat16 weights are stored as 16-bit integers, with a scale for each channel.
 //
-// The codes of a matrix with `blocks` are interleaved as kCodeStreams, a slab at a time: see
-// codes.h.
+// The codes of a matrix with `blocks` are [panel][slab]: see codes.h. They are one stream, because
+// up to four arrays of scales are read beside them, and the prefetcher loses track of more.
 //
 // A gated matrix has gate channels in each panel's first vector and up channels in its second.
 struct Matrix {
@@ -131,16 +128,14 @@ struct Matrix {
   int64_t stream_bytes() const {
     constexpr int kPage = 4096;
     constexpr int kStagger = kPage / kStreams;
-    const int64_t used = has_blocks()
-                             ? ceil_div(num_panels() * num_slabs(), kCodeStreams) * slab_bytes()
-                             : num_panels() * panel_bytes();
+    const int64_t used = num_panels() * panel_bytes();
     const int64_t pages = (used - kStagger + kPage - 1) / kPage;
     return pages * kPage + kStagger;
   }
 
   // Returns the size of the memory that `data` must point to.
   int64_t bytes() const {
-    return (has_blocks() ? kCodeStreams : kStreams) * stream_bytes();
+    return has_blocks() ? slab_bytes() * num_slabs() * num_panels() : kStreams * stream_bytes();
   }
 
   // Returns where a panel starts in the first stream.

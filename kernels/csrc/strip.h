@@ -36,7 +36,7 @@ class PackedStrip {
     codes_ = panel_.slab(index);
     UNROLL
     for (size_t i = 0; i < 2 * CodeBits * sizeof(Bits); i += kCacheLine) {
-      prefetch(codes_ + kSlabsAhead / kCodeStreams * 2 * CodeBits * sizeof(Bits) + i);
+      prefetch(codes_ + kSlabsAhead * 2 * CodeBits * sizeof(Bits) + i);
     }
   }
 
