@@ -55,9 +55,7 @@ def sample_nothing(logits: Tensor, *_: object) -> Tensor:
     return next(SAMPLED)[: logits.shape[0]]
 
 
-def compile_nothing(
-    backend: object, forward: object
-) -> Callable[[microengine_kernels.Batch], Tensor]:
+def compile_nothing(*_: object) -> Callable[[microengine_kernels.Batch], Tensor]:
     return lambda batch: LOGITS[: batch.output_rows.shape[0]]
 
 

@@ -124,7 +124,7 @@ def read_port(log: Iterable[str]) -> int:
 
 
 def show_unusual_lines(log: Iterable[str]) -> None:
-    sys.stderr.writelines(line for line in log if not line.startswith("POST "))
+    sys.stderr.writelines(line for line in log if " POST " not in line)
 
 
 class Stream:
