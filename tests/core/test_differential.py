@@ -114,7 +114,8 @@ def test_each_reply_is_as_it_is_alone(family, tmp_path, seed):
     name = FAMILIES[seed % len(FAMILIES)]
     folder = family(name)
     stored = load_file(folder / "model.safetensors")
-    norm = max(name for name in stored if "norm" in name and ".layers." not in name)
+    outer = [key for key in stored if ".layers." not in key and not key.startswith("mtp.")]
+    norm = max(key for key in outer if "norm" in key)
     weights = [{norm: each} for each in (stored[norm], stored[norm].flip(0))]
     if name == "qwen4_exp":  # whose n-gram table rules out new weights
         weights = [None, None]
