@@ -46,6 +46,7 @@ def build_models(
 
         return [TransformersModel(checkpoint, source, precision, backend)]
 
+    precision = precision._replace(has_outliers=spec.has_outliers)
     source.check_num_layers(BLOCKS, checkpoint.text_config.num_hidden_layers)
     dry_run = functools.partial(DryRunLoader, source, precision, backend, Shard())
     _native_models(spec, dry_run, Collectives(), with_mtp)

@@ -50,6 +50,7 @@ class DecoderSpec(NamedTuple):
     why_unsplit: str | None = None  # why it cannot be split over ranks, if it cannot
     final_norm: bool = True  # or else its last layer does that work
     mapped_weights: int = 0  # about how many stay in their files
+    has_outliers: bool = False  # whether its trained models need `Precision.has_outliers`
 
 
 class Decoder(Model):

@@ -142,18 +142,20 @@ class Loader:
         """Fuses projections of one input into one matrix, in the model's precision by default."""
         cuts = [cut for part in parts for cut in part.cuts]
         biases = [part.bias for part in parts if part.bias is not None]
-        weights = [self._read(cut, precision or self.precision) for cut in cuts]
+        precision = precision or (self.precision.for_gates() if gated else self.precision)
+        weights = [self._read(cut, precision) for cut in cuts]
         matrix = self.backend.pack(weights, torch.cat(biases) if biases else None, gated=gated)
         self.inventory.made.append(matrix)
         return matrix
 
     def stack(self, matrices: Sequence[Fused], *, gated: bool = False) -> Stack:
         """Loads matrices of one shape, such as a layer's experts, one at a time."""
+        precision = self.precision.for_gates() if gated else self.precision
         kinds = set()
 
         def projections() -> Iterator[Projection]:
             for fused in matrices:
-                weights = [self._read(cut, self.precision) for cut in fused.cuts]
+                weights = [self._read(cut, precision) for cut in fused.cuts]
                 kinds.add(tuple(map(kind_of, weights)))
                 if len(kinds) > 1:
                     message = f"{fused.cuts[0].name} is not in the format of the experts before it"

@@ -27,6 +27,7 @@ class Precision(NamedTuple):
     float32_cache: bool = False
     as_stored: bool = False  # whether dense matrices keep their own types instead
     allows_bytes: bool = True  # as the inputs of matrices whose format is made for that
+    has_outliers: bool = False  # whether bytes are too coarse for the inputs of the MLPs
     scheme: str | None = None  # that the checkpoint is already quantised by
 
     @classmethod
@@ -71,6 +72,10 @@ class Precision(NamedTuple):
     def for_vocabulary(self) -> "Precision":
         """Returns the precision of the embedding and output layer, which rounding harms most."""
         return self.with_fine_inputs()._replace(quantization="int8" if self.quantization else None)
+
+    def for_gates(self) -> "Precision":
+        """Returns the precision of a matrix that holds an MLP's gate and up projections."""
+        return self.with_fine_inputs() if self.has_outliers else self
 
     def with_fine_inputs(self) -> "Precision":
         return self._replace(allows_bytes=False)

@@ -169,6 +169,27 @@ def test_int4_errs_less_than_steps_across_each_groups_range():
     assert errors[7:9].abs().max() < 1e-5 and rounded.nbytes * 8 / weight.numel() < 5
 
 
+@pytest.mark.parametrize("name", ["granite4", "granitemoe", "smollm3", "qwen3_moe"])
+def test_only_families_with_outliers_give_their_gates_fine_inputs(family, monkeypatch, name):
+    backend = type(cpu_backend(INSTRUCTION_SETS[0]))
+    pack, pack_stack = backend.pack, backend.pack_stack
+    gates = []
+
+    def note_matrix(self, weights, bias=None, *, gated=False):
+        gates.extend(weights if gated else [])
+        return pack(self, weights, bias, gated=gated)
+
+    def note_stack(self, projections, *, gated=False):
+        projections = list(projections)
+        gates.extend(projections[0].weights if gated else [])
+        return pack_stack(self, projections, gated=gated)
+
+    monkeypatch.setattr(backend, "pack", note_matrix)
+    monkeypatch.setattr(backend, "pack_stack", note_stack)
+    Engine(family(name), device="cpu", dtype="bfloat16", quantization="int4").close()
+    assert {weight.format.byte_inputs for weight in gates} == {name == "qwen3_moe"}
+
+
 @pytest.mark.parametrize("kernels", [ALL_KERNELS[0], "reference"])
 @pytest.mark.parametrize("name", ["native", "gpt2", "qwen3_moe"])
 def test_int4_stays_near_the_unquantised_model_on_every_path(tiny, family, name, kernels):

@@ -90,6 +90,7 @@ def _granite(config: Any, **options: Any) -> DecoderSpec:
     return spec._replace(
         input_scale=_multiplier(config, "embedding_multiplier") / config.residual_multiplier,
         logit_scale=1 / _multiplier(config, "logits_scaling"),
+        has_outliers=True,
     )
 
 

@@ -18,7 +18,7 @@ def describe(config: Any) -> DecoderSpec:
         raise ValueError("no_rope_layers must have an entry for each layer")
     rope = rope_of(config, head_dim_of(config))
     nope = no_rope(head_dim_of(config))
-    return llama_like(
+    spec = llama_like(
         config,
         windows=sliding_windows(config),
         # Despite its name, the list has 1 for a block that has RoPE.
@@ -27,6 +27,7 @@ def describe(config: Any) -> DecoderSpec:
         output_bias=config.attention_bias,
         mlp_bias=config.mlp_bias,
     )
+    return spec._replace(has_outliers=True)
 
 
 def from_gguf(file: Metadata, tensors: Tensors, config: Json) -> Json:
