@@ -4,8 +4,9 @@ import random
 import time
 
 import psutil
+import pytest
 
-from microengine import SamplingParams
+from microengine import Engine, ModelLoadError, SamplingParams
 from microengine.api import internals
 from microengine.api.inputs import EncodedPrompt, Submission
 from microengine.core.sampling.masks import BannedTokens, Masks
@@ -89,3 +90,9 @@ def descendants(text, process=None):
         with contextlib.suppress(psutil.Error):
             found += [child] * (text in " ".join(child.cmdline()))
     return found
+
+
+def assert_load_refused(model, cause, **options):
+    with pytest.raises(ModelLoadError, match=cause) as raised:
+        Engine(model, **options)
+    assert "\n" not in str(raised.value)

@@ -14,7 +14,16 @@ import torch
 import converted_gguf
 import tiny_families
 import tiny_gguf
-from helpers import ALL_KERNELS, INSTRUCTION_SETS, PLAIN, greedy, random_prompts, replies, reply
+from helpers import (
+    ALL_KERNELS,
+    INSTRUCTION_SETS,
+    PLAIN,
+    assert_load_refused,
+    greedy,
+    random_prompts,
+    replies,
+    reply,
+)
 from microengine import Engine, InvalidInputError, ModelLoadError
 from microengine.weights.gguf import source
 from microengine.weights.gguf.block_types import tensor_type
@@ -81,12 +90,6 @@ def transformers_logprobs(folder, prompt=PROMPT):
 # The types that take more than 1.04 times their stored size.
 SIZES = {"Q2_K": 1.2, "TQ1_0": 1.23, "MXFP4": 1.06, "NVFP4": 1.12, "IQ1_M": 2.04}
 SIZES |= dict.fromkeys(["IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"], 1.61)
-
-
-def assert_refused(model, cause):
-    with pytest.raises(ModelLoadError, match=cause) as raised:
-        Engine(model)
-    assert "\n" not in str(raised.value)
 
 
 @pytest.mark.parametrize("kind", ["F32", "F16", *(kind.name for kind in gguf.quants._type_traits)])
@@ -202,7 +205,7 @@ def test_only_the_types_with_grids_need_the_gguf_package(tiny, tmp_path, monkeyp
     if "Q3_K" in kinds:
         Engine(path).close()
         return
-    assert_refused(path, r"tensor '.+weight' .* pip install 'microengine\[gguf\]'")
+    assert_load_refused(path, r"tensor '.+weight' .* pip install 'microengine\[gguf\]'")
 
 
 def test_chat_stop_tokens_and_sampling_defaults_come_from_the_file(write, tiny):
@@ -227,9 +230,9 @@ def test_a_split_file_opens_from_any_part(write, tmp_path):
     assert len(parts) == 4
     for model in (parts[0], parts[2], tmp_path, f"{tmp_path}:model"):
         assert torch.equal(logprobs(model), expected)
-    assert_refused(shutil.copy(parts[0], tmp_path / "renamed.gguf"), "split.count .* is 4")
+    assert_load_refused(shutil.copy(parts[0], tmp_path / "renamed.gguf"), "split.count .* is 4")
     parts[3].unlink()
-    assert_refused(parts[0], f"{parts[3].name} is missing")
+    assert_load_refused(parts[0], f"{parts[3].name} is missing")
 
 
 def test_a_file_is_known_by_its_content_too(write, tmp_path):
@@ -285,7 +288,7 @@ def test_faults_are_named_before_any_matrix_is_read(write, monkeypatch, changes,
     monkeypatch.setattr(
         source, "read_rows", lambda *a: sizes.append(a[0].num_bytes) or read_rows(*a)
     )
-    assert_refused(write(edit=edit), cause)
+    assert_load_refused(write(edit=edit), cause)
     assert max(sizes, default=0) <= 64 * 4
 
 
@@ -309,7 +312,7 @@ def test_what_a_family_cannot_apply_is_refused_by_name(original, tmp_path, name,
     def edit(keys, tensors):
         (tensors if key.endswith("weight") else keys)[key] = value
 
-    assert_refused(tiny_gguf.write(original(name), tmp_path / "model.gguf", edit=edit), key)
+    assert_load_refused(tiny_gguf.write(original(name), tmp_path / "model.gguf", edit=edit), key)
 
 
 def test_a_damaged_tensor_table_names_the_tensor(write):
@@ -327,11 +330,11 @@ def test_a_damaged_tensor_table_names_the_tensor(write):
     for (place, value), cause in cases.items():
         field = value.to_bytes(8 if place < sizes + 16 else 4, "little")
         path.write_bytes(content[:place] + field + content[place + len(field) :])
-        assert_refused(path, f"'{name.decode()}'.* {cause}")
+        assert_load_refused(path, f"'{name.decode()}'.* {cause}")
     path.write_bytes(content[:-5000])
-    assert_refused(path, "truncated or damaged .tensor '.+' ends after the file does")
+    assert_load_refused(path, "truncated or damaged .tensor '.+' ends after the file does")
     path.write_bytes(b"version https://git-lfs.github.com/spec/v1")
-    assert_refused(path, "does not start as a GGUF file does")
+    assert_load_refused(path, "does not start as a GGUF file does")
 
 
 @pytest.mark.slow
